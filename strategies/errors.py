@@ -1,0 +1,30 @@
+"""The error for a setting that cannot work, and the hint that goes with it."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class ConfigurationError(ValueError):
+    """A setting, hook or input that Fulmen cannot honour. The message names the cause and the remedy."""
+
+
+def suggest(name: object, valid: Iterable[str]) -> str:
+    """A sentence that names the valid name closest to `name`, or lists them all if none is close."""
+    names = sorted(set(valid))
+    closest = get_close_matches(str(name), names, n=1)
+    if closest:
+        return f"Did you mean {closest[0]!r}?"
+    return f"Valid names: {', '.join(map(repr, names))}." if names else "There are none."
+
+
+def require_choice(setting: str, value: object, valid: Iterable[str]) -> None:
+    """Raise unless `value` is one of the `valid` names."""
+    names = list(valid)
+    if value not in names:
+        raise ConfigurationError(f"{setting}={value!r} is not known. {suggest(value, names)}")
+
+
+def require_int(setting: str, value: object, minimum: int) -> None:
+    """Raise unless `value` is a whole number of at least `minimum`."""
+    if not isinstance(value, int) or isinstance(value, bool) or value < minimum:
+        raise ConfigurationError(f"{setting}={value!r} is not valid. Give a whole number, {minimum} or more.")
