@@ -1,0 +1,7 @@
+"""Where metrics and hyperparameters are written."""
+
+from fulmen.loggers.base import Logger
+from fulmen.loggers.csv import CSVLogger
+from fulmen.loggers.tensorboard import TensorBoardLogger
+
+__all__ = ["CSVLogger", "Logger", "TensorBoardLogger"]

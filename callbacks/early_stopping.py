@@ -1,0 +1,162 @@
+"""Stops training when a metric no longer improves."""
+
+from __future__ import annotations
+
+import logging
+import math
+from enum import Enum
+from numbers import Real
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning_utilities.core.rank_zero import rank_zero_warn
+from torch import Tensor
+
+from fulmen.callbacks.base import Callback
+from fulmen.callbacks.monitor import NameCheck, acts_at_epoch_end
+from fulmen.strategies.errors import ConfigurationError, require_choice, require_int, suggest
+
+if TYPE_CHECKING:
+    from fulmen import Module, Trainer
+
+
+class EarlyStoppingReason(Enum):
+    """The values of `EarlyStopping.stopping_reason`."""
+
+    NOT_STOPPED = 0
+    STOPPING_THRESHOLD = 1
+    DIVERGENCE_THRESHOLD = 2
+    PATIENCE_EXHAUSTED = 3
+    NON_FINITE_METRIC = 4
+
+
+class EarlyStopping(Callback):
+    """Stops training after `patience` scores in a row that do not beat the best by more than `min_delta`."""
+
+    runs_last = True
+
+    def __init__(
+        self,
+        monitor: str,
+        min_delta: float = 0.0,
+        patience: int = 3,
+        verbose: bool = False,
+        mode: str = "min",
+        strict: bool = True,
+        check_finite: bool = True,
+        stopping_threshold: float | None = None,
+        divergence_threshold: float | None = None,
+        check_on_train_epoch_end: bool | None = None,
+        log_rank_zero_only: bool = False,
+    ) -> None:
+        require_choice("mode", mode, ("min", "max"))
+        require_int("patience", patience, 0)
+        if not isinstance(monitor, str):
+            raise ConfigurationError(f"monitor={monitor!r} is not valid. Give the name of a logged metric.")
+        limits = {"stopping_threshold": stopping_threshold, "divergence_threshold": divergence_threshold}
+        for setting, value in {"min_delta": min_delta, **{k: v for k, v in limits.items() if v is not None}}.items():
+            if not isinstance(value, (Real, Tensor)):
+                raise ConfigurationError(f"{setting}={value!r} is not valid. Give a number.")
+        self.monitor = monitor
+        self.min_delta = -min_delta if mode == "min" else min_delta  # Signed, as Lightning's attribute is.
+        self.patience = patience
+        self.verbose = verbose
+        self.mode = mode
+        self.strict = strict
+        self.check_finite = check_finite
+        self.stopping_threshold = stopping_threshold
+        self.divergence_threshold = divergence_threshold
+        self.log_rank_zero_only = log_rank_zero_only
+        self._check_on_train_epoch_end = check_on_train_epoch_end
+
+        self.best_score = torch.tensor(math.inf if mode == "min" else -math.inf)
+        self.wait_count = 0
+        self.stopped_epoch = 0
+        self.stopping_reason = EarlyStoppingReason.NOT_STOPPED
+        self.stopping_reason_message: str | None = None
+        self._names = NameCheck()
+        self._unjudged = False  # A validation pass has ended since the last score was counted.
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(monitor=self.monitor, mode=self.mode)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "wait_count": self.wait_count,
+            "stopped_epoch": self.stopped_epoch,
+            "best_score": self.best_score,
+            "patience": self.patience,
+            "stopping_reason": self.stopping_reason.value,
+            "stopping_reason_message": self.stopping_reason_message,
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # `patience` is a setting: the stored one must not undo what the resumed script asks for.
+        self.wait_count = state_dict["wait_count"]
+        self.stopped_epoch = state_dict["stopped_epoch"]
+        self.best_score = state_dict["best_score"]
+        self.stopping_reason = EarlyStoppingReason(state_dict.get("stopping_reason", 0))
+        self.stopping_reason_message = state_dict.get("stopping_reason_message")
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        self._names = NameCheck("EarlyStopping", [self.monitor] if self.strict and not trainer.fast_dev_run else [])
+        self._unjudged = False
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if not self._names.trained:
+            self._names.after_first_batch(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._names.validated = self._unjudged = True
+            if not acts_at_epoch_end(trainer, self._check_on_train_epoch_end):
+                self._check(trainer, trainer.metric_is_current(self.monitor))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        self._names.epoch_ended = True
+        # A score from earlier in the epoch is old for a checkpoint, but new to the count of patience.
+        if self._unjudged or acts_at_epoch_end(trainer, self._check_on_train_epoch_end):
+            self._check(trainer, self._unjudged or trainer.metric_is_current(self.monitor))
+
+    def _check(self, trainer: Trainer, fresh: bool) -> None:
+        if trainer.fast_dev_run:
+            return
+        self._names.when_needed(trainer)
+        metrics = trainer.callback_metrics
+        if self.monitor not in metrics:
+            if self.verbose and not self.strict:
+                rank_zero_warn(f"EarlyStopping has no value of {self.monitor!r}. {suggest(self.monitor, metrics)}")
+            return
+        if not fresh:
+            return
+        self._unjudged = False
+        score = metrics[self.monitor].detach().squeeze().to("cpu", copy=True)
+        reason, verdict = self._judge(score)
+        message = f"{self.monitor} is {score.item():.5g}, {verdict}."
+        if reason is not EarlyStoppingReason.NOT_STOPPED:
+            trainer.should_stop = True
+            self.stopped_epoch = trainer.current_epoch
+            self.stopping_reason = reason
+            self.stopping_reason_message = message = f"{message} Training will stop."
+        if self.verbose and verdict and (trainer.is_global_zero or not self.log_rank_zero_only):
+            rank = f"[rank {trainer.global_rank}] " if trainer.world_size > 1 else ""
+            logging.getLogger("fulmen").info("%s%s", rank, message)
+
+    def _judge(self, score: Tensor) -> tuple[EarlyStoppingReason, str]:
+        sign = 1 if self.mode == "min" else -1
+        if self.check_finite and not score.isfinite():
+            return EarlyStoppingReason.NON_FINITE_METRIC, "not a finite number"
+        if self.stopping_threshold is not None and sign * score < sign * self.stopping_threshold:
+            return EarlyStoppingReason.STOPPING_THRESHOLD, f"better than stopping_threshold={self.stopping_threshold}"
+        if self.divergence_threshold is not None and sign * score > sign * self.divergence_threshold:
+            verdict = f"worse than divergence_threshold={self.divergence_threshold}"
+            return EarlyStoppingReason.DIVERGENCE_THRESHOLD, verdict
+        if sign * (score - self.min_delta) < sign * self.best_score.cpu():
+            self.best_score, self.wait_count = score, 0
+            return EarlyStoppingReason.NOT_STOPPED, "the best so far"
+        self.wait_count += 1
+        if self.wait_count >= self.patience:
+            verdict = f"and {self.wait_count} checks in a row have not improved on {self.best_score.item():.5g}"
+            return EarlyStoppingReason.PATIENCE_EXHAUSTED, verdict
+        return EarlyStoppingReason.NOT_STOPPED, ""

@@ -1,0 +1,364 @@
+"""Saves checkpoints at intervals and keeps the best and the newest."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import time
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from lightning_utilities.core.rank_zero import rank_zero_warn
+from torch import Tensor
+
+from fulmen.callbacks.base import Callback
+from fulmen.callbacks.checkpoint_name import fill, names_in
+from fulmen.callbacks.monitor import NameCheck, acts_at_epoch_end
+from fulmen.strategies.errors import ConfigurationError, require_choice, require_int
+
+if TYPE_CHECKING:
+    from fulmen import Module, Trainer
+
+_COUNTERS = ("epoch", "step")
+_RECORDS = (
+    "best_model_score",
+    "best_model_path",
+    "current_score",
+    "best_k_models",
+    "kth_best_model_path",
+    "kth_value",
+    "last_model_path",
+)
+
+
+class ModelCheckpoint(Callback):
+    """Saves a checkpoint every so many epochs, steps or seconds, and keeps the `save_top_k` best by `monitor`.
+
+    A file is ranked only by a score of the weights in it. If a save falls due when there is none, the ranked save
+    waits for the next one. last.ckpt does not wait.
+    """
+
+    runs_last = True
+
+    CHECKPOINT_JOIN_CHAR = "-"
+    CHECKPOINT_EQUALS_CHAR = "="
+    CHECKPOINT_NAME_LAST = "last"
+    FILE_EXTENSION = ".ckpt"
+    STARTING_VERSION = 1
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        filename: str | None = None,
+        monitor: str | None = None,
+        verbose: bool = False,
+        save_last: bool | Literal["link"] | None = None,
+        save_top_k: int = 1,
+        save_on_exception: bool = False,
+        save_weights_only: bool = False,
+        mode: str = "min",
+        auto_insert_metric_name: bool = True,
+        every_n_train_steps: int | None = None,
+        train_time_interval: timedelta | None = None,
+        every_n_epochs: int | None = None,
+        save_on_train_epoch_end: bool | None = None,
+        enable_version_counter: bool = True,
+    ) -> None:
+        if every_n_train_steps is None and every_n_epochs is None and train_time_interval is None:
+            every_n_epochs = 1
+        if dirpath and "://" in os.fspath(dirpath):
+            raise ConfigurationError(f"dirpath={dirpath!r} is not a local folder. Give one, such as 'checkpoints'.")
+        self.dirpath = os.path.realpath(os.path.expanduser(dirpath)) if dirpath else None
+        self.filename = filename
+        self.monitor = monitor
+        self.verbose = verbose
+        self.save_last = save_last
+        self.save_top_k = save_top_k
+        self.save_on_exception = save_on_exception
+        self.save_weights_only = save_weights_only
+        self.mode = mode
+        self.auto_insert_metric_name = auto_insert_metric_name
+        self.every_n_epochs = every_n_epochs or 0
+        self._every_n_train_steps = every_n_train_steps or 0
+        self._train_time_interval = train_time_interval
+        self._save_on_train_epoch_end = save_on_train_epoch_end
+        self._enable_version_counter = enable_version_counter
+        self._check_settings()
+
+        self.best_k_models: dict[str, Tensor] = {}
+        self.best_model_path = self.kth_best_model_path = self.last_model_path = ""
+        self.best_model_score: Tensor | None = None
+        self.current_score: Tensor | None = None
+        self.kth_value = torch.tensor(self._sign * math.inf)
+
+        self._names = NameCheck()
+        self._waiting = False  # A ranked save is due, and has no score yet.
+        self._inherited = ""  # The best file of the folder that the run came from.
+        self._next_step = math.inf  # Until this global step, a training batch needs no attention.
+        self._previous_step = self._ranked_step = self._saved_step = 0
+        self._clock = 0.0
+
+    def _check_settings(self) -> None:
+        require_choice("mode", self.mode, ("min", "max"))
+        require_int("save_top_k", self.save_top_k, -1)
+        require_int("every_n_epochs", self.every_n_epochs, 0)
+        require_int("every_n_train_steps", self._every_n_train_steps, 0)
+        names_in(self.filename or "")
+        interval = self._train_time_interval
+        if self.save_last not in (None, True, False, "link"):
+            raise ConfigurationError(f"save_last={self.save_last!r} is not valid. Give True, False or 'link'.")
+        if interval is not None and not isinstance(interval, timedelta):
+            raise ConfigurationError(f"train_time_interval={interval!r} is not valid. Give a datetime.timedelta.")
+        if bool(self.every_n_epochs) + bool(self._every_n_train_steps) + (interval is not None) > 1:
+            raise ConfigurationError(
+                "A ModelCheckpoint takes one of every_n_epochs, every_n_train_steps and train_time_interval. "
+                "Add a ModelCheckpoint for each interval."
+            )
+        if self.monitor is None and self.save_top_k > 1:
+            raise ConfigurationError(
+                f"save_top_k={self.save_top_k} needs a `monitor` to rank by. "
+                "To keep the newest files, give monitor='step' and mode='max'."
+            )
+
+    @property
+    def _sign(self) -> int:
+        """A score times this is lower when it is better."""
+        return 1 if self.mode == "min" else -1
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(
+            monitor=self.monitor,
+            mode=self.mode,
+            every_n_train_steps=self._every_n_train_steps,
+            every_n_epochs=self.every_n_epochs,
+            train_time_interval=self._train_time_interval,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        state = {key: getattr(self, key) for key in ("monitor", "dirpath", *_RECORDS)}
+        return {**state, "waiting_for_score": True} if self._waiting else state
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        folder = state_dict.get("dirpath") or self.dirpath
+        self.dirpath = self.dirpath or folder
+        self._waiting = state_dict.get("waiting_for_score", False)
+        if os.path.realpath(folder or "") == os.path.realpath(self.dirpath or ""):
+            vars(self).update({key: state_dict[key] for key in _RECORDS if key in state_dict})
+        else:  # The ranking starts afresh, so that no file of the other folder is ever replaced.
+            self.best_model_path = self._inherited = state_dict["best_model_path"]
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        if self.save_on_exception and stage == "fit" and trainer.world_size > 1:
+            raise ConfigurationError(
+                "save_on_exception=True needs a single process: a save takes all processes, and one that has failed "
+                "cannot call the others. Save often instead, with save_last=True and train_time_interval."
+            )
+        folder = (self.dirpath or _default_folder(trainer)) if trainer.is_global_zero else None
+        self.dirpath = trainer.strategy.broadcast(folder)
+
+    # When to save
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        names = [name for name in (self.monitor, *names_in(self.filename or "")) if name and name not in _COUNTERS]
+        self._names = NameCheck("ModelCheckpoint", names if self.save_top_k else ())
+        self._next_step = math.inf if trainer.fast_dev_run else 0
+        self._previous_step = trainer.global_step
+        self._ranked_step = self._saved_step = 0
+        self._clock = time.monotonic()
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if trainer.global_step < self._next_step:
+            return
+        if not self._names.trained:
+            self._names.after_first_batch(trainer)
+        step, every, due = trainer.global_step, self._every_n_train_steps, False
+        if every:
+            due = step // every > self._previous_step // every
+            self._next_step = (step // every + 1) * every
+        elif self._train_time_interval is not None:
+            late = time.monotonic() - self._clock >= self._train_time_interval.total_seconds()
+            due = step > self._previous_step and trainer.strategy.broadcast(late)
+            self._next_step = step + 1
+        else:
+            self._next_step = math.inf
+        self._previous_step = step
+        if due:
+            trainer.sync_metrics()
+            self._save(trainer)
+            self._clock = time.monotonic()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
+        if trainer.state.fn == "fit" and not trainer.sanity_checking:
+            self._names.validated = True
+            self._at_boundary(trainer, not acts_at_epoch_end(trainer, self._save_on_train_epoch_end))
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        self._names.epoch_ended = True
+        self._at_boundary(trainer, acts_at_epoch_end(trainer, self._save_on_train_epoch_end))
+
+    def _at_boundary(self, trainer: Trainer, chosen: bool) -> None:
+        if trainer.fast_dev_run:
+            return
+        due = chosen and self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0
+        if due or self._waiting or self._ranked_step:
+            self._names.when_needed(trainer)
+        if (due or (self._waiting and self._has_score(trainer))) and trainer.global_step != self._ranked_step:
+            self._save(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
+        if trainer.fast_dev_run:
+            return
+        if self.save_last and (trainer.global_step != self._saved_step or not self.last_model_path):
+            self._write(trainer, self._metrics(trainer))
+        if self._waiting and not self.best_model_path:
+            rank_zero_warn(
+                f"ModelCheckpoint has no best checkpoint, because training ended before {self.monitor!r} had a value. "
+                "Validate more often (val_check_interval), or keep the newest weights with save_last=True."
+            )
+
+    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
+        fitting = trainer.state.fn == "fit" and not trainer.fast_dev_run and self._names.trained
+        if self.save_on_exception and fitting and trainer.global_step != self._saved_step:
+            metrics = self._metrics(trainer)
+            path = self._free_path(trainer, metrics, self.filename)
+            self._write(trainer, metrics, path)
+            logging.getLogger("fulmen").info("Saved %s after %s.", path, type(exception).__name__)
+
+    # What to keep
+
+    def _has_score(self, trainer: Trainer) -> bool:
+        return self.monitor is None or self.monitor in _COUNTERS or trainer.metric_is_current(self.monitor)
+
+    def _metrics(self, trainer: Trainer) -> dict[str, Any]:
+        metrics: dict[str, Any] = {**dict.fromkeys(self._names.names, math.nan), **trainer.callback_metrics}
+        for name, count in zip(_COUNTERS, (trainer.current_epoch, trainer.global_step), strict=True):
+            metrics[name] = torch.tensor(int(metrics.get(name, count)))
+        return metrics
+
+    def _save(self, trainer: Trainer) -> None:
+        metrics, before = self._metrics(trainer), self.state_dict()
+        path = dropped = ""
+        self._waiting = self.save_top_k != 0 and not self._has_score(trainer)
+        if self.save_top_k != 0 and not self._waiting:
+            self._ranked_step = trainer.global_step
+            path, dropped = self._rank(trainer, metrics)
+        try:
+            self._write(trainer, metrics, path)
+        except BaseException:
+            self.load_state_dict(before)  # best_model_path must not name a file that was never written.
+            raise
+        inside = Path(os.path.abspath(self.dirpath or "")) in Path(os.path.abspath(dropped)).parents
+        if inside and dropped not in ("", path, self.last_model_path, self._inherited):
+            trainer.remove_checkpoint(dropped)
+
+    def _rank(self, trainer: Trainer, metrics: dict[str, Any]) -> tuple[str, str]:
+        """Enter the present weights in the records. Returns the path to write and the one to delete, or ""."""
+        if self.monitor is None:
+            previous = self.best_model_path if self.save_top_k == 1 else ""
+            self.best_model_path = self._free_path(trainer, metrics, self.filename, previous)
+            self._report(trainer, f"saving {self.best_model_path}")
+            return self.best_model_path, previous
+
+        score = metrics[self.monitor].detach().to("cpu", copy=True)
+        if score.isnan():
+            score = torch.tensor(self._sign * math.inf)
+        kept, dropped = dict(self.best_k_models), ""
+
+        def badness(path: str) -> float:
+            return self._sign * kept[path].item()
+
+        if 0 < self.save_top_k <= len(kept):
+            dropped = max(kept, key=badness)
+            if self._sign * score.item() >= badness(dropped):
+                self._report(trainer, f"{self.monitor} is {score.item():.5g}, outside the best {self.save_top_k}")
+                return "", ""
+            del kept[dropped]
+        path = self._free_path(trainer, metrics, self.filename, dropped)
+        kept[path] = self.current_score = score
+        self.best_k_models = kept
+        self.best_model_path = min(kept, key=badness)
+        self.best_model_score = kept[self.best_model_path]
+        if len(kept) >= self.save_top_k:
+            self.kth_best_model_path = max(kept, key=badness)
+            self.kth_value = kept[self.kth_best_model_path]
+        self._report(trainer, f"{self.monitor} is {score.item():.5g}, saving {path}")
+        return path, dropped
+
+    def _report(self, trainer: Trainer, text: str) -> None:
+        if self.verbose and trainer.is_global_zero:
+            logging.getLogger("fulmen").info("Epoch %d, step %d: %s", trainer.current_epoch, trainer.global_step, text)
+
+    # Files
+
+    def _write(self, trainer: Trainer, metrics: dict[str, Any], path: str = "") -> None:
+        """Write `path`, if given, and last.ckpt. Both are named first, so that the state in each knows of both."""
+        previous = self.last_model_path
+        if self.save_last:
+            self.last_model_path = self._free_path(trainer, metrics, self.CHECKPOINT_NAME_LAST, previous, taken=path)
+        elif not path:
+            return
+        self._saved_step = trainer.global_step
+        if path:
+            trainer.save_checkpoint(path, self.save_weights_only)
+        if self.save_last and self.last_model_path != path:
+            linked = self.save_last == "link" and path and trainer.is_global_zero and _link(self.last_model_path, path)
+            if not trainer.strategy.broadcast(linked):
+                trainer.save_checkpoint(self.last_model_path, self.save_weights_only)
+            if previous not in ("", path, self.last_model_path):
+                trainer.remove_checkpoint(previous)
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.after_save_checkpoint(self)
+
+    def _free_path(
+        self, trainer: Trainer, metrics: dict[str, Any], filename: str | None, own: str = "", taken: str = ""
+    ) -> str:
+        """The first version of the name that is `own` or unused. Rank 0 decides: the others may see another disk."""
+        path, version = self.format_checkpoint_name(metrics, filename), self.STARTING_VERSION
+        if self._enable_version_counter and trainer.is_global_zero:
+            while path == taken or (path != own and os.path.lexists(path)):
+                path, version = self.format_checkpoint_name(metrics, filename, version), version + 1
+        return trainer.strategy.broadcast(path)
+
+    def format_checkpoint_name(
+        self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
+    ) -> str:
+        """The path that `filename`, or else this callback's template, gives for these values."""
+        template = filename or self.filename or f"{{epoch}}{self.CHECKPOINT_JOIN_CHAR}{{step}}"
+        name = fill(template, metrics, self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None)
+        parts = [part for part in (prefix, name, None if ver is None else f"v{ver}") if part is not None]
+        return os.path.join(self.dirpath or "", self.CHECKPOINT_JOIN_CHAR.join(parts) + self.FILE_EXTENSION)
+
+    def to_yaml(self, filepath: str | os.PathLike[str] | None = None) -> None:
+        """Write the paths and scores of `best_k_models`, by default to best_k_models.yaml in `dirpath`."""
+        import yaml
+
+        scores = {path: score.item() for path, score in self.best_k_models.items()}
+        target = Path(filepath or Path(self.dirpath or "", "best_k_models.yaml"))
+        target.write_text(yaml.safe_dump(scores, allow_unicode=True), encoding="utf-8")
+
+
+def _default_folder(trainer: Trainer) -> str:
+    logger = trainer.logger
+    if logger is None:
+        return os.path.join(trainer.default_root_dir, "checkpoints")
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
+    return os.path.join(root, logger.name or "", version, "checkpoints")
+
+
+def _link(link: str, target: str) -> bool:
+    """Point `link` at `target` in one move. False if the file system has no links."""
+    temporary = Path(f"{link}.link")
+    try:
+        temporary.unlink(missing_ok=True)
+        temporary.symlink_to(os.path.relpath(target, os.path.dirname(link)))
+        temporary.replace(link)
+    except OSError:
+        return False
+    return True

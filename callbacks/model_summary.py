@@ -1,0 +1,152 @@
+"""Prints a table of the module's layers when fitting starts."""
+
+from __future__ import annotations
+
+import logging
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from fulmen.callbacks.base import Callback
+from fulmen.strategies.errors import require_int
+
+if TYPE_CHECKING:
+    from fulmen import Module, Trainer
+
+
+class ModelSummary(Callback):
+    """Lists the layers down to `max_depth` (-1: all, 0: no table), with sizes if `example_input_array` is set."""
+
+    def __init__(self, max_depth: int = 1) -> None:
+        require_int("max_depth", max_depth, -1)
+        self._max_depth = max_depth
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if not self._max_depth:
+            return
+        layers = dict(_layers(pl_module, self._max_depth, set()))
+        sizes = _sizes(pl_module, layers, trainer.precision)  # On every rank, because a forward pass may communicate.
+        if trainer.is_global_zero:
+            logging.getLogger("fulmen").info("%s\n%s", _table(layers, sizes), _totals(pl_module))
+
+
+def _layers(module: nn.Module, depth: int, seen: set[nn.Module], prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
+    for name, child in module.named_children():
+        layer = getattr(child, "_orig_mod", child)  # Look through torch.compile's wrapper.
+        if layer not in seen:
+            seen.add(layer)
+            yield prefix + name, layer
+            if depth != 1:
+                yield from _layers(layer, depth - 1, seen, f"{prefix}{name}.")
+
+
+def _count(parameters: Iterable[Tensor]) -> int:
+    return sum(parameter.numel() for parameter in parameters if not is_lazy(parameter))
+
+
+def _table(layers: dict[str, nn.Module], sizes: dict[str, list[str]]) -> str:
+    rows = [["Name", "Type", "Params", "Mode"] + (["In sizes", "Out sizes"] if sizes else [])]
+    for name, layer in layers.items():
+        count = "?" if any(map(is_lazy, layer.parameters())) else f"{_count(layer.parameters()):,}"
+        row = [name, type(layer).__name__, count, "train" if layer.training else "eval"]
+        rows.append(row + (sizes.get(name, ["?", "?"]) if sizes else []))
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    rows.insert(1, ["-" * width for width in widths])
+    template = "  ".join(f"{{:{'>' if column == 2 else '<'}{width}}}" for column, width in enumerate(widths))
+    return "\n".join(template.format(*row).rstrip() for row in rows)
+
+
+def _totals(module: nn.Module) -> str:
+    parameters = [parameter for parameter in module.parameters() if not is_lazy(parameter)]
+    total, trainable = _count(parameters), _count(p for p in parameters if p.requires_grad)
+    megabytes = sum(parameter.numel() * parameter.element_size() for parameter in parameters) / 1e6
+    modes = [layer.training for _, layer in _layers(module, -1, set())]
+    lazy = " Lazy parameters are not counted." if any(map(is_lazy, module.parameters())) else ""
+    return (
+        f"{total:,} parameters ({megabytes:,.3f} MB): {trainable:,} trainable, {total - trainable:,} frozen.{lazy}\n"
+        f"{sum(modes)} modules in train mode, {len(modes) - sum(modes)} in eval mode."
+    )
+
+
+def _sizes(module: Module, layers: dict[str, nn.Module], precision: str) -> dict[str, list[str]]:
+    """The shapes into and out of each layer that the example input reaches."""
+    sizes: dict[str, list[str]] = {}
+    # A forward pass would initialise lazy parameters, and cannot use those on the meta device.
+    if module.example_input_array is None or any(is_lazy(p) or p.is_meta for p in module.parameters()):
+        return sizes
+
+    def record(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        inputs = (*args, *kwargs.values())
+        sizes.setdefault(name, [_shape(inputs[0] if len(inputs) == 1 else inputs), _shape(output)])
+
+    with undisturbed(module), torch.no_grad(), ExitStack() as stack:
+        for name, layer in layers.items():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                stack.enter_context(layer.register_forward_hook(partial(record, name), with_kwargs=True))
+        if precision.endswith("mixed"):
+            dtype = torch.bfloat16 if precision.startswith("bf16") else torch.float16
+            stack.enter_context(torch.autocast(module.device.type, dtype))
+        example = example_input(module, module.example_input_array)
+        if isinstance(example, Mapping):
+            module(**example)
+        else:
+            module(*example) if isinstance(example, (list, tuple)) else module(example)
+    return sizes
+
+
+def _shape(value: Any) -> str:
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if isinstance(value, (list, tuple)):
+        return f"[{', '.join(map(_shape, value))}]"
+    return str(list(value.shape)) if isinstance(value, Tensor) else "?"
+
+
+def example_input(module: Module, example: Any) -> Any:
+    """`example` as a batch would reach the module: through its transfer hooks, on its device, in its precision."""
+    example = module.on_before_batch_transfer(example, 0)
+    example = module.transfer_batch_to_device(example, module.device, 0)
+    example = module.on_after_batch_transfer(example, 0)
+    if module.dtype == torch.float32:
+        return example
+    return apply_to_collection(example, Tensor, lambda x: x.to(module.dtype) if x.is_floating_point() else x)
+
+
+@contextmanager
+def undisturbed(module: Module) -> Iterator[None]:
+    """Let the module run, uncompiled and in eval mode, and leave its modes, its buffers and all generators as found."""
+    modes = [(layer, layer.training) for layer in module.modules()]
+    buffers = [
+        (layer, name, buffer, buffer.clone())
+        for layer in module.modules()
+        for name, buffer in layer.named_buffers(recurse=False)
+        if not is_lazy(buffer)
+    ]
+    device = module.device
+    with ExitStack() as stack:
+        stack.callback(random.setstate, random.getstate())
+        if numpy := sys.modules.get("numpy"):
+            stack.callback(numpy.random.set_state, numpy.random.get_state())
+        accelerated = device.type in ("cuda", "mps")
+        stack.enter_context(
+            torch.random.fork_rng([device] * accelerated, device_type=device.type if accelerated else "cpu")
+        )
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        try:
+            for layer, _ in modes:  # Not `eval()`, whose overrides may do more than a flag can undo.
+                layer.training = False
+            yield
+        finally:
+            for layer, training in modes:
+                layer.training = training
+            with torch.no_grad():
+                for layer, name, buffer, value in buffers:
+                    setattr(layer, name, buffer if torch.equal(buffer, value) else buffer.copy_(value))

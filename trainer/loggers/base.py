@@ -1,0 +1,208 @@
+"""The interface of a logger, and what the loggers that write to a local folder share."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from abc import ABC, abstractmethod
+from argparse import Namespace
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from lightning_utilities.core.rank_zero import rank_zero_only
+
+from fulmen.strategies.errors import ConfigurationError, require_int
+
+if TYPE_CHECKING:
+    from fulmen import Module
+    from fulmen.callbacks import ModelCheckpoint
+
+
+class Logger(ABC):
+    """A destination for metrics. The Trainer calls its methods on global rank 0 only."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str | None:
+        """The name of the experiment."""
+
+    @property
+    @abstractmethod
+    def version(self) -> int | str | None:
+        """The name of this run within the experiment."""
+
+    @abstractmethod
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """Record one value for each name, at the x value `step`."""
+
+    @abstractmethod
+    def log_hyperparams(self, params: Mapping[str, Any] | Namespace) -> None:
+        """Record the run's settings. The values can be any objects."""
+
+    @property
+    def save_dir(self) -> str | None:
+        """The folder of all experiments, if the logger writes to one."""
+        return None
+
+    @property
+    def root_dir(self) -> str | None:
+        """The folder of all versions of this experiment."""
+        return None
+
+    @property
+    def log_dir(self) -> str | None:
+        """The folder of this run."""
+        return None
+
+    @property
+    def group_separator(self) -> str:
+        """The character that nests one metric name under another."""
+        return "/"
+
+    def log_graph(self, model: Module, input_array: Any = None) -> None:  # noqa: B027
+        """Record the model's structure."""
+
+    def after_save_checkpoint(self, checkpoint_callback: ModelCheckpoint) -> None:  # noqa: B027
+        """Called when a ModelCheckpoint has written a file."""
+
+    def save(self) -> None:  # noqa: B027
+        """Write out whatever is buffered."""
+
+    def finalize(self, status: str) -> None:
+        """Called when a run ends. The logger may be used again afterwards."""
+        self.save()
+
+
+class FolderLogger(Logger):
+    """A logger that writes to `save_dir/name/version_N`."""
+
+    LOGGER_JOIN_CHAR = "-"
+    NAME_HPARAMS_FILE = "hparams.yaml"
+
+    def __init__(
+        self, save_dir: str | os.PathLike[str], name: str | None, version: int | str | None, prefix: str
+    ) -> None:
+        if not isinstance(save_dir, (str, os.PathLike)) or "://" in os.fspath(save_dir):
+            raise ConfigurationError(f"save_dir={save_dir!r} is not a local folder. Give one, such as 'logs'.")
+        if version is not None and not isinstance(version, str):
+            require_int("version", version, 0)
+        self._save_dir = os.path.expanduser(save_dir)
+        self._name = name or ""
+        self._version = version
+        self._prefix = prefix
+        self._experiment: Any = None
+        self._pid = 0
+        self.hparams: dict[str, Any] = {}
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    @property
+    def save_dir(self) -> str:
+        return self._save_dir
+
+    @property
+    def root_dir(self) -> str:
+        return os.path.join(self.save_dir, self.name)
+
+    @property
+    def log_dir(self) -> str:
+        version = self.version
+        return os.path.join(self.root_dir, version if isinstance(version, str) else f"version_{version}")
+
+    @property
+    def version(self) -> int | str:
+        """The version given, or the next free number, whose folder the first read creates."""
+        while self._version is None:
+            root = Path(self.root_dir)
+            suffixes = (path.name.removeprefix("version_") for path in root.glob("version_*"))
+            newest = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=-1)
+            if not _is_rank_zero():
+                return max(newest, 0)  # A guess, until the Trainer assigns what rank 0 chose.
+            root.mkdir(parents=True, exist_ok=True)
+            try:
+                (root / f"version_{newest + 1}").mkdir()
+            except FileExistsError:
+                continue  # Another run took it first.
+            self._version = newest + 1
+        return self._version
+
+    @version.setter
+    def version(self, version: int | str) -> None:
+        if version != self._version:
+            self._version, self._experiment = version, None
+
+    @property
+    def experiment(self) -> Any:
+        """The writer. On ranks other than 0 it is an object that accepts any call and does nothing."""
+        if not _is_rank_zero():
+            return _NoWriter()
+        # A forked process must not share its parent's buffers, and has none of its threads.
+        if self._experiment is None or self._pid != os.getpid():
+            os.makedirs(self.log_dir, exist_ok=True)
+            self._experiment, self._pid = self._open(), os.getpid()
+        return self._experiment
+
+    @property
+    def _is_open(self) -> bool:
+        return self._experiment is not None and self._pid == os.getpid()
+
+    @abstractmethod
+    def _open(self) -> Any:
+        """A new writer on `log_dir`."""
+
+    def _prefixed(self, metrics: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not self._prefix:
+            return metrics
+        return {f"{self._prefix}{self.LOGGER_JOIN_CHAR}{name}": value for name, value in metrics.items()}
+
+    def _write_hparams(self, params: Mapping[str, Any] | Namespace | None) -> dict[str, Any]:
+        """Add `params` to hparams.yaml, and return them as plain values."""
+        import yaml
+
+        added: dict[str, Any] = _plain(params) or {}
+        self.hparams.update(added)
+        path = Path(self.log_dir, self.NAME_HPARAMS_FILE)
+        if added or not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(yaml.safe_dump(self.hparams, allow_unicode=True), encoding="utf-8")
+        return added
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_experiment": None}
+
+
+class _NoWriter:
+    def __getattr__(self, name: str) -> _NoWriter:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+
+def _is_rank_zero() -> bool:
+    return getattr(rank_zero_only, "rank", 0) == 0
+
+
+def _plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
+    """`value` as numbers, strings, lists and dicts, so that reading it back runs no code."""
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    if id(value) in parents:
+        return "..."
+    parents += (id(value),)
+    if isinstance(value, Namespace):
+        value = vars(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+    if isinstance(value, Mapping):
+        return {key if type(key) is int else str(key): _plain(item, parents) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_plain(item, parents) for item in value]
+    if getattr(value, "ndim", None) == 0 and type(number := value.item()) in (bool, int, float):
+        return number
+    return str(value)
