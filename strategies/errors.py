@@ -1,7 +1,9 @@
 """The error for a setting that cannot work, and the hint that goes with it."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
+from typing import Any
 
 
 class ConfigurationError(ValueError):
@@ -28,3 +30,12 @@ def require_int(setting: str, value: object, minimum: int) -> None:
     """Raise unless `value` is a whole number of at least `minimum`."""
     if not isinstance(value, int) or isinstance(value, bool) or value < minimum:
         raise ConfigurationError(f"{setting}={value!r} is not valid. Give a whole number, {minimum} or more.")
+
+
+def reject_unknown(function: Callable[..., Any], unknown: Iterable[str], remedies: Mapping[str, str] = {}) -> None:
+    """Raise for the first of the `unknown` keyword arguments, with its remedy or the closest valid name."""
+    for name in unknown:
+        parameters = inspect.signature(function).parameters.values()
+        valid = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
+        remedy = remedies.get(name) or suggest(name, valid)
+        raise ConfigurationError(f"{function.__qualname__} has no argument {name!r}. {remedy}")

@@ -1,0 +1,28 @@
+"""Fulmen: a Lightning-style trainer for PyTorch. Write `import fulmen as L`."""
+
+from fulmen import callbacks, loggers, strategies, utilities
+from fulmen.callbacks import Callback
+from fulmen.checkpoint_io import load_checkpoint
+from fulmen.datamodule import DataModule
+from fulmen.module import Module
+from fulmen.randomness import seed_everything
+from fulmen.trainer import Trainer
+
+LightningModule = Module
+LightningDataModule = DataModule
+__version__ = "0.1.0"
+
+__all__ = [
+    "Callback",
+    "DataModule",
+    "LightningDataModule",
+    "LightningModule",
+    "Module",
+    "Trainer",
+    "callbacks",
+    "load_checkpoint",
+    "loggers",
+    "seed_everything",
+    "strategies",
+    "utilities",
+]

@@ -1,0 +1,39 @@
+# Each target creates the environment first, if it is missing or out of date.
+PYTHON ?= python3
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN := $(VENV)/bin
+SOURCES := $(sort $(shell find trainer strategies callbacks -name '*.py'))
+
+.PHONY: demo test lint benchmark
+
+demo: $(VENV)/installed
+	$(BIN)/python examples/gpt.py $(ARGS)
+
+test: $(VENV)/installed-tools
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+lint: $(VENV)/installed-tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p fulmen
+
+benchmark: $(VENV)/installed-tools
+	$(BIN)/python benchmarks/step_time.py $(ARGS)
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+# A strict editable install holds exactly the files that a wheel would, and mypy can read it.
+# It lists the files once, so it is repeated when they change.
+INSTALL = $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
+
+$(VENV)/installed: pyproject.toml $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(INSTALL) .
+	touch $@
+
+$(VENV)/installed-tools: pyproject.toml $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(INSTALL) '.[test,lint]'
+	touch $@ $(VENV)/installed

@@ -1,0 +1,113 @@
+"""What all strategies on several processes share: launching, joining, and equal weights at the start."""
+
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+import torch
+from torch import nn
+
+from fulmen.strategies import launch, rendezvous
+from fulmen.strategies.base import Strategy
+from fulmen.strategies.cluster import World, is_interactive, launched_world
+from fulmen.strategies.errors import ConfigurationError, require_choice
+from fulmen.strategies.group import Group
+from fulmen.strategies.hardware import Hardware
+from fulmen.strategies.precision import Precision
+from fulmen.strategies.torch_private import persistent_buffers
+
+
+class DistributedStrategy(Strategy):
+    """One process per device. Subclasses decide how gradients are reduced and who holds what."""
+
+    def __init__(
+        self,
+        *,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = None,
+        start_method: str = "popen",
+        broadcast_buffers: bool = True,
+    ) -> None:
+        super().__init__()
+        require_choice("start_method", start_method, ["popen", "fork", "spawn", "forkserver"])
+        if timeout is not None and not isinstance(timeout, timedelta):
+            raise ConfigurationError(f"timeout={timeout!r} is not valid. Give a datetime.timedelta.")
+        self.process_group_backend = process_group_backend
+        self.timeout = timeout or timedelta(minutes=30)
+        self.start_method = start_method
+        self.broadcast_buffers = broadcast_buffers
+
+    def configure(self, hardware: Hardware, precision: Precision) -> None:
+        self.hardware, self.precision = hardware, precision
+        if hardware.devices[0].type == "mps":
+            raise ConfigurationError("MPS cannot run several processes. Use strategy='auto', or accelerator='cpu'.")
+        self._take_place(self._existing_world() or World(size=hardware.world_size, local_size=len(hardware.devices)))
+
+    @property
+    def worker_start_method(self) -> str | None:  # type: ignore[override]
+        if self._existing_world() is not None or self.hardware.world_size == 1:
+            return None
+        if self.start_method == "popen":
+            return "fork" if is_interactive() else None
+        return self.start_method
+
+    def connect(self) -> None:
+        launch.follow_parent()
+        self._take_place(self._existing_world() or launch.start_script_copies(self.hardware))
+        super().connect()
+        backend = self.process_group_backend or ("cpu:gloo,cuda:nccl" if torch.cuda.device_count() else "gloo")
+        self.group = rendezvous.join(self.world, backend, self.timeout)
+        self.group.before_next = None
+
+    def setup_module(self, module: nn.Module) -> None:
+        lazy = [name for name, parameter in module.named_parameters() if nn.parameter.is_lazy(parameter)]
+        if lazy:
+            raise ConfigurationError(
+                f"{lazy[0]} is lazy, so the ranks cannot agree on its value. Run one forward pass in setup()."
+            )
+        super().setup_module(module)
+        self._check_same_model()
+        self.group.broadcast_tensors([*module.parameters(), *persistent_buffers(module)])
+
+    def sync_buffers(self) -> None:
+        if self.broadcast_buffers:
+            self.group.broadcast_tensors(persistent_buffers(self.module))
+
+    def teardown(self, failed: bool) -> None:
+        if failed:
+            rendezvous.mark_failed()
+        super().teardown(failed)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "group": Group()}
+
+    def _existing_world(self) -> World | None:
+        """The processes that are running already, if any. They must be what the Trainer asked for."""
+        world = rendezvous.joined_world() or launched_world()
+        if world is None:
+            return None
+        devices, nodes = len(self.hardware.devices), self.hardware.num_nodes
+        if world.size == devices * nodes:
+            return replace(world, local_size=devices)
+        if devices == world.local_size and nodes == 1:  # the launcher knows the number of nodes
+            return world
+        raise ConfigurationError(
+            f"The Trainer asks for devices={devices} on num_nodes={nodes}, but {world.size} processes are running, "
+            f"{world.local_size} on this node. Use devices={world.local_size} or 'auto', or launch another number."
+        )
+
+    def _take_place(self, world: World) -> None:
+        self.world = world
+        self.device = self.hardware.devices[world.local_rank % len(self.hardware.devices)]
+
+    def _check_same_model(self) -> None:
+        tensors = [*self.module.named_parameters(), *(("a buffer", b) for b in persistent_buffers(self.module))]
+        layout = [f"{name} {list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors]
+        first = self.group.broadcast(layout, 0, "the start of the run")
+        differences = self.group.gather(sorted(set(first) ^ set(layout))[:4], "the start of the run")
+        for rank, difference in enumerate(differences):
+            if difference:
+                raise ConfigurationError(
+                    f"Ranks 0 and {rank} built different models: only one of them has {difference}. "
+                    "Build the same layers on every rank."
+                )

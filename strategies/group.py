@@ -1,0 +1,176 @@
+"""Collectives among the processes of a run. On one process each returns its input."""
+
+import io
+import pickle
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fulmen.strategies import torch_private
+
+#: Every message starts in a slot of this many bytes, so that even ranks that disagree exchange equal sizes.
+_SLOT = 256
+_LENGTH_BYTES = 8
+_BUCKET_BYTES = 25 * 2**20
+
+
+class OutOfStepError(RuntimeError):
+    """The ranks reached different collectives. Going on would hang or mix unrelated values."""
+
+
+class Group:
+    """The processes of a run.
+
+    Python values travel on `control`, a gloo group, so that exchanging them never waits for a GPU. Tensors travel
+    on torch's default group.
+    """
+
+    def __init__(self, rank: int = 0, size: int = 1, control: Any = None) -> None:
+        self.rank, self.size, self.control = rank, size, control
+        self._gathers = 0
+        #: Called once, before this rank's next collective.
+        self.before_next: Callable[[], None] | None = None
+
+    @property
+    def collectives_issued(self) -> int:
+        """A count that grows whenever this process communicates, through Fulmen or through torch.distributed."""
+        return self._gathers + torch_private.collectives_issued() if self.size > 1 else 0
+
+    def gather(self, value: Any, at: str) -> list[Any]:
+        """Every rank's `value`, by rank. Tensors of other ranks arrive on the CPU. `at` names the meeting point."""
+        if self.size == 1:
+            return [value]
+        if self.before_next is not None:
+            callback, self.before_next = self.before_next, None
+            callback()
+        self._gathers += 1
+        messages = [pickle.loads(message) for message in self._exchange(_serialize((at, value)))]
+        if any(place != at for place, _ in messages):
+            places = "; ".join(f"rank {rank} is at {place}" for rank, (place, _) in enumerate(messages))
+            raise OutOfStepError(
+                f"The processes are out of step: {places}. Call save_checkpoint, all_gather, manual_backward and "
+                "optimizer steps on every rank, equally often and in the same order."
+            )
+        return [value if rank == self.rank else theirs for rank, (_, theirs) in enumerate(messages)]
+
+    def any(self, flag: bool, at: str) -> bool:
+        """Whether `flag` is set on any rank."""
+        return flag if self.size == 1 else any(self.gather(flag, at))
+
+    def broadcast(self, value: Any, source: int, at: str) -> Any:
+        """The `value` of rank `source`."""
+        return self.gather(value if self.rank == source else None, at)[source]
+
+    def broadcast_tensors(self, tensors: Iterable[Tensor], source: int = 0) -> None:
+        """Overwrite `tensors` with those of rank `source`."""
+        if self.size > 1:
+            _in_buckets(tensors, lambda flat: dist.broadcast(flat, source))
+
+    def sum_tensors(self, tensors: Iterable[Tensor]) -> None:
+        """Overwrite `tensors` with their sums over the ranks."""
+        if self.size > 1:
+            _in_buckets(tensors, dist.all_reduce)
+
+    def all_gather(self, tensor: Tensor, *, is_filler: bool = False, sync_grads: bool = False) -> Tensor:
+        """Every rank's `tensor`, stacked; or, if their row counts differ, all rows in one entry.
+
+        A filler's tensor is left out for the ranks that have real data.
+        """
+        if self.size == 1:
+            return tensor
+        headers = self.gather((tuple(tensor.shape), tensor.dtype, is_filler), "all_gather")
+        shapes = [shape for shape, _, _ in headers]
+        # A rank that saw no data cannot know the type or the width of the rows that it lacks.
+        kinds = {(len(shape), shape[1:], dtype) for shape, dtype, _ in headers if shape[:1] != (0,)}
+        if len(kinds) > 1:
+            found = ", ".join(f"{list(shape)} {dtype}" for shape, dtype, _ in headers)
+            raise ValueError(f"all_gather got {found} on the ranks. Only the first dimension may differ: pad the rest.")
+        dims, width, dtype = kinds.pop() if kinds else (tensor.dim(), tuple(tensor.shape[1:]), tensor.dtype)
+        counts = [shape[0] if shape else 1 for shape in shapes]
+        rows = tensor.reshape(counts[self.rank], *width).to(dtype)
+        padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *width)])
+        stacked = _AllGather.apply(padded if sync_grads else padded.detach(), self.rank, self.size)
+        kept = [rank for rank, header in enumerate(headers) if is_filler or not header[2]]
+        parts = [stacked[rank, : counts[rank]] if dims else stacked[rank, 0] for rank in kept]
+        return torch.stack(parts) if len({counts[rank] for rank in kept}) == 1 else torch.cat(parts)[None]
+
+    def _exchange(self, message: bytes) -> list[bytes]:
+        slots = self._all_gather_bytes(len(message).to_bytes(_LENGTH_BYTES, "little") + message, _SLOT)
+        lengths = [int.from_bytes(slot[:_LENGTH_BYTES], "little") for slot in slots]
+        messages = [slot[_LENGTH_BYTES:] for slot in slots]
+        long = [rank for rank, length in enumerate(lengths) if length > _SLOT - _LENGTH_BYTES]
+        if len(long) > 1:
+            return self._all_gather_bytes(message, max(lengths))
+        for rank in long:
+            buffer = bytearray(message if rank == self.rank else lengths[rank])
+            with torch.inference_mode(False):
+                dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), rank, self.control)
+            messages[rank] = bytes(buffer)
+        return messages
+
+    def _all_gather_bytes(self, data: bytes, size: int) -> list[bytes]:
+        sent, received = bytearray(data[:size].ljust(size, b"\0")), bytearray(size * self.size)
+        with torch.inference_mode(False):  # gloo's threads may not write to inference tensors
+            slots = list(torch.frombuffer(received, dtype=torch.uint8).split(size))
+            dist.all_gather(slots, torch.frombuffer(sent, dtype=torch.uint8), self.control)
+        return [bytes(received[start : start + size]) for start in range(0, len(received), size)]
+
+
+class _AllGather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, rank: int, size: int) -> Tensor:
+        ctx.rank = rank
+        stacked = tensor.new_empty(size, *tensor.shape)
+        dist.all_gather(list(stacked), tensor.contiguous())
+        return stacked
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        gradient = gradient.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(gradient)
+        return gradient[ctx.rank], None, None
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not Tensor:
+            return NotImplemented
+        # Left alone, a slice would send its whole storage, and a GPU tensor would land on the sender's GPU.
+        return value.detach().to("cpu", copy=True).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
+
+
+def _serialize(value: Any) -> bytes:
+    buffer = io.BytesIO()
+    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
+    return buffer.getvalue()
+
+
+def _in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], Any]) -> None:
+    """Run an in-place `collective` over `tensors` in few calls."""
+    # `.data`, so that a graph that is waiting for its backward pass does not see the write.
+    for bucket in _buckets(tensor.data for tensor in tensors):
+        if len(bucket) == 1 and bucket[0].is_contiguous():
+            collective(bucket[0])
+            continue
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        collective(flat)
+        for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[Tensor], int]] = {}
+    for tensor in tensors:
+        if tensor.nbytes >= _BUCKET_BYTES:
+            yield [tensor]
+            continue
+        bucket, size = filling.pop((tensor.dtype, tensor.device), ([], 0))
+        bucket.append(tensor)
+        if size + tensor.nbytes >= _BUCKET_BYTES:
+            yield bucket
+        else:
+            filling[tensor.dtype, tensor.device] = bucket, size + tensor.nbytes
+    yield from (bucket for bucket, _ in filling.values())

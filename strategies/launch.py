@@ -1,0 +1,173 @@
+"""Starting the other processes of a run, and ending all of them when one fails."""
+
+import atexit
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fulmen.strategies import rendezvous
+from fulmen.strategies.cluster import World, first_rank_of_node
+from fulmen.strategies.errors import ConfigurationError
+from fulmen.strategies.hardware import Hardware
+
+#: The script may change directory before it trains, and its command line is relative to where it began.
+_START_DIRECTORY = os.getcwd()
+#: After a failure, the time that the other processes get to report it and end by themselves.
+_GRACE_SECONDS = 3.0
+_POLL_SECONDS = 0.1
+
+
+class WorkerError(RuntimeError):
+    """A worker process failed. The message holds its traceback."""
+
+
+def start_script_copies(hardware: Hardware) -> World:
+    """Run this script again for each other device of the node. This process is the node's first rank."""
+    folder = tempfile.mkdtemp(prefix="fulmen-")
+    world = _first_place(hardware, folder)
+    children = {
+        place.rank: subprocess.Popen(
+            [sys.executable, *sys.orig_argv[1:]],
+            cwd=_START_DIRECTORY,
+            env={**os.environ, **place.environment(), "FULMEN_PARENT": str(os.getpid())},
+            stdin=subprocess.DEVNULL,
+        )
+        for place in _places(world)[1:]
+    }
+    # Not RANK: a program that the script starts later must not take itself for a part of this run.
+    os.environ.update(LOCAL_RANK="0", WORLD_SIZE=str(world.size))
+    threading.Thread(target=_watch_children, args=(children, folder), daemon=True).start()
+    atexit.register(_wait_for_children, children, folder)
+    return world
+
+
+def follow_parent() -> None:
+    """If Fulmen started this process, end it when its parent is gone, however the parent died."""
+    parent = os.environ.pop("FULMEN_PARENT", None)
+
+    def watch() -> None:
+        while str(os.getppid()) == parent:
+            time.sleep(_POLL_SECONDS)
+        os._exit(1)
+
+    if parent is not None:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: str) -> Any:
+    """Call `work` in one new process per device, and return what the node's first rank returned."""
+    if start_method == "fork" and torch.cuda.is_initialized():
+        raise ConfigurationError(
+            "CUDA is already in use in this process, so it cannot fork workers. Restart the notebook and keep "
+            "tensors off the GPU until the Trainer runs, or train from a script."
+        )
+    context: Any = multiprocessing.get_context(start_method)
+    # Plain pickle: multiprocessing's own would put the weights in memory that all ranks share.
+    job = work if start_method == "fork" else pickle.dumps(work)
+    with tempfile.TemporaryDirectory(prefix="fulmen-") as folder:
+        places = _places(_first_place(hardware, folder))
+        workers = [context.Process(target=_work, args=(job, place, Path(folder), os.getpid())) for place in places]
+        try:
+            for worker in workers:
+                worker.start()
+            while (running := [w.sentinel for w in workers if w.exitcode is None]) and not any(
+                worker.exitcode for worker in workers
+            ):
+                multiprocessing.connection.wait(running)
+            codes = {place.rank: worker.exitcode for place, worker in zip(places, workers, strict=True)}
+        finally:
+            for worker in workers:
+                if worker.is_alive():
+                    worker.kill()
+                    worker.join()
+        if any(codes.values()):
+            report = Path(folder, "error")
+            raise WorkerError(report.read_text("utf-8") if report.exists() else _describe_exit(codes))
+        with Path(folder, "result").open("rb") as file:
+            return pickle.load(file)
+
+
+def _work(job: Any, place: World, folder: Path, parent: int) -> None:
+    os.environ.update(place.environment(), FULMEN_PARENT=str(parent))
+    follow_parent()
+
+    def run() -> None:
+        try:
+            result = (pickle.loads(job) if isinstance(job, bytes) else job)()
+            if place.local_rank == 0:
+                with (folder / "result").open("wb") as file:
+                    pickle.dump(result, file)
+            rendezvous.leave()
+        except BaseException:
+            report = folder / f"error-{place.rank}"
+            report.write_text(f"Rank {place.rank} failed:\n\n{traceback.format_exc()}", "utf-8")
+            if not (folder / "error").exists():  # the first failure is the cause of the others
+                report.rename(folder / "error")
+            sys.stdout.flush()
+            os._exit(1)
+
+    # OpenMP's thread pool does not survive a fork. It belongs to the forking thread, so a new thread gets its own.
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+
+
+def _first_place(hardware: Hardware, folder: str) -> World:
+    count = len(hardware.devices)
+    if hardware.num_nodes > 1:
+        return first_rank_of_node(count, hardware.num_nodes)
+    return World(size=count, local_size=count, store_path=os.path.join(folder, "store"))
+
+
+def _places(first: World) -> list[World]:
+    return [replace(first, rank=first.rank + index, local_rank=index) for index in range(first.local_size)]
+
+
+def _describe_exit(codes: dict[int, Any]) -> str:
+    rank, code = min(((rank, code) for rank, code in codes.items() if code), key=lambda item: item[1])
+    return f"Rank {rank} was killed by signal {-code}." if code < 0 else f"Rank {rank} exited with code {code}."
+
+
+def _watch_children(children: dict[int, subprocess.Popen[bytes]], folder: str) -> None:
+    while not any((codes := {rank: child.poll() for rank, child in children.items()}).values()):
+        time.sleep(_POLL_SECONDS)
+    print(f"{_describe_exit(codes)} Ending the run.", file=sys.stderr, flush=True)
+    time.sleep(_GRACE_SECONDS)
+    _end_children(children, folder)
+    sys.stdout.flush()
+    os._exit(1)
+
+
+def _wait_for_children(children: dict[int, subprocess.Popen[bytes]], folder: str) -> None:
+    failed = hasattr(sys, "last_value") or rendezvous.has_failed()
+    rendezvous.leave()
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while any(child.poll() is None for child in children.values()) and not (failed and time.monotonic() > deadline):
+        time.sleep(_POLL_SECONDS / 10)
+    codes = {rank: child.poll() for rank, child in children.items()}
+    _end_children(children, folder)
+    if any(codes.values()) and not failed:
+        print(_describe_exit(codes), file=sys.stderr, flush=True)
+        sys.stdout.flush()
+        os._exit(1)
+
+
+def _end_children(children: dict[int, subprocess.Popen[bytes]], folder: str) -> None:
+    for child in children.values():
+        child.kill()
+        child.wait()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,276 @@
+"""What modules and callbacks can read from a Trainer."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from torch import Tensor
+
+from fulmen.callbacks import Callback, EarlyStopping, ModelCheckpoint, TQDMProgressBar
+from fulmen.strategies.errors import ConfigurationError
+
+if TYPE_CHECKING:
+    from fulmen.metrics import Published
+    from fulmen.module import Module
+    from fulmen.progress import Progress
+    from fulmen.run import Run
+    from fulmen.strategies import Strategy
+
+T = TypeVar("T")
+
+
+@dataclass
+class TrainerState:
+    #: "initializing", "running", "finished" or "interrupted".
+    status: str = "initializing"
+    #: "fit", "validate", "test" or "predict".
+    fn: str | None = None
+    #: "sanity_check", "train", "validate", "test" or "predict".
+    stage: str | None = None
+
+    @property
+    def finished(self) -> bool:
+        return self.status == "finished"
+
+
+class TrainerAttributes:
+    """The read-only half of the Trainer. Reading never communicates, apart from `estimated_stepping_batches`."""
+
+    strategy: Strategy
+    progress: Progress
+    published: Published
+    state: TrainerState
+    run: Run | None
+    lightning_module: Module
+    callbacks: list[Callback]
+    loggers: list[Any]
+    loaders: dict[str, Any]
+    batch_counts: dict[str, list[Any]]
+    default_root_dir: str
+    max_epochs: int | None
+    max_steps: int
+    accumulate_grad_batches: int
+    num_sanity_val_steps: Any
+
+    # Processes
+
+    @property
+    def global_rank(self) -> int:
+        return self.strategy.world.rank
+
+    @property
+    def local_rank(self) -> int:
+        return self.strategy.world.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.global_rank // self.strategy.world.local_size
+
+    @property
+    def world_size(self) -> int:
+        return self.strategy.world.size
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.strategy.world.rank == 0
+
+    @property
+    def num_devices(self) -> int:
+        return len(self.strategy.hardware.devices)
+
+    @property
+    def num_nodes(self) -> int:
+        return math.ceil(self.world_size / self.strategy.world.local_size)
+
+    @property
+    def device_ids(self) -> list[int]:
+        return [
+            index if each.index is None else each.index for index, each in enumerate(self.strategy.hardware.devices)
+        ]
+
+    @property
+    def precision(self) -> str:
+        return self.strategy.precision.name
+
+    @property
+    def scaler(self) -> Any:
+        return self.strategy.scaler
+
+    # Progress
+
+    @property
+    def global_step(self) -> int:
+        return self.progress.global_step
+
+    @property
+    def current_epoch(self) -> int:
+        return self.progress.epoch + self.progress.cut_short
+
+    @property
+    def is_last_batch(self) -> bool:
+        return self.progress.is_last_batch
+
+    @property
+    def training(self) -> bool:
+        return self.state.stage == "train"
+
+    @property
+    def sanity_checking(self) -> bool:
+        return self.state.stage == "sanity_check"
+
+    @property
+    def validating(self) -> bool:
+        return self.state.stage == "validate"
+
+    @property
+    def testing(self) -> bool:
+        return self.state.stage == "test"
+
+    @property
+    def predicting(self) -> bool:
+        return self.state.stage == "predict"
+
+    @property
+    def evaluating(self) -> bool:
+        return self.validating or self.testing
+
+    @property
+    def interrupted(self) -> bool:
+        return self.state.status == "interrupted"
+
+    @property
+    def estimated_stepping_batches(self) -> int | float:
+        """The number of updates in the whole fit. The first read loads the training data, on every rank."""
+        if self.max_epochs == -1:
+            return math.inf if self.max_steps == -1 else self.max_steps
+        if "train" not in self.batch_counts:
+            if self.run is None or self.state.fn != "fit":
+                raise ConfigurationError(
+                    "estimated_stepping_batches is known during fit, from configure_optimizers on."
+                )
+            self.run.data.training()
+        if self.num_training_batches == math.inf:
+            return self.max_steps
+        updates = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(self.max_epochs or 1, 1)
+        return updates if self.max_steps == -1 else min(updates, self.max_steps)
+
+    # Data
+
+    @property
+    def train_dataloader(self) -> Any:
+        return self.loaders.get("train")
+
+    @property
+    def val_dataloaders(self) -> Any:
+        return self.loaders.get("validation")
+
+    @property
+    def test_dataloaders(self) -> Any:
+        return self.loaders.get("test")
+
+    @property
+    def predict_dataloaders(self) -> Any:
+        return self.loaders.get("predict")
+
+    @property
+    def num_training_batches(self) -> Any:
+        """The rounds of an epoch: the batches of the rank that has most. Infinite if that is not known."""
+        return (self.batch_counts.get("train") or [math.inf])[0]
+
+    @property
+    def num_val_batches(self) -> list[Any]:
+        return self.batch_counts.get("validation", [])
+
+    @property
+    def num_sanity_val_batches(self) -> list[Any]:
+        return [min(count, self.num_sanity_val_steps) for count in self.num_val_batches]
+
+    @property
+    def num_test_batches(self) -> list[Any]:
+        return self.batch_counts.get("test", [])
+
+    @property
+    def num_predict_batches(self) -> list[Any]:
+        return self.batch_counts.get("predict", [])
+
+    @property
+    def enable_validation(self) -> bool:
+        return self.run is not None and self.run.data.validates
+
+    @property
+    def batch_indices(self) -> list[Any] | None:
+        """The data set indices of the batch at hand, if the sampler tells them."""
+        return self.run.turn.indices if self.run and self.run.turn else None
+
+    @property
+    def is_filler_batch(self) -> bool:
+        """This rank is out of data, and holds another's batch only to keep in step."""
+        return self.run is not None and self.run.turn is not None and not self.run.turn.has_data
+
+    # Metrics and loggers
+
+    @property
+    def callback_metrics(self) -> dict[str, Tensor]:
+        return self.published.callback
+
+    @property
+    def logged_metrics(self) -> dict[str, Tensor]:
+        return self.published.logged
+
+    @property
+    def progress_bar_metrics(self) -> dict[str, float]:
+        return {name: float(value) for name, value in self.published.bar.items()}
+
+    @property
+    def logged_names(self) -> set[str]:
+        """Every name that has been logged, in the sanity check too."""
+        return self.published.names
+
+    def metric_is_current(self, name: str) -> bool:
+        """False for a result of an epoch or a validation pass if training has gone on since."""
+        now = self.progress.total_batches
+        return name in self.published.callback and self.published.measured_at.get(name, now) == now
+
+    @property
+    def logger(self) -> Any:
+        return self.loggers[0] if self.loggers else None
+
+    @logger.setter
+    def logger(self, logger: Any) -> None:
+        self.loggers = [logger] if logger else []
+
+    @property
+    def log_dir(self) -> str:
+        return getattr(self.logger, "log_dir", None) or getattr(self.logger, "save_dir", None) or self.default_root_dir
+
+    # The module and the callbacks
+
+    @property
+    def model(self) -> Module:
+        """The module itself: Fulmen never wraps it."""
+        return self.lightning_module
+
+    @property
+    def checkpoint_callbacks(self) -> list[ModelCheckpoint]:
+        return self._callbacks_of(ModelCheckpoint)
+
+    @property
+    def checkpoint_callback(self) -> ModelCheckpoint | None:
+        return next(iter(self.checkpoint_callbacks), None)
+
+    @property
+    def early_stopping_callbacks(self) -> list[EarlyStopping]:
+        return self._callbacks_of(EarlyStopping)
+
+    @property
+    def early_stopping_callback(self) -> EarlyStopping | None:
+        return next(iter(self.early_stopping_callbacks), None)
+
+    @property
+    def progress_bar_callback(self) -> TQDMProgressBar | None:
+        return next(iter(self._callbacks_of(TQDMProgressBar)), None)
+
+    def _callbacks_of(self, kind: type[T]) -> list[T]:
+        return [callback for callback in self.callbacks if isinstance(callback, kind)]

@@ -1,0 +1,145 @@
+"""One pass of validation, testing or prediction."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fulmen import metric_objects
+from fulmen.dispatch import overrides, step_arguments
+from fulmen.hooks import ModuleHooks
+from fulmen.lockstep import Lockstep
+from fulmen.metrics import Row
+from fulmen.series import Label
+from fulmen.strategies.hardware import move_to_device
+
+if TYPE_CHECKING:
+    from fulmen.run import Run
+
+
+def evaluate(run: Run, stage: str, verbose: bool = False) -> list[dict[str, float]]:
+    """A "validation" or "test" pass. Returns each loader's metrics over all ranks."""
+    trainer, metrics, hooks = run.trainer, run.metrics, run.hooks
+    streams = run.data.evaluation(stage)
+    with evaluation_mode(run, stage), metrics.separate_pass():
+        hooks.call(f"on_{stage}_start")
+        hooks.call(f"on_{stage}_epoch_start")
+        rows: list[dict[int, Row]] = [{} for _ in streams]
+        for loader, index, _ in run_batches(run, stage):
+            if row := metrics.local_row(only_batch=metrics.batch_number):
+                rows[loader][index] = row
+        if not trainer.sanity_checking:
+            write_step_rows(run, stage, rows)
+
+        metric_objects.align_list_states(run.module, run.strategy.group, run.strategy.device)
+        metrics.sync_epoch()
+        hooks.call(f"on_{stage}_epoch_end")
+        results = {label: value for label, value in metrics.sync_epoch().items() if label.logger}
+        if not trainer.sanity_checking:
+            run.write_logs(by_name(results))
+            run.progress.validations += trainer.state.fn == "fit"
+            run.progress.validation_due &= trainer.state.fn != "fit"
+        hooks.call(f"on_{stage}_end")
+    reports = [{name: float(value) for name, value in by_name(results, i).items()} for i in range(len(streams))]
+    if verbose and trainer.is_global_zero:
+        print_results(stage, {name: value for report in reports for name, value in report.items()})
+    return reports
+
+
+def predict(run: Run, keep: bool) -> list[Any] | None:
+    """Every batch's prediction, from all ranks, in the loader's order: a list, or a list for each loader."""
+    predictions: list[dict[int, Any]] = [{} for _ in run.data.evaluation("predict")]
+    with evaluation_mode(run, "predict"):
+        run.hooks.call("on_predict_start")
+        run.hooks.call("on_predict_epoch_start")
+        for loader, index, outputs in run_batches(run, "predict"):
+            if keep:
+                predictions[loader][index] = move_to_device(outputs, torch.device("cpu"))
+        run.hooks.call("on_predict_epoch_end")
+        run.hooks.call("on_predict_end")
+    if not keep:
+        return None
+    ordered = [list(itertools.chain(*by_round(run, own))) for own in predictions]
+    return ordered[0] if len(ordered) == 1 else ordered
+
+
+def run_batches(run: Run, stage: str) -> Iterator[tuple[int, int, Any]]:
+    """Run the stage's step over its loaders. Yields the loader, round and outputs of each batch that is no filler."""
+    trainer, metrics, hooks, strategy = run.trainer, run.metrics, run.hooks, run.strategy
+    streams = run.data.evaluation(stage)
+    name = f"{stage}_step"
+    step, arguments = run.prepared_step(name), step_arguments(getattr(run.module, name), len(streams) > 1)
+    lockstep = Lockstep(strategy.group, strategy.steps_communicate)
+    at_most = trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf
+    numbers = itertools.count()
+    for loader, stream in enumerate(streams):
+        which = (loader,) if len(streams) > 1 else ()
+        for turn in run.profiler.timed_iterator(f"{stage} data", stream.rounds(run.progress.epoch, at_most=at_most)):
+            if lockstep.begin(turn):
+                run.enter_batch(turn, loader, next(numbers))
+                metrics.loader = loader if which else None
+                hooks.call(f"on_{stage}_batch_start", turn.batch, turn.index, *which)
+                metrics.hook = name
+                outputs = strategy.run_step(step, *arguments((turn.batch, turn.index, loader)))
+                hooks.call(f"on_{stage}_batch_end", outputs, turn.batch, turn.index, *which)
+                run.leave_batch()
+                if turn.has_data:
+                    yield loader, turn.index, outputs
+                outputs = turn.batch = None
+            lockstep.end()
+
+
+@contextmanager
+def evaluation_mode(run: Run, stage: str) -> Iterator[None]:
+    """No gradients, and layers in evaluation mode. Afterwards each layer has the mode that it had before."""
+    module, trainer = run.module, run.trainer
+    # Inference tensors cannot take part in later training, nor be written by gloo's threads.
+    is_alone = trainer.state.fn != "fit" and run.strategy.group.size == 1
+    modes = [(layer, layer.training) for layer in module.modules()]
+    with torch.inference_mode() if trainer.inference_mode and is_alone else torch.no_grad():
+        getattr(module, f"on_{stage}_model_eval")()
+        yield
+        if overrides(module, f"on_{stage}_model_train", ModuleHooks):
+            getattr(module, f"on_{stage}_model_train")()
+        else:
+            for layer, was_training in modes:
+                layer.training = was_training
+
+
+def write_step_rows(run: Run, stage: str, rows: list[dict[int, Row]]) -> None:
+    """Per-step values wait for the end of the pass, so that the ranks need not meet at every batch."""
+    for loader, own in enumerate(rows):
+        key = f"{stage}/{loader}"
+        for parts in by_round(run, own):
+            step = run.progress.evaluated.get(key, 0)
+            run.write_logs(
+                run.metrics.publish_row([{label: (0, part) for label, (_, part) in row.items()} for row in parts]), step
+            )
+            run.progress.evaluated[key] = step + 1
+
+
+def by_round(run: Run, own: dict[int, Any]) -> list[list[Any]]:
+    """For each round in order, the values of the ranks that have one, by rank."""
+    ranks = run.strategy.group.gather(own, "the end of a pass")
+    return [[values[index] for values in ranks if index in values] for index in sorted(set().union(*ranks))]
+
+
+def by_name(results: dict[Label, Tensor], loader: int | None = None) -> dict[str, Tensor]:
+    chosen = (label for label in results if loader is None or label.loader in (None, loader))
+    return {label.names("epoch")[0]: results[label] for label in chosen}
+
+
+def print_results(stage: str, results: dict[str, float]) -> None:
+    if results:
+        width = max(map(len, results))
+        print(
+            f"{stage.capitalize()} results",
+            *(f"  {name:{width}}  {results[name]:.6g}" for name in sorted(results)),
+            sep="\n",
+        )

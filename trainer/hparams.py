@@ -1,0 +1,130 @@
+"""`save_hyperparameters`, and building an object again from what it saved."""
+
+import dataclasses
+import inspect
+import typing
+from argparse import Namespace
+from collections.abc import Iterable, Mapping
+from types import FrameType
+from typing import Any, TypeVar
+
+from fulmen.strategies.errors import ConfigurationError, reject_unknown, suggest
+
+T = TypeVar("T")
+
+
+class AttributeDict(dict[str, Any]):
+    """A dict whose keys can be used as attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"There is no hyperparameter {name!r}. {suggest(name, map(str, self))}")
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+class HasHyperparameters:
+    """Gives a Module or a DataModule its `hparams`."""
+
+    #: The one constructor argument that holds all hyperparameters, or "kwargs" if each is an argument.
+    hparams_name: str = "kwargs"
+    logs_hparams: bool = False
+
+    @property
+    def hparams(self) -> AttributeDict:
+        return vars(self).setdefault("_hparams", AttributeDict())
+
+    @property
+    def hparams_initial(self) -> AttributeDict:
+        """The hyperparameters as they were when they were saved."""
+        return AttributeDict(vars(self).get("_hparams_initial", {}))
+
+    def save_hyperparameters(
+        self, *args: Any, ignore: Iterable[str] | str | None = None, frame: FrameType | None = None, logger: bool = True
+    ) -> None:
+        """Keep the arguments of `__init__` in `self.hparams` and in checkpoints.
+
+        `args` are the names of those to keep, or one dict, Namespace or dataclass that holds them all.
+        """
+        arguments = _init_arguments(self, frame or inspect.currentframe().f_back)  # type: ignore[union-attr]
+        names = [arg for arg in args if isinstance(arg, str)]
+        for name in names:
+            if name not in arguments:
+                raise ConfigurationError(f"save_hyperparameters: __init__ has no {name!r}. {suggest(name, arguments)}")
+        values = {name: arguments[name] for name in names} if args else arguments
+        for holder in args:
+            if holder is not None and not isinstance(holder, str):
+                values.update(as_dict(holder))
+                self.hparams_name = next((name for name, value in arguments.items() if value is holder), "kwargs")
+        self.hparams.update(values)
+        for name in [ignore] if isinstance(ignore, str) else ignore or []:
+            self.hparams.pop(name, None)
+        self.logs_hparams = logger
+        vars(self)["_hparams_initial"] = dict(self.hparams)
+
+
+def is_settings_object(value: Any) -> bool:
+    return isinstance(value, Mapping | Namespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
+
+
+def as_dict(holder: Any) -> dict[Any, Any]:
+    if not is_settings_object(holder):
+        raise ConfigurationError(
+            f"save_hyperparameters got a {type(holder).__name__}. Give names, or one dict, Namespace or dataclass."
+        )
+    if dataclasses.is_dataclass(holder) and not isinstance(holder, Mapping):
+        return {field.name: getattr(holder, field.name) for field in dataclasses.fields(holder)}
+    return dict(vars(holder) if isinstance(holder, Namespace) else holder)
+
+
+def construct(cls: type[T], saved: Mapping[str, Any], holder_name: str | None, overrides: dict[str, Any]) -> T:
+    """Call `cls` with the `saved` hyperparameters that it takes, and with `overrides`."""
+    parameters = inspect.signature(cls.__init__).parameters
+    arguments = {holder_name: AttributeDict(saved)} if holder_name in parameters.keys() - {"kwargs"} else dict(saved)
+    if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+        reject_unknown(cls, overrides.keys() - parameters.keys())
+        arguments = {name: value for name, value in arguments.items() if name in parameters}
+    hints = _type_hints(cls.__init__)
+    arguments = {name: _as_annotated(value, hints.get(str(name))) for name, value in arguments.items()} | overrides
+    for name, parameter in list(parameters.items())[1:]:
+        is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+        if is_named and parameter.default is parameter.empty and name not in arguments:
+            raise ConfigurationError(
+                f"{cls.__name__} needs {name!r}, which the checkpoint does not hold. "
+                f"Pass it: load_from_checkpoint(path, {name}=...)."
+            )
+    return cls(**arguments)  # type: ignore[arg-type]
+
+
+def _as_annotated(value: Any, annotation: Any) -> Any:
+    """A stored config as the dataclass that the user's own code names. The file never chooses a class."""
+    for cls in (annotation, *typing.get_args(annotation)):
+        if isinstance(value, AttributeDict) and isinstance(cls, type) and dataclasses.is_dataclass(cls):
+            hints = _type_hints(cls)
+            names = [field.name for field in dataclasses.fields(cls) if field.init and field.name in value]
+            return cls(**{name: _as_annotated(value[name], hints.get(name)) for name in names})
+    return value
+
+
+def _type_hints(owner: Any) -> dict[str, Any]:
+    try:
+        return typing.get_type_hints(owner)
+    except (NameError, TypeError):  # an annotation that only a type checker can resolve
+        return {}
+
+
+def _init_arguments(instance: Any, frame: FrameType | None) -> dict[str, Any]:
+    """The arguments of every `__init__` of `instance` that is running. A subclass's win over its parent's."""
+    if dataclasses.is_dataclass(instance):
+        return {field.name: getattr(instance, field.name) for field in dataclasses.fields(instance) if field.init}
+    arguments: dict[str, Any] = {}
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            names, _, keywords, values = inspect.getargvalues(frame)
+            if names and values.get(names[0]) is instance:
+                arguments |= {name: values[name] for name in names[1:] if name in values}
+                arguments |= values.get(keywords or "", {})
+        frame = frame.f_back
+    return arguments

@@ -1,0 +1,69 @@
+"""torchmetrics objects, known by their methods so that torchmetrics need not be installed."""
+
+import inspect
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fulmen.strategies.group import Group
+
+
+def is_metric(value: Any) -> bool:
+    return isinstance(value, nn.Module) and all(hasattr(value, name) for name in ("update", "compute", "reset"))
+
+
+def items(dictionary: Any) -> Iterable[tuple[str, Any]]:
+    """The items of a dict, or the live members of a MetricCollection, which by default hands out copies."""
+    if isinstance(dictionary, nn.Module) and "copy_state" in inspect.signature(dictionary.items).parameters:  # type: ignore[arg-type]
+        return dictionary.items(copy_state=False)  # type: ignore[operator]
+    return dictionary.items()
+
+
+def last_batch_value(metric: Any) -> Tensor | None:
+    """What the metric's last call returned."""
+    return getattr(metric, "_forward_cache", None)
+
+
+def states(module: nn.Module) -> dict[tuple[str, str], Any]:
+    """The state of every metric in `module`, by the metric's path and the state's name."""
+    return {
+        (path, name): value
+        for path, metric in module.named_modules()
+        if is_metric(metric) and not isinstance(metric, nn.ModuleDict)
+        for name, value in getattr(metric, "metric_state", {}).items()
+    }
+
+
+def copy_states(module: nn.Module) -> dict[tuple[str, str], Any]:
+    return {key: value.clone() if isinstance(value, Tensor) else list(value) for key, value in states(module).items()}
+
+
+def remember(module: nn.Module) -> Callable[[], None]:
+    """A function that undoes all updates that the module's metrics get until it is called."""
+    live, before = states(module), copy_states(module)
+
+    @torch.no_grad()
+    def undo() -> None:
+        for (path, name), value in live.items():
+            value[slice(None) if isinstance(value, list) else ...] = before[path, name]
+            # In place and under the old object, because the members of a MetricCollection share their state.
+            setattr(module.get_submodule(path), name, value)
+
+    return undo
+
+
+def align_list_states(module: nn.Module, group: Group, device: torch.device) -> None:
+    """Pad list states with empty tensors. torchmetrics gathers them entry by entry, and hangs on unequal lists."""
+    if group.size == 1:
+        return
+    lists = {key: value for key, value in states(module).items() if isinstance(value, list)}
+    layouts = {
+        key: (len(value), tuple(value[0].shape[1:]), value[0].dtype)
+        for key, value in lists.items()
+        if value and isinstance(value[0], Tensor)
+    }
+    for theirs in group.gather(layouts, "the end of an epoch"):
+        for key, (length, width, dtype) in theirs.items():
+            lists[key] += [torch.empty(0, *width, dtype=dtype, device=device)] * (length - len(lists[key]))

@@ -1,0 +1,278 @@
+"""The Module: what a user's model can ask of the Trainer. The hooks that it can override are in hooks.py."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import IO, TYPE_CHECKING, Any, TypeVar
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fulmen import metric_objects
+from fulmen.checkpoint_io import PathLike, load_checkpoint, read_hparams_file
+from fulmen.hooks import ModuleHooks
+from fulmen.hparams import HasHyperparameters, construct
+from fulmen.optimizers import TrackedOptimizer, unwrap
+from fulmen.strategies.errors import ConfigurationError, require_choice
+from fulmen.strategies.state import load_module_state, parameters_of
+from fulmen.utilities import rank_zero_warn
+
+if TYPE_CHECKING:
+    from fulmen.run import Run
+    from fulmen.trainer import Trainer
+
+Self = TypeVar("Self", bound="Module")
+
+
+class Module(ModuleHooks, HasHyperparameters):
+    """A `torch.nn.Module` that a Trainer can train: define `training_step` and `configure_optimizers`."""
+
+    #: Set to False to call `manual_backward` and step the optimizers yourself.
+    automatic_optimization: bool = True
+    #: Whether a checkpoint's weights must match the module's exactly.
+    strict_loading: bool = True
+    #: An input for `forward`, from which the summary learns the layers' shapes.
+    example_input_array: Any = None
+
+    _trainer: Trainer | None = None
+    _flags_before_toggle: dict[Tensor, bool] = {}
+    __jit_unused_properties__ = [
+        *("trainer", "logger", "loggers", "global_step", "current_epoch", "global_rank", "local_rank"),
+        *("device", "dtype", "on_gpu", "hparams", "hparams_initial", "_run"),
+    ]
+
+    # Where the module is
+
+    @property
+    def trainer(self) -> Trainer:
+        if self._trainer is None:
+            raise RuntimeError(
+                f"{type(self).__name__} has no Trainer yet. It gets one in fit, validate, test or predict."
+            )
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        for module in self.modules():
+            if isinstance(module, Module):
+                module._trainer = trainer
+
+    @property
+    def _run(self) -> Run | None:
+        return self._trainer.run if self._trainer else None
+
+    @property
+    def logger(self) -> Any:
+        return self._trainer.logger if self._trainer else None
+
+    @property
+    def loggers(self) -> list[Any]:
+        return self._trainer.loggers if self._trainer else []
+
+    @property
+    def global_step(self) -> int:
+        return self._trainer.global_step if self._trainer else 0
+
+    @property
+    def current_epoch(self) -> int:
+        return self._trainer.current_epoch if self._trainer else 0
+
+    @property
+    def global_rank(self) -> int:
+        return self._trainer.global_rank if self._trainer else 0
+
+    @property
+    def local_rank(self) -> int:
+        return self._trainer.local_rank if self._trainer else 0
+
+    @property
+    def device(self) -> torch.device:
+        """The device that steps compute on. Outside a run, the device of the first parameter or buffer."""
+        if self._run is not None and self._run.is_placed:
+            return self._run.strategy.device
+        return next((tensor.device for tensor in self._tensors()), torch.device("cpu"))
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next((each.dtype for each in self._tensors() if each.is_floating_point()), torch.get_default_dtype())
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    # Reporting
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: Any = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        """Record a number, a one-element tensor or a torchmetrics object. This never communicates.
+
+        `sync_dist` and `metric_attribute` are needless: values are always combined over the ranks, by name.
+        With `rank_zero_only`, only rank 0's value counts.
+        """
+        run = self._run
+        if run is None:
+            rank_zero_warn("self.log was called outside fit, validate and test, so nothing is recorded.")
+        elif enable_graph or sync_dist_group is not None:
+            raise ConfigurationError("self.log supports neither enable_graph nor sync_dist_group. Leave them out.")
+        elif not (rank_zero_only and run.strategy.world.rank):
+            record = torch.compiler.disable(run.metrics.log) if torch.compiler.is_compiling() else run.metrics.log
+            record(name, value, (prog_bar, logger, on_step, on_epoch, reduce_fx, add_dataloader_idx), batch_size)
+
+    def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
+        """`log` for each item of a dict or a torchmetrics MetricCollection, with the same options."""
+        for name, value in metric_objects.items(dictionary):
+            self.log(name, value, *args, **kwargs)
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Print on the first process only, without breaking the progress bar."""
+        (self._trainer.print if self._trainer else print)(*args, **kwargs)
+
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Each tensor or number in `data` from all ranks, as `(ranks, ...)`. On one process it is returned as it is.
+
+        If the ranks hold different numbers of rows, the result is `(1, all rows, ...)`.
+        """
+        if group is not None:
+            raise ConfigurationError("all_gather works on all ranks. For a sub-group, call torch.distributed.")
+        strategy, is_filler = self.trainer.strategy, self.trainer.is_filler_batch
+
+        def gather(value: Any) -> Tensor:
+            tensor = torch.as_tensor(value, device=strategy.device if strategy.group.size > 1 else self.device)
+            return strategy.group.all_gather(tensor, is_filler=is_filler, sync_grads=sync_grads)
+
+        return apply_to_collection(data, (Tensor, int, float), gather)
+
+    # Optimization by hand
+
+    def optimizers(self, use_pl_optimizer: bool = True) -> Any:
+        """The optimizer, or a list if there are several. Only the wrapped form counts steps and scales the loss."""
+        run = self._run
+        optimizers: list[Any] = self.trainer.optimizers
+        if use_pl_optimizer and run is not None:
+            optimizers = [TrackedOptimizer(optimizer, run) for optimizer in optimizers]
+        return optimizers[0] if len(optimizers) == 1 else optimizers
+
+    def lr_schedulers(self) -> Any:
+        """The scheduler, a list if there are several, or None."""
+        schedulers = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+        return schedulers[0] if len(schedulers) == 1 else schedulers or None
+
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """`loss.backward(...)`, with loss scaling and with the gradients averaged over the ranks."""
+        run = self._run
+        if run is None or run.module.automatic_optimization:
+            raise ConfigurationError("manual_backward works during fit, with self.automatic_optimization = False.")
+        run.hooks.call("on_before_backward", loss)
+        run.strategy.manual_backward(loss, lambda scaled: run.backward(scaled, *args, **kwargs))
+        run.hooks.call("on_after_backward")
+
+    def clip_gradients(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> Tensor | None:
+        """Clip by the global "norm", which is returned, or by "value". The defaults are the Trainer's settings."""
+        trainer = self.trainer
+        limit = trainer.gradient_clip_val if gradient_clip_val is None else gradient_clip_val
+        algorithm = gradient_clip_algorithm or trainer.gradient_clip_algorithm or "norm"
+        require_choice("gradient_clip_algorithm", algorithm, ["norm", "value"])
+        if not limit:
+            return None
+        trainer.strategy.finish_gradients(unwrap(optimizer))
+        return trainer.strategy.clip_gradients(unwrap(optimizer), limit, algorithm)
+
+    def toggle_optimizer(self, optimizer: Optimizer) -> None:
+        """Freeze the parameters that only other optimizers train, until `untoggle_optimizer`."""
+        self.untoggle_optimizer(optimizer)
+        own = set(parameters_of(optimizer))
+        others = [each for other in self.trainer.optimizers for each in parameters_of(other) if each not in own]
+        self._flags_before_toggle = {parameter: parameter.requires_grad for parameter in others}
+        for parameter in others:
+            parameter.requires_grad_(False)
+
+    def untoggle_optimizer(self, optimizer: Optimizer) -> None:
+        """Undo the last `toggle_optimizer`."""
+        for parameter, flag in self._flags_before_toggle.items():
+            parameter.requires_grad_(flag)
+        self._flags_before_toggle = {}
+
+    @contextmanager
+    def toggled_optimizer(self, optimizer: Optimizer) -> Iterator[None]:
+        self.toggle_optimizer(optimizer)
+        try:
+            yield
+        finally:
+            self.untoggle_optimizer(optimizer)
+
+    def freeze(self: Self) -> Self:
+        """Stop all gradients and switch to evaluation mode."""
+        return self.requires_grad_(False).eval()
+
+    def unfreeze(self: Self) -> Self:
+        """Allow all gradients and switch to training mode."""
+        return self.requires_grad_(True).train()
+
+    # Saving and loading
+
+    @classmethod
+    def load_from_checkpoint(
+        cls: type[Self],
+        checkpoint_path: PathLike | IO[bytes],
+        map_location: Any = None,
+        hparams_file: PathLike | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """Build the module from a checkpoint's hyperparameters, which `kwargs` override, and load its weights.
+
+        The module is on the CPU, unless `map_location` sends the CPU's tensors elsewhere.
+        """
+        checkpoint = load_checkpoint(checkpoint_path, weights_only=weights_only)
+        saved = read_hparams_file(hparams_file) if hparams_file else checkpoint.get("hyper_parameters", {})
+        if unstored := set(checkpoint.get("fulmen", {}).get("unstored_hparams", [])) - kwargs.keys() - saved.keys():
+            rank_zero_warn(f"The checkpoint could not hold {sorted(unstored)}. Pass them, or they take their defaults.")
+        module = construct(cls, saved, checkpoint.get("hparams_name"), kwargs)
+        module.configure_model()
+        module.on_load_checkpoint(checkpoint)
+        result = load_module_state(
+            module, checkpoint["state_dict"], module.strict_loading if strict is None else strict
+        )
+        if result is not None and (result.missing_keys or result.unexpected_keys):
+            rank_zero_warn(
+                f"Not in the checkpoint: {result.missing_keys}. Not in the module: {result.unexpected_keys}."
+            )
+        return module.to(_target_device(map_location))
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy of the module, such as a teacher or an average, must not drag the Trainer along.
+        return {**super().__getstate__(), "_trainer": None}
+
+    def _tensors(self) -> Iterator[Tensor]:
+        return itertools.chain(self.parameters(), self.buffers())
+
+
+def _target_device(map_location: Any) -> torch.device:
+    if callable(map_location):
+        moved = map_location(torch.UntypedStorage(0), "cpu")
+        map_location = None if moved is None else moved.device
+    elif isinstance(map_location, Mapping):
+        map_location = map_location.get("cpu")
+    return torch.device("cpu" if map_location is None else map_location)

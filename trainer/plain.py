@@ -1,0 +1,88 @@
+"""Turning a checkpoint into the types that `torch.load(weights_only=True)` opens, and back."""
+
+import copy
+import sys
+from collections import Counter, OrderedDict
+from pathlib import Path, PurePath
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen.hparams import AttributeDict, as_dict, is_settings_object
+
+#: The keys that lead to a value, and what it was before it was made plain.
+Conversion = tuple[tuple[Any, ...], str]
+
+_SAFE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_REVIVE: dict[str, Any] = {"path": Path, "array": Tensor.numpy, "settings": AttributeDict}
+
+
+class Plain:
+    """`value` with tensors on the CPU, paths as text, NumPy as torch and config objects as dicts."""
+
+    def __init__(self, value: Any) -> None:
+        self.conversions: list[Conversion] = []
+        #: Where objects remain that only pickle can store, and their types.
+        self.unsafe: dict[tuple[Any, ...], str] = {}
+        self._moved: dict[Any, Tensor] = {}
+        self.value = self._convert(value, ())
+
+    def _convert(self, value: Any, where: tuple[Any, ...]) -> Any:
+        numpy = sys.modules.get("numpy")
+        if type(value) in _SAFE:
+            return value
+        if isinstance(value, Tensor):
+            return self._on_cpu(value)
+        if numpy and isinstance(value, numpy.generic):
+            return value.item()
+        if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
+            self.conversions.append((where, "array"))
+            return torch.from_numpy(value.copy())
+        if isinstance(value, PurePath):
+            self.conversions.append((where, "path"))
+            return str(value)
+        if type(value) in (list, tuple) or (type(value) is set and all(type(item) in _SAFE for item in value)):
+            return type(value)(self._convert(item, (*where, index)) for index, item in enumerate(value))
+        if type(value) in (dict, OrderedDict, Counter):
+            converted = copy.copy(value)  # keeps a state_dict's metadata
+        elif is_settings_object(value):
+            self.conversions.append((where, "settings"))
+            converted = as_dict(value)
+        else:
+            self.unsafe[where] = type(value).__qualname__
+            return value
+        for key, item in list(converted.items()):
+            if type(key) not in (*_SAFE, tuple):
+                self.unsafe[where] = f"dict with {type(key).__qualname__} keys"
+            converted[key] = self._convert(item, (*where, key))
+        return converted
+
+    def _on_cpu(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu or tensor.is_sparse:
+            return tensor.cpu()
+        # Tied weights are one tensor under two names, and stay so.
+        identity = (tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)
+        if identity not in self._moved:
+            self._moved[identity] = tensor.detach().cpu()
+        return self._moved[identity]
+
+
+def revive(value: Any, conversions: list[Conversion]) -> Any:
+    """Undo the `conversions` that `Plain` made."""
+    for where, kind in reversed(conversions):  # the inner ones first
+        value = _replace(value, where, _REVIVE[kind])
+    return value
+
+
+def _replace(container: Any, where: tuple[Any, ...], change: Any) -> Any:
+    if not where:
+        return change(container)
+    key = where[0]
+    if isinstance(container, dict) and key not in container:  # removed by someone who edited the file
+        return container
+    inner = _replace(container[key], where[1:], change)
+    if isinstance(container, tuple):
+        return (*container[:key], inner, *container[key + 1 :])
+    container[key] = inner
+    return container

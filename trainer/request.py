@@ -1,0 +1,102 @@
+"""Reading the arguments of fit, validate, test and predict, and checking them before any process is started."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fulmen import checks, settings
+from fulmen.checkpoint_io import PathLike
+from fulmen.datamodule import DataModule
+from fulmen.module import Module
+from fulmen.strategies.errors import ConfigurationError
+from fulmen.strategies.torch_private import unwrap_compiled
+from fulmen.utilities import rank_zero_info, rank_zero_warn
+
+if TYPE_CHECKING:
+    from fulmen.trainer import Trainer
+
+_DEFAULT_EPOCHS = 1000
+
+
+@dataclass
+class Request:
+    name: str
+    #: The loaders that were passed, by stage.
+    loaders: dict[str, Any]
+    ckpt_path: PathLike | None
+    weights_only: bool | None
+    #: If the module came through `torch.compile`, a function that compiles its steps likewise.
+    compiler: Callable[..., Any] | None
+
+
+def make_request(
+    trainer: Trainer,
+    name: str,
+    model: Any,
+    loaders: dict[str, Any],
+    datamodule: Any,
+    ckpt_path: PathLike | None,
+    weights_only: bool | None,
+) -> Request:
+    """Give the Trainer its module, its DataModule and the module's callbacks."""
+    if trainer.run is not None:
+        raise ConfigurationError(f"{name} was called inside {trainer.state.fn}. Use a second Trainer for it.")
+    if model is None and name != "fit" and trainer.lightning_module is not None:
+        model = trainer.lightning_module
+        if ckpt_path is None:
+            ckpt_path = "best"
+            rank_zero_info(f"{name} got no module, so it uses the best checkpoint of the last fit.")
+    module, compiler = unwrap_compiled(model)
+    _require_type("model", module, Module)
+    first_stage = next(iter(loaders))
+    if datamodule is None and hasattr(loaders[first_stage], "prepare_data_per_node"):
+        datamodule, loaders = loaders[first_stage], {**loaders, first_stage: None}
+    has_loaders = any(loader is not None for loader in loaders.values())
+    if datamodule is not None:
+        _require_type("datamodule", datamodule, DataModule)
+        if has_loaders:
+            raise ConfigurationError(f"{name} got both loaders and a DataModule. Pass one or the other.")
+    elif not has_loaders and module is trainer.lightning_module:
+        datamodule = trainer.datamodule
+
+    trainer.lightning_module = trainer.strategy.module = module
+    trainer.datamodule, trainer.state.fn = datamodule, name
+    _add_module_callbacks(trainer)
+    checks.check_hooks(trainer)
+    for stage in loaders:
+        trainer.loaders.pop(stage, None)
+        trainer.batch_counts.pop(stage, None)
+    if name == "fit":
+        _prepare_fit(trainer)
+    return Request(name, loaders, ckpt_path, weights_only, compiler)
+
+
+def _require_type(what: str, value: Any, base: type) -> None:
+    if not isinstance(value, base):
+        found = f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
+        raise ConfigurationError(
+            f"The {what} is {found}. Give an instance of a subclass of fulmen.{base.__name__}"
+            f"{settings.from_lightning(value)}."
+        )
+
+
+def _add_module_callbacks(trainer: Trainer) -> None:
+    added = settings.as_callbacks(trainer.lightning_module.configure_callbacks())
+    kept = [old for old in trainer.callbacks if not any(isinstance(new, type(old)) for new in added)]
+    trainer.callbacks = settings.in_order(kept + added)
+
+
+def _prepare_fit(trainer: Trainer) -> None:
+    trainer.should_stop, trainer.optimizers_of_workers = False, {}
+    # Without a checkpoint, another fit goes on counting but begins with a whole epoch.
+    if trainer.progress.batches_done:
+        trainer.progress.next_epoch()
+    if trainer.max_epochs is None:
+        has_limit = trainer.max_steps != -1 or trainer.max_seconds != float("inf")
+        trainer.max_epochs = -1 if has_limit else _DEFAULT_EPOCHS
+        if not has_limit:
+            rank_zero_warn(
+                f"No limit was set, so training ends after {_DEFAULT_EPOCHS} epochs. max_epochs=-1 lifts it."
+            )

@@ -1,0 +1,150 @@
+"""What the loops work with during one call of fit, validate, test or predict."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.optim import SGD
+
+from fulmen import randomness
+from fulmen.data_sources import DataSources
+from fulmen.dispatch import Hooks, accepts, overrides, step_arguments
+from fulmen.hooks import ModuleHooks
+from fulmen.lockstep import Lockstep
+from fulmen.metrics import Metrics
+from fulmen.optimizers import needs_closure, read_configuration
+from fulmen.profiler import Profiler
+from fulmen.schedulers import SchedulerConfig, check_automatic
+from fulmen.strategies.errors import ConfigurationError
+from fulmen.strategies.hardware import move_to_device
+from fulmen.stream import Round
+from fulmen.utilities import rank_zero_warn
+from fulmen.window import Window
+
+if TYPE_CHECKING:
+    from fulmen.trainer import Trainer
+
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+class Run:
+    def __init__(self, trainer: Trainer, loaders: dict[str, Any], compiler: Callable[..., Any] | None) -> None:
+        self.trainer, self.module = trainer, trainer.lightning_module
+        self.strategy, self.progress = trainer.strategy, trainer.progress
+        self.metrics = Metrics(self.module, self.strategy, self.progress, trainer.published)
+        self.profiler = Profiler(trainer.profiler)
+        self.hooks = Hooks(self)
+        self.data = DataSources(trainer, loaders)
+        self._compiler = compiler
+        self._transfer = [self.data.hook(name) for name in _TRANSFER_HOOKS]
+        self._transfers_plainly = not any(self._transfer) and self.strategy.precision.weight_dtype is None
+        #: The module is on the strategy's device.
+        self.is_placed = False
+        self.is_resumed = False
+        self.turn: Round | None = None
+
+        # Training
+        self.window = Window()
+        self.scheduled: list[SchedulerConfig] = []
+        self.weights_moved = True
+        self.clock = self.validated_at = 0.0
+        #: From a checkpoint, until training goes on; and training's own, while a validation pass draws.
+        self.resumed_random_state: randomness.RandomState | None = None
+        self.training_random_state: randomness.RandomState | None = None
+        self.backward = self.profiler.timed("backward", self.module.backward)
+        self.optimizer_step = self.profiler.timed("optimizer step", self.strategy.optimizer_step)
+
+    def prepare_training(self) -> None:
+        """Build the optimizers, and settle once what would otherwise be asked at every step."""
+        trainer, module = self.trainer, self.module
+        returned = module.configure_optimizers()
+        if returned is None:
+            rank_zero_warn("configure_optimizers returned None, so no optimizer will change the weights.")
+            returned = SGD([{"params": []}])
+        trainer.optimizers, trainer.lr_scheduler_configs = read_configuration(returned)
+        is_manual = not module.automatic_optimization
+        if not is_manual:
+            self._check_automatic()
+            self.scheduled = trainer.lr_scheduler_configs
+        self.strategy.setup_optimizers(trainer.optimizers, is_manual)
+
+        def has(name: str) -> bool:
+            return overrides(module, name, ModuleHooks)
+
+        self.step = self.prepared_step("training_step")
+        self.step_arguments = step_arguments(module.training_step, several_loaders=False)
+        self.uses_closure = has("optimizer_step") or needs_closure(trainer.optimizers[0])
+        self.clips = not is_manual and (bool(trainer.gradient_clip_val) or has("configure_gradient_clipping"))
+        self.clears_late = "on_before_zero_grad" in self.hooks or has("optimizer_zero_grad")
+        self.may_skip_epoch = has("on_train_batch_start")
+        syncs_statistics = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
+        self.lockstep = Lockstep(self.strategy.group, is_manual or syncs_statistics or self.strategy.steps_communicate)
+
+    def prepared_step(self, name: str) -> Callable[..., Any]:
+        step = getattr(self.module, name)
+        return self.profiler.timed(name, step if self._compiler is None else self._compiler(step))
+
+    def enter_batch(self, turn: Round, loader: int, number: int) -> None:
+        """Put the round's batch on the device, and make it the one that `self.log` speaks of."""
+        batch, device = turn.batch, self.strategy.device
+        if self._transfers_plainly or batch is None:
+            batch = move_to_device(batch, device)
+        else:
+            before, transfer, after = self._transfer
+            batch = self.strategy.precision.convert_batch(batch)
+            batch = before(batch, loader) if before else batch
+            batch = transfer(batch, device, loader) if transfer else move_to_device(batch, device)
+            batch = after(batch, loader) if after else batch
+        turn.batch, self.turn = batch, turn
+        self.metrics.enter_batch(batch, turn.size, number, not turn.has_data)
+
+    def leave_batch(self) -> None:
+        self.turn = None
+        self.metrics.leave_batch()
+
+    def restore_random_state(self) -> None:
+        if self.resumed_random_state is not None:
+            randomness.restore(self.resumed_random_state, self.strategy.device)
+            self.resumed_random_state = None
+
+    def write_logs(self, values: dict[str, Tensor], step: int | None = None) -> None:
+        """Give the loggers a row: at `step`, at a logged "step", or else at the update that it belongs to."""
+        trainer, progress = self.trainer, self.progress
+        if not values or not trainer.loggers or not trainer.is_global_zero:
+            return
+        row = {name: float(value) for name, value in values.items()}
+        if step is None and "step" in row:
+            step = int(row.pop("step"))
+        elif step is None:
+            follows_update = trainer.state.fn == "fit" and self.window.rounds == 0
+            step = max(0, progress.logger_step - follows_update)
+            row.setdefault("epoch", trainer.current_epoch)
+        for logger in trainer.loggers:
+            logger.log_metrics(row, step)
+            logger.save()
+
+    def _check_automatic(self) -> None:
+        trainer = self.trainer
+        if len(trainer.optimizers) > 1:
+            raise ConfigurationError(
+                "Several optimizers need manual optimization. Set self.automatic_optimization = False, and step "
+                "those that self.optimizers() returns in training_step."
+            )
+        if needs_closure(trainer.optimizers[0]) and (
+            trainer.accumulate_grad_batches > 1 or trainer.precision == "16-mixed"
+        ):
+            raise ConfigurationError(
+                f"{type(trainer.optimizers[0]).__name__} evaluates the loss several times a step, so it works with "
+                "neither accumulate_grad_batches nor precision='16-mixed'. Use a larger batch, or 'bf16-mixed'."
+            )
+        for config in trainer.lr_scheduler_configs:
+            check_automatic(config)
+            step = getattr(config.scheduler, "step", None)
+            can_step = step is not None and accepts(step, int(config.reduce_on_plateau))
+            if not can_step and not overrides(self.module, "lr_scheduler_step", ModuleHooks):
+                raise ConfigurationError(
+                    f"{type(config.scheduler).__name__} does not step as torch's schedulers do. Override "
+                    "lr_scheduler_step to step it."
+                )

@@ -1,0 +1,264 @@
+"""The Trainer: its settings and its four entry points. The loops are in fit_loop.py and eval_loop.py."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from fulmen import checkpoint, checkpoint_io, settings
+from fulmen.attributes import TrainerAttributes, TrainerState
+from fulmen.callbacks import Callback
+from fulmen.checkpoint_io import PathLike
+from fulmen.datamodule import DataModule
+from fulmen.eval_loop import evaluate, predict
+from fulmen.fit_loop import fit_loop
+from fulmen.lifecycle import running
+from fulmen.metrics import Published
+from fulmen.module import Module
+from fulmen.progress import Progress
+from fulmen.request import Request, make_request
+from fulmen.run import Run
+from fulmen.schedulers import SchedulerConfig
+from fulmen.strategies import Strategy
+from fulmen.strategies.errors import ConfigurationError, reject_unknown, require_choice, require_int
+from fulmen.strategies.hardware import Devices
+from fulmen.strategies.registry import choose_strategy
+from fulmen.utilities import rank_zero_info
+from fulmen.workers import run_in_workers
+
+
+class Trainer(TrainerAttributes):
+    """Trains and evaluates a Module. The arguments are Lightning's; docs/reference.md describes each."""
+
+    def __init__(
+        self,
+        *,
+        accelerator: str = "auto",
+        strategy: str | Strategy = "auto",
+        devices: Devices = "auto",
+        num_nodes: int = 1,
+        precision: str | int | None = None,
+        logger: Any = None,
+        callbacks: list[Callback] | Callback | None = None,
+        fast_dev_run: int | bool = False,
+        max_epochs: int | None = None,
+        min_epochs: int | None = None,
+        max_steps: int = -1,
+        min_steps: int | None = None,
+        max_time: settings.Duration | None = None,
+        limit_train_batches: int | float | None = None,
+        limit_val_batches: int | float | None = None,
+        limit_test_batches: int | float | None = None,
+        limit_predict_batches: int | float | None = None,
+        overfit_batches: int | float = 0.0,
+        val_check_interval: int | float | settings.Duration | None = None,
+        check_val_every_n_epoch: int | None = 1,
+        num_sanity_val_steps: int | None = None,
+        log_every_n_steps: int | None = None,
+        enable_checkpointing: bool | None = None,
+        enable_progress_bar: bool | None = None,
+        enable_model_summary: bool | None = None,
+        accumulate_grad_batches: int = 1,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+        deterministic: bool | str | None = None,
+        benchmark: bool | None = None,
+        inference_mode: bool = True,
+        use_distributed_sampler: bool = True,
+        profiler: str | None = None,
+        detect_anomaly: bool = False,
+        barebones: bool = False,
+        sync_batchnorm: bool = False,
+        reload_dataloaders_every_n_epochs: int = 0,
+        default_root_dir: PathLike | None = None,
+        enable_autolog_hparams: bool = True,
+        **unknown: Any,
+    ) -> None:
+        # A config written out by Lightning holds `plugins: null`, which asks for nothing.
+        asked = [name for name, value in unknown.items() if value or name not in ("plugins", "model_registry")]
+        reject_unknown(Trainer, asked, settings.ABSENT_ARGUMENTS)
+        self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision)
+
+        self.max_epochs, self.min_epochs, self.max_steps, self.min_steps = max_epochs, min_epochs, max_steps, min_steps
+        self.max_seconds = settings.seconds("max_time", max_time)
+        self.limit_train_batches = settings.batch_limit("limit_train_batches", limit_train_batches)
+        self.limit_val_batches = settings.batch_limit("limit_val_batches", limit_val_batches)
+        self.limit_test_batches = settings.batch_limit("limit_test_batches", limit_test_batches)
+        self.limit_predict_batches = settings.batch_limit("limit_predict_batches", limit_predict_batches)
+        self.overfit_batches = settings.batch_limit("overfit_batches", overfit_batches)
+        by_count = val_check_interval is None or isinstance(val_check_interval, int | float)
+        self.val_check_interval = settings.batch_limit("val_check_interval", val_check_interval if by_count else None)
+        self.val_check_seconds = settings.seconds("val_check_interval", None if by_count else val_check_interval)  # type: ignore[arg-type]
+        self.check_val_every_n_epoch = check_val_every_n_epoch
+        self.num_sanity_val_steps = (0 if barebones else 2) if num_sanity_val_steps is None else num_sanity_val_steps
+        self.log_every_n_steps = 50 if log_every_n_steps is None else log_every_n_steps
+        self.accumulate_grad_batches = accumulate_grad_batches
+        self.gradient_clip_val, self.gradient_clip_algorithm = gradient_clip_val, gradient_clip_algorithm
+        self.inference_mode, self.use_distributed_sampler = inference_mode, use_distributed_sampler
+        self.profiler, self.detect_anomaly, self.sync_batchnorm = profiler, detect_anomaly, sync_batchnorm
+        self.reload_dataloaders_every_n_epochs = reload_dataloaders_every_n_epochs
+        self.enable_autolog_hparams = enable_autolog_hparams
+        self.fast_dev_run = fast_dev_run
+        self._check_settings()
+        self._derive_settings()
+        settings.set_torch_flags(deterministic, benchmark)
+
+        self.default_root_dir = os.path.expanduser(default_root_dir or os.getcwd())
+        self.loggers = settings.choose_loggers(
+            False if barebones and logger is None else logger, self.default_root_dir, bool(fast_dev_run)
+        )
+        switches = (enable_checkpointing, enable_progress_bar, enable_model_summary)
+        self.callbacks = settings.choose_callbacks(callbacks, *(bool(on) if barebones else on for on in switches))
+
+        self.state, self.progress, self.published = TrainerState(), Progress(), Published()
+        self.run = None
+        self.lightning_module = None  # type: ignore[assignment]
+        self.datamodule: DataModule | None = None
+        self.loaders, self.batch_counts = {}, {}
+        self.optimizers: list[Any] = []
+        self.lr_scheduler_configs: list[SchedulerConfig] = []
+        self.ckpt_path: str | None = None
+        #: Set it, on any rank, to end training after this batch.
+        self.should_stop = False
+        #: The running batch's metrics will go to the loggers.
+        self.is_logging_step = False
+        #: What the last fit left for `save_checkpoint`: its place, and the state of optimizers that lived in workers.
+        self.resume_state: dict[str, Any] = {}
+        self.optimizers_of_workers: dict[str, Any] = {}
+
+    def fit(
+        self,
+        model: Module,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        ckpt_path: PathLike | None = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        """Train `model`. `ckpt_path` is a checkpoint to resume, or "last"."""
+        loaders = {"train": train_dataloaders, "validation": val_dataloaders}
+        request = make_request(self, "fit", model, loaders, datamodule, ckpt_path, weights_only)
+        if self.strategy.worker_start_method:
+            return run_in_workers(self, request, fit_loop)
+        with running(self, request) as run:
+            return fit_loop(run)
+
+    def validate(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        ckpt_path: PathLike | None = None,
+        verbose: bool = True,
+        datamodule: DataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> list[dict[str, float]]:
+        """One pass of `validation_step`. Returns each loader's metrics. Without `model`, uses the best checkpoint."""
+        request = make_request(
+            self, "validate", model, {"validation": dataloaders}, datamodule, ckpt_path, weights_only
+        )
+        return self._perform(request, partial(evaluate, stage="validation", verbose=verbose))
+
+    def test(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        ckpt_path: PathLike | None = None,
+        verbose: bool = True,
+        datamodule: DataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> list[dict[str, float]]:
+        """As `validate`, with `test_step`."""
+        request = make_request(self, "test", model, {"test": dataloaders}, datamodule, ckpt_path, weights_only)
+        return self._perform(request, partial(evaluate, stage="test", verbose=verbose))
+
+    def predict(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        return_predictions: bool | None = None,
+        ckpt_path: PathLike | None = None,
+        weights_only: bool | None = None,
+    ) -> list[Any] | None:
+        """What `predict_step` returned for each batch, on the CPU, in the loader's order, on every rank."""
+        request = make_request(self, "predict", model, {"predict": dataloaders}, datamodule, ckpt_path, weights_only)
+        return self._perform(request, partial(predict, keep=return_predictions is not False))
+
+    def save_checkpoint(self, filepath: PathLike, weights_only: bool | None = False) -> None:
+        """Write a checkpoint, whole or not at all. Call it on every rank. `weights_only` omits the rest."""
+        if self.lightning_module is None:
+            raise ConfigurationError(
+                "This Trainer has no module to save yet. Call fit, validate, test or predict first."
+            )
+        content = checkpoint.build(self, bool(weights_only))
+        if self.is_global_zero:
+            checkpoint_io.write_checkpoint(content, filepath)
+        self.strategy.group.gather(None, "the end of save_checkpoint")
+
+    def remove_checkpoint(self, filepath: PathLike) -> None:
+        if self.is_global_zero:
+            checkpoint_io.remove_checkpoint(filepath)
+
+    def sync_metrics(self) -> None:
+        """Make the per-step values in `callback_metrics` their means over the ranks. Call it on every rank."""
+        if self.run is not None and self.world_size > 1:
+            self.run.metrics.sync_step()
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Print on the first process only, without breaking the progress bar."""
+        bar = self.progress_bar_callback
+        if self.is_global_zero:
+            (print if bar is None else bar.print)(*args, **kwargs)
+
+    @contextmanager
+    def init_module(self) -> Iterator[None]:
+        """Inside, layers are built on the run's device and in its number format, which saves a copy."""
+        with self.strategy.device, self.strategy.precision.default_dtype():
+            yield
+
+    def _perform(self, request: Request, loop: Callable[[Run], Any]) -> Any:
+        if self.strategy.worker_start_method:
+            return run_in_workers(self, request, loop)
+        with running(self, request) as run:
+            return loop(run)
+
+    def _check_settings(self) -> None:
+        optional = {"max_epochs": -1, "min_epochs": 0, "min_steps": 0, "check_val_every_n_epoch": 1}
+        required = {"max_steps": -1, "num_sanity_val_steps": -1, "log_every_n_steps": 0, "accumulate_grad_batches": 1}
+        for name, minimum in {**optional, **required, "reload_dataloaders_every_n_epochs": 0}.items():
+            if getattr(self, name) is not None or name not in optional:
+                require_int(name, getattr(self, name), minimum)
+        if self.fast_dev_run is not True and self.fast_dev_run is not False:
+            require_int("fast_dev_run", self.fast_dev_run, 0)
+        if self.profiler is not None:
+            require_choice("profiler", self.profiler, ["simple", "pytorch"])
+        if self.gradient_clip_algorithm is not None:
+            require_choice("gradient_clip_algorithm", self.gradient_clip_algorithm, ["norm", "value"])
+        limit = self.gradient_clip_val
+        if limit is not None and (not isinstance(limit, int | float) or not limit >= 0):
+            raise ConfigurationError(f"gradient_clip_val={limit!r} is not valid. Give a positive number, or None.")
+        if self.val_check_interval == 0:
+            raise ConfigurationError("val_check_interval=0 is not valid. To skip validation, use limit_val_batches=0.")
+        is_fraction = isinstance(self.val_check_interval, float) and self.val_check_interval < 1
+        if is_fraction and self.check_val_every_n_epoch is None:
+            raise ConfigurationError(
+                "With check_val_every_n_epoch=None, give val_check_interval as a count of batches."
+            )
+        if self.sync_batchnorm and self.world_size > 1 and self.strategy.device.type != "cuda":
+            raise ConfigurationError("torch has sync_batchnorm on CUDA only. Leave it out, or use GroupNorm.")
+
+    def _derive_settings(self) -> None:
+        if self.num_sanity_val_steps == -1:
+            self.num_sanity_val_steps = math.inf
+        if self.overfit_batches:
+            self.limit_train_batches = self.limit_val_batches = self.overfit_batches
+        if count := int(self.fast_dev_run):
+            self.limit_train_batches = self.limit_val_batches = count
+            self.limit_test_batches = self.limit_predict_batches = count
+            self.max_steps, self.max_epochs, self.num_sanity_val_steps = count, 1, 0
+            self.val_check_interval, self.val_check_seconds, self.check_val_every_n_epoch = 1.0, math.inf, 1
+            rank_zero_info(f"fast_dev_run: {count} batch(es) of each stage, without logs or checkpoints.")
