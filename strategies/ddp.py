@@ -55,6 +55,18 @@ class DDPStrategy(DistributedStrategy):
         self._comm_hook = ddp_comm_wrapper(ddp_comm_hook) if ddp_comm_wrapper and ddp_comm_hook else ddp_comm_hook
         self._forget_parameters()
 
+    def _forget_parameters(self) -> None:
+        self._bits: dict[Tensor, int] = {}
+        self._hooks: list[Any] = []
+        self._touched = 0  # got a gradient that the other ranks have not seen
+        self._trainable = 0  # has required a gradient on some rank
+        self._wrapped = 0  # known to `_ddp`
+        self._sparse = 0
+        self._plain = 0
+        self._ddp: DistributedDataParallel | None = None
+        self._reduced: dict[Tensor, weakref.ref[Tensor]] = {}
+        self._share = 1.0
+
     def setup_optimizers(self, optimizers: list[Optimizer], manual: bool) -> None:
         super().setup_optimizers(optimizers, manual)
         self._track(self.module.parameters())
@@ -165,18 +177,6 @@ class DDPStrategy(DistributedStrategy):
         self.group.sum_tensors(dense)
 
     # Sets of parameters are bit masks over a table that has the same order on every rank
-
-    def _forget_parameters(self) -> None:
-        self._bits: dict[Tensor, int] = {}
-        self._hooks: list[Any] = []
-        self._touched = 0  # got a gradient that the other ranks have not seen
-        self._trainable = 0  # has required a gradient on some rank
-        self._wrapped = 0  # known to `_ddp`
-        self._sparse = 0
-        self._plain = 0
-        self._ddp: DistributedDataParallel | None = None
-        self._reduced: dict[Tensor, weakref.ref[Tensor]] = {}
-        self._share = 1.0
 
     def _track(self, parameters: Iterable[Tensor]) -> None:
         new = [

@@ -100,7 +100,7 @@ class DataSources:
         loaders = None if is_off or source is None else source()
         # A fit may do without validation data, and a hook may say so by returning nothing.
         if is_off or (trainer.state.fn == "fit" and stage == "validation" and (loaders is None or loaders == [])):
-            members = []
+            members: list[Any] = []
             self.validates &= stage != "validation"
         else:
             members = [loaders] if stage == "train" else flatten_loaders(loaders, hook)

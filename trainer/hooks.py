@@ -101,7 +101,7 @@ class ModuleHooks(DataHooks, nn.Module):
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """Clip the gradients, given the Trainer's two settings."""
-        self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+        self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)  # type: ignore[operator]
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any | None) -> None:
         """Step a scheduler. `metric` is the monitored score of a plateau scheduler."""

@@ -95,7 +95,7 @@ def construct(cls: type[T], saved: Mapping[str, Any], holder_name: str | None, o
                 f"{cls.__name__} needs {name!r}, which the checkpoint does not hold. "
                 f"Pass it: load_from_checkpoint(path, {name}=...)."
             )
-    return cls(**arguments)  # type: ignore[arg-type]
+    return cls(**arguments)
 
 
 def _as_annotated(value: Any, annotation: Any) -> Any:

@@ -63,10 +63,11 @@ def count_update(run: Run, moved: bool) -> None:
 
 def closure_step(run: Run, turn: Round) -> Any:
     """The last batch of a window, when the optimizer or the module's `optimizer_step` calls the step itself."""
-    window, results = run.window, []
+    window = run.window
+    results: list[Any] = []
     earlier = (window.rounds, window.weight, window.divisor)
 
-    def closure() -> Tensor | None:
+    def closure() -> Any:
         if results and earlier[0]:
             raise ConfigurationError("The optimizer evaluates the loss repeatedly. Use accumulate_grad_batches=1.")
         window.rounds, window.weight, window.divisor = earlier
@@ -128,9 +129,7 @@ def loss_and_weight(run: Run, turn: Round, outputs: Any) -> tuple[Any, float]:
     """The loss to run backward on, if any, and what it weighs in the update."""
     if outputs is None:
         return None, 0
-    loss, weight = outputs, turn.size or 1
-    if not isinstance(outputs, Tensor):
-        loss, weight = _read_outputs(outputs, weight)
+    loss, weight = (outputs, turn.size or 1) if isinstance(outputs, Tensor) else _read_outputs(outputs, turn.size or 1)
     if turn.has_data and weight:
         return loss, weight
     # A backward pass that communicates needs every rank, also one whose loss counts for nothing.
