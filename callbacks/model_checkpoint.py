@@ -205,7 +205,7 @@ class ModelCheckpoint(Callback):
         if trainer.fast_dev_run:
             return
         due = chosen and self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0
-        if due or self._waiting or self._ranked_step:
+        if due or self._waiting or self._ranked_step:  # Only once some save has needed the names.
             self._names.when_needed(trainer)
         if (due or (self._waiting and self._has_score(trainer))) and trainer.global_step != self._ranked_step:
             self._save(trainer)
@@ -259,10 +259,10 @@ class ModelCheckpoint(Callback):
     def _rank(self, trainer: Trainer, metrics: dict[str, Any]) -> tuple[str, str]:
         """Enter the present weights in the records. Returns the path to write and the one to delete, or ""."""
         if self.monitor is None:
-            previous = self.best_model_path if self.save_top_k == 1 else ""
+            previous = self.best_model_path
             self.best_model_path = self._free_path(trainer, metrics, self.filename, previous)
             self._report(trainer, f"saving {self.best_model_path}")
-            return self.best_model_path, previous
+            return self.best_model_path, previous if self.save_top_k == 1 else ""
 
         score = metrics[self.monitor].detach().to("cpu", copy=True)
         if score.isnan():

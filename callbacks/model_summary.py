@@ -128,7 +128,7 @@ def undisturbed(module: Module) -> Iterator[None]:
         (layer, name, buffer, buffer.clone())
         for layer in module.modules()
         for name, buffer in layer.named_buffers(recurse=False)
-        if not is_lazy(buffer)
+        if not is_lazy(buffer) and not buffer.is_meta
     ]
     device = module.device
     with ExitStack() as stack:

@@ -173,7 +173,7 @@ class TQDMProgressBar(Callback):
 
         metrics = self.get_metrics(trainer, trainer.lightning_module) if trainer.state.fn == "fit" else {}
         postfix = ", ".join(f"{name}={_text(value)}" for name, value in metrics.items())
-        total = None if math.isinf(shown.total) else int(shown.total)
+        total: Any = None if math.isinf(shown.total) else int(shown.total)
         if self._live:
             if self._bar is None:
                 self._bar = tqdm(
@@ -187,7 +187,7 @@ class TQDMProgressBar(Callback):
                 )
             bar = self._bar
             bar.desc, bar.total, bar.initial, bar.n = shown.title, total, shown.initial, shown.done
-            bar.start_t = shown.started
+            bar.start_t, bar.last_print_t = shown.started, time.time()
             bar.set_postfix_str(postfix)
         else:
             layout = "{desc}: {n}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
