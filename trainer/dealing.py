@@ -44,7 +44,9 @@ def make_feed(loader: Any, group: Group, *, split: bool, is_training: bool, same
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return Feed(loader)
     splits = split and group.size > 1 and not any(isinstance(each, DistributedSampler) for each in _samplers(loader))
-    if length_of(loader) == length_of(_index_source(loader)):
+    # A subclass that iterates in its own way may skip or add batches, so it is followed only where it must be.
+    is_plain = type(loader).__iter__ is DataLoader.__iter__
+    if (is_plain or splits) and length_of(loader) == length_of(_index_source(loader)):
         return DealtFeed(loader, group if splits else Group(), is_training, same_batches)
     if splits:
         raise _cannot_deal(loader)

@@ -74,6 +74,9 @@ def running(trainer: Trainer, request: Request) -> Iterator[Run]:
     finally:
         trainer.run = trainer.state.stage = None
         module.trainer = outer_trainer
+        for callback in trainer.callbacks:  # or a copy of a callback would drag the module along
+            for method in ("log", "log_dict"):
+                vars(callback).pop(method, None)
 
 
 def _set_up_data_and_module(run: Run, stage: str) -> None:
