@@ -24,8 +24,7 @@ from fulmen.strategies.cluster import World, first_rank_of_node
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.hardware import Hardware
 
-#: The script may change directory before it trains, and its command line is relative to where it began.
-_START_DIRECTORY = os.getcwd()
+_DIRECTORY_AT_IMPORT = os.getcwd()
 #: After a failure, the time that the other processes get to report it and end by themselves.
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.1
@@ -42,7 +41,7 @@ def start_script_copies(hardware: Hardware) -> World:
     children = {
         place.rank: subprocess.Popen(
             [sys.executable, *sys.orig_argv[1:]],
-            cwd=_START_DIRECTORY,
+            cwd=_start_directory(),
             env={**os.environ, **place.environment(), "FULMEN_PARENT": str(os.getpid())},
             stdin=subprocess.DEVNULL,
         )
@@ -59,13 +58,32 @@ def follow_parent() -> None:
     """If Fulmen started this process, end it when its parent is gone, however the parent died."""
     parent = os.environ.pop("FULMEN_PARENT", None)
 
-    def watch() -> None:
+    def wait() -> None:
         while str(os.getppid()) == parent:
             time.sleep(_POLL_SECONDS)
-        os._exit(1)
 
     if parent is not None:
-        threading.Thread(target=watch, daemon=True).start()
+        _exit_after(wait)
+
+
+def _exit_after(wait_for_parent: Callable[[], None]) -> None:
+    def watch() -> None:
+        wait_for_parent()
+        try:
+            print("The process that started this rank is gone. Ending the run.", file=sys.stderr, flush=True)
+        finally:  # stderr may have gone with it
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _start_directory() -> str:
+    """The script may have changed directory, and its command line is relative to where it began."""
+    script, as_given = sys.modules["__main__"].__file__ or "", sys.argv[0]
+    # Python made the script's path absolute by putting that directory in front of it.
+    if as_given in sys.orig_argv and script.endswith(os.sep + as_given):
+        return script.removesuffix(as_given)
+    return _DIRECTORY_AT_IMPORT
 
 
 def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: str) -> Any:
@@ -80,7 +98,7 @@ def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: st
     job = work if start_method == "fork" else pickle.dumps(work)
     with tempfile.TemporaryDirectory(prefix="fulmen-") as folder:
         places = _places(_first_place(hardware, folder))
-        workers = [context.Process(target=_work, args=(job, place, Path(folder), os.getpid())) for place in places]
+        workers = [context.Process(target=_work, args=(job, place, Path(folder))) for place in places]
         try:
             for worker in workers:
                 worker.start()
@@ -101,9 +119,10 @@ def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: st
             return pickle.load(file)
 
 
-def _work(job: Any, place: World, folder: Path, parent: int) -> None:
-    os.environ.update(place.environment(), FULMEN_PARENT=str(parent))
-    follow_parent()
+def _work(job: Any, place: World, folder: Path) -> None:
+    os.environ.update(place.environment())
+    if parent := multiprocessing.parent_process():
+        _exit_after(parent.join)
 
     def run() -> None:
         try:
@@ -143,9 +162,15 @@ def _describe_exit(codes: dict[int, Any]) -> str:
 
 
 def _watch_children(children: dict[int, subprocess.Popen[bytes]], folder: str) -> None:
-    while not any((codes := {rank: child.poll() for rank, child in children.items()}).values()):
+    cause = None
+    while cause is None:
         time.sleep(_POLL_SECONDS)
-    print(f"{_describe_exit(codes)} Ending the run.", file=sys.stderr, flush=True)
+        codes = _exit_codes(children)
+        if any(codes.values()):
+            cause = _describe_exit(codes)
+        elif 0 in codes.values() and not rendezvous.has_joined():
+            cause = "A copy of this script ended before it reached the Trainer. Every copy must take the same path."
+    print(f"{cause} Ending the run.", file=sys.stderr, flush=True)
     time.sleep(_GRACE_SECONDS)
     _end_children(children, folder)
     sys.stdout.flush()
@@ -153,21 +178,28 @@ def _watch_children(children: dict[int, subprocess.Popen[bytes]], folder: str) -
 
 
 def _wait_for_children(children: dict[int, subprocess.Popen[bytes]], folder: str) -> None:
-    failed = hasattr(sys, "last_value") or rendezvous.has_failed()
+    raised = hasattr(sys, "last_value")  # then Python has shown the exception, and will exit with a failure
+    failed = raised or rendezvous.has_failed()
     rendezvous.leave()
     deadline = time.monotonic() + _GRACE_SECONDS
-    while any(child.poll() is None for child in children.values()) and not (failed and time.monotonic() > deadline):
+    while None in (codes := _exit_codes(children)).values() and not (failed and time.monotonic() > deadline):
         time.sleep(_POLL_SECONDS / 10)
-    codes = {rank: child.poll() for rank, child in children.items()}
     _end_children(children, folder)
-    if any(codes.values()) and not failed:
-        print(_describe_exit(codes), file=sys.stderr, flush=True)
+    if not raised and any(code != 0 for code in codes.values()):
+        cause = _describe_exit(codes) if any(codes.values()) else "This rank gave up while others were still running."
+        print(cause, file=sys.stderr, flush=True)
         sys.stdout.flush()
         os._exit(1)
 
 
+def _exit_codes(children: dict[int, subprocess.Popen[bytes]]) -> dict[int, int | None]:
+    return {rank: child.poll() for rank, child in children.copy().items()}
+
+
 def _end_children(children: dict[int, subprocess.Popen[bytes]], folder: str) -> None:
-    for child in children.values():
+    doomed = list(children.values())
+    children.clear()  # or the watcher would report these kills as a cause
+    for child in doomed:
         child.kill()
         child.wait()
     shutil.rmtree(folder, ignore_errors=True)

@@ -4,6 +4,8 @@ import atexit
 import os
 import socket
 import sys
+import time
+import traceback
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -24,6 +26,8 @@ class _Membership:
 
 
 _membership: _Membership | None = None
+#: Time enough for a launcher to notice that a process has died.
+_NOTICE_SECONDS = 0.3
 
 
 def joined_world() -> World | None:
@@ -52,8 +56,19 @@ def join(world: World, backend: str, timeout: timedelta) -> Group:
 
 def mark_failed() -> None:
     """Note that a run ended in an exception here, so that the exit does not wait for the other processes."""
-    if _membership is not None:
-        _membership.failed = True
+    if _membership is None:
+        return
+    _membership.failed = True
+    exception = sys.exc_info()[1]
+    if isinstance(exception, SystemExit):  # Python prints nothing for it, and the others see only a lost connection
+        print(f"Rank {_membership.world.rank} called sys.exit during a run:", file=sys.stderr)
+        traceback.print_exception(exception)
+    elif isinstance(exception, RuntimeError):  # perhaps the loss of a killed rank, which should be reported first
+        time.sleep(_NOTICE_SECONDS)
+
+
+def has_joined() -> bool:
+    return _membership is not None
 
 
 def has_failed() -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+import torch
+
 from fulmen import checkpoint, randomness
 from fulmen.lifecycle import running
 from fulmen.loggers.base import FolderLogger
@@ -33,6 +35,7 @@ def run_in_workers(trainer: Trainer, request: Request, loop: Callable[[Run], Any
 
 def _work(trainer: Trainer, request: Request, loop: Callable[[Run], Any], random_state: Any) -> tuple[Any, Any]:
     randomness.restore(random_state)  # a spawned process has its own, and Python reseeds a forked one
+    torch.cuda.manual_seed_all(torch.initial_seed())  # that state is the CPU's alone
     trainer.strategy.configure(trainer.strategy.hardware, trainer.strategy.precision)
     with running(trainer, request) as run:
         result = loop(run)
