@@ -1,6 +1,8 @@
 """Which devices a run uses, and how a batch gets to one."""
 
-from dataclasses import dataclass
+import copy
+from collections.abc import Callable
+from dataclasses import dataclass, fields, is_dataclass
 from typing import Any
 
 import torch
@@ -33,7 +35,7 @@ def choose_hardware(accelerator: str, devices: Devices, num_nodes: int, launched
     if devices in ("auto", -1, "-1"):
         several_gpus = kind == "cuda" and not (devices == "auto" and is_interactive())
         devices = launched.local_size if launched else available if several_gpus else 1
-    indices = _indices(devices, kind)
+    indices = device_indices(devices, kind)
     if kind == "cpu":
         return Hardware((torch.device("cpu"),) * len(indices), num_nodes)
     if launched and launched.by_slurm and available == 1:
@@ -60,7 +62,8 @@ def _device_type(accelerator: str) -> str:
     raise ConfigurationError(f"accelerator={accelerator!r}, but torch finds no such device. Use 'auto' or 'cpu'.")
 
 
-def _indices(devices: Any, kind: str) -> list[int]:
+def device_indices(devices: Any, kind: str) -> list[int]:
+    """The devices that a count, a list or a string such as "0,2" names."""
     given = devices
     if isinstance(devices, str) and all(part.strip().isdigit() for part in devices.rstrip(", ").split(",")):
         devices = [int(part) for part in devices.rstrip(", ").split(",")] if "," in devices else int(devices)
@@ -82,6 +85,31 @@ class _Movable(metaclass=_HasTo):
     """Anything with a `to` method: a tensor, a packed sequence, a tokenizer's output, a graph."""
 
 
+class _HasFields(type):
+    def __instancecheck__(cls, instance: object) -> bool:
+        return is_dataclass(type(instance))
+
+
+class _Dataclass(metaclass=_HasFields):
+    """An instance of any dataclass."""
+
+
+def map_batch(batch: Any, kind: type, function: Callable[[Any], Any]) -> Any:
+    """A copy of `batch` in which `function` has replaced everything of type `kind`."""
+
+    def replace(item: Any) -> Any:
+        if isinstance(item, kind):
+            return function(item)
+        # apply_to_collection would silently hand back a frozen dataclass as it was.
+        clone = copy.copy(item)
+        for field in fields(item):
+            if hasattr(item, field.name):
+                object.__setattr__(clone, field.name, map_batch(getattr(item, field.name), kind, function))
+        return clone
+
+    return apply_to_collection(batch, (kind, _Dataclass), replace)
+
+
 def move_to_device(batch: Any, device: torch.device) -> Any:
     """`batch` with every tensor in it on `device`, whatever containers they sit in."""
     if type(batch) is list:  # the usual batch, without the cost of the general case
@@ -96,4 +124,4 @@ def move_to_device(batch: Any, device: torch.device) -> Any:
         moved = item.to(device)
         return item if moved is None else moved
 
-    return apply_to_collection(batch, _Movable, move, allow_frozen=True)
+    return map_batch(batch, _Movable, move)

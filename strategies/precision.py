@@ -5,10 +5,10 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from fulmen.strategies.errors import require_choice
+from fulmen.strategies.hardware import map_batch
 
 _SHORT_NAMES = {"64": "64-true", "32": "32-true", "16": "16-mixed", "bf16": "bf16-mixed"}
 _TRUE = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
@@ -38,9 +38,7 @@ class Precision:
         dtype = self.weight_dtype
         if dtype is None:
             return batch
-        return apply_to_collection(
-            batch, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor, allow_frozen=True
-        )
+        return map_batch(batch, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
     @contextmanager
     def default_dtype(self) -> Iterator[None]:
@@ -54,4 +52,7 @@ class Precision:
 
     def forward_context(self, device: torch.device) -> Any:
         """The context in which a step runs."""
-        return torch.autocast(device.type, self.autocast_dtype) if self.autocast_dtype else self.default_dtype()
+        if self.autocast_dtype is None:
+            return self.default_dtype()
+        # Autocast's cached copy of a weight would outlive an optimizer step or a freeze that the step makes.
+        return torch.autocast(device.type, self.autocast_dtype, cache_enabled=False)
