@@ -135,6 +135,7 @@ def read_text(path):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to learn (default: Python's help pages)")
+    parser.add_argument("--accelerator", default="auto", help="cpu, cuda or mps")
     parser.add_argument("--devices", default="auto", help="how many GPUs, or processes on a CPU")
     parser.add_argument("--strategy", default="auto", help="such as ddp")
     parser.add_argument("--precision", default="32-true", help="such as bf16-mixed")
@@ -160,6 +161,7 @@ def main():
     L.seed_everything(0)
     model = GPT(alphabet, args.layers, args.width, args.dropout, args.max_steps)
     trainer = L.Trainer(
+        accelerator=args.accelerator,
         devices=args.devices,
         strategy=args.strategy,
         precision=args.precision,
