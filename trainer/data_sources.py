@@ -34,9 +34,9 @@ class DataSources:
         if trainer.state.fn == "fit" and has_data and not has_step:
             rank_zero_warn("There is a validation loader but no validation_step, so nothing is validated.")
 
-    def hook(self, name: str) -> Callable[..., Any] | None:
+    def hook(self, name: str, module_only: bool = False) -> Callable[..., Any] | None:
         """The DataModule's override of a data hook, or else the module's."""
-        for owner in (self.trainer.datamodule, self.trainer.lightning_module):
+        for owner in (None if module_only else self.trainer.datamodule, self.trainer.lightning_module):
             if overrides(owner, name, DataHooks):
                 return getattr(owner, name)
         return None
@@ -59,11 +59,10 @@ class DataSources:
             self._load(stage)
         return self._streams[stage]
 
-    def begin_epoch(self, epoch: int, will_validate: bool) -> None:
+    def reload_if_due(self, stage: str) -> None:
         every = self.trainer.reload_dataloaders_every_n_epochs
-        for stage in ("train", "validation") if will_validate else ("train",):
-            if every and epoch - self._loaded_in_epoch[stage] >= every:
-                self._load(stage)
+        if every and self.trainer.current_epoch - self._loaded_in_epoch[stage] >= every:
+            self._load(stage)
 
     def training_rounds(self, progress: Progress) -> Iterator[Round]:
         """The rest of this epoch. The data set may have changed its length since the last one."""
@@ -91,7 +90,9 @@ class DataSources:
     def _source(self, stage: str) -> Callable[[], Any] | None:
         if self.given.get(stage) is not None:
             return lambda: self.given[stage]
-        return self.hook(f"{_HOOK_PREFIX[stage]}_dataloader")
+        # The DataModule of an earlier call stays attached, but does not add its loaders to those that are given.
+        has_given = any(loader is not None for loader in self.given.values())
+        return self.hook(f"{_HOOK_PREFIX[stage]}_dataloader", module_only=has_given)
 
     def _load(self, stage: str) -> None:
         trainer, prefix = self.trainer, _HOOK_PREFIX[stage]

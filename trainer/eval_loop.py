@@ -35,7 +35,7 @@ def evaluate(run: Run, stage: str, verbose: bool = False) -> list[dict[str, floa
             if row := metrics.local_row(only_batch=metrics.batch_number):
                 rows[loader][index] = row
         if not trainer.sanity_checking:
-            write_step_rows(run, stage, rows)
+            write_step_rows(run, rows)
 
         metric_objects.align_list_states(run.module, run.strategy.group, run.strategy.device)
         metrics.sync_epoch()
@@ -112,10 +112,10 @@ def evaluation_mode(run: Run, stage: str) -> Iterator[None]:
                 layer.training = was_training
 
 
-def write_step_rows(run: Run, stage: str, rows: list[dict[int, Row]]) -> None:
+def write_step_rows(run: Run, rows: list[dict[int, Row]]) -> None:
     """Per-step values wait for the end of the pass, so that the ranks need not meet at every batch."""
     for loader, own in enumerate(rows):
-        key = f"{stage}/{loader}"
+        key = f"{run.trainer.state.fn}/{loader}"
         for parts in by_round(run, own):
             step = run.progress.evaluated.get(key, 0)
             run.write_logs(

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from fulmen import metric_objects, randomness
+from fulmen.dispatch import step_arguments
 from fulmen.eval_loop import evaluate
 from fulmen.schedulers import step_schedulers
 from fulmen.strategies.errors import ConfigurationError
@@ -25,14 +26,16 @@ def fit_loop(run: Run) -> None:
     progress.cut_short = False
     run.clock = time.monotonic() - progress.seconds
     run.validated_at = time.monotonic()
-    if is_finished(run) and not (progress.validation_due or progress.is_last_batch):
-        progress.cut_short = progress.batches_done > 0
-        return
     if run.data.validates and trainer.num_sanity_val_steps and not run.is_resumed:
         sanity_check(run)
     trainer.state.stage = "train"
-    run.data.training()
-    run.data.evaluation("validation")
+    if trainer.limit_train_batches:
+        run.data.training()
+    if is_finished(run) and not (progress.validation_due or progress.is_last_batch):
+        progress.cut_short = progress.batches_done > 0
+        return
+    if len(run.data.evaluation("validation")) > 1:
+        step_arguments(run.module.validation_step, several_loaders=True)  # fails now rather than after an epoch
     check_validation_interval(run)
     run.hooks.call("on_train_start")
     while True:
@@ -70,7 +73,7 @@ def train_epoch(run: Run) -> None:
 
 def begin_epoch(run: Run) -> Iterator[Round]:
     progress = run.progress
-    run.data.begin_epoch(progress.epoch, is_validation_epoch(run))
+    run.data.reload_if_due("train")
     run.hooks.call("on_train_epoch_start")
     rounds = run.profiler.timed_iterator("training data", run.data.training_rounds(progress))
     check_validation_interval(run)
@@ -161,6 +164,7 @@ def validate(run: Run) -> None:
     if run.window.rounds == 0:
         run.module.on_validation_model_zero_grad()
     with randomness.isolated(run.strategy.device) as run.training_random_state:
+        run.data.reload_if_due("validation")
         evaluate(run, "validation")
     run.training_random_state = None
     run.trainer.state.stage = "train"

@@ -46,10 +46,20 @@ class Published:
     def put(self, label: Label, names: tuple[str, ...], value: Tensor) -> None:
         for name in names:
             self.callback[name] = value
+        self._show(label, names[0], value)
+
+    def put_step(self, label: Label, names: tuple[str, ...], value: Tensor) -> None:
+        """One evaluation batch's value is no score of the model, so callbacks do not get to monitor it."""
+        if label.hook in _TRAINING_BATCH_HOOKS:
+            for name in names:
+                self.callback[name] = value
+        self._show(label, names[0], value)
+
+    def _show(self, label: Label, name: str, value: Tensor) -> None:
         if label.logger:
-            self.logged[names[0]] = value
+            self.logged[name] = value
         if label.prog_bar:
-            self.bar[names[0]] = value
+            self.bar[name] = value
 
     def clear_values(self) -> None:
         for values in (self.callback, self.logged, self.bar, self.measured_at):
@@ -90,8 +100,8 @@ class Metrics:
             series.add(value, weight)
         if label.on_step:
             series.latest = (value, weight, self.batch_number)
-            self.published.put(label, series.step_names, _as_published(value, label))
-            if label.on_epoch:
+            self.published.put_step(label, series.step_names, _as_published(value, label))
+            if label.on_epoch and label.hook in _TRAINING_BATCH_HOOKS:
                 self.published.measured_at.pop(series.step_names[1], None)
         elif label.hook in _EPOCH_HOOKS:  # so that the hooks which follow can read it
             self.published.put(label, label.names("epoch"), _as_published(value, label))
@@ -116,7 +126,7 @@ class Metrics:
             hook=hook,
             name=name,
             suffix=f"/dataloader_idx_{self.loader}" if add_loader_index and self.loader is not None else "",
-            loader=self.loader if add_loader_index else None,
+            loader=self.loader,
             on_step=on_step,
             on_epoch=on_epoch,
             prog_bar=bool(prog_bar),
@@ -129,7 +139,9 @@ class Metrics:
         if series.label != label:
             raise ConfigurationError(f"{hook} logs {name!r} twice with different options. Use two names.")
         series.options = options
-        self.published.names.update(label.names("step"), label.names("epoch"))
+        self.published.names.update(
+            label.names("step") if is_training else (), label.names("epoch") if on_epoch else ()
+        )
         return series
 
     def _path_of(self, name: str, metric: nn.Module) -> str:
@@ -191,7 +203,7 @@ class Metrics:
             value = result(merge((part for number, part in entries if number == newest), label.reduction), label)
             names = label.names("step")
             # Once an epoch's mean has taken the plain name, it keeps it until the next step.
-            self.published.put(label, names[:1] if names[-1] in self.published.measured_at else names, value)
+            self.published.put_step(label, names[:1] if names[-1] in self.published.measured_at else names, value)
             if label.logger:
                 for_loggers[names[0]] = value
         return for_loggers
@@ -222,6 +234,8 @@ class Metrics:
         results = {}
         for entries in parts.values():
             label = entries[0][0]
+            if any(other.loader != label.loader for other, _ in entries):  # one name for several loaders
+                label = label._replace(loader=None)
             if label.metric_path is None:
                 results[label] = result(merge((part for _, part in entries), label.reduction), label)
             else:

@@ -58,12 +58,15 @@ def make_request(
         _require_type("datamodule", datamodule, DataModule)
         if has_loaders:
             raise ConfigurationError(f"{name} got both loaders and a DataModule. Pass one or the other.")
-    elif not has_loaders and module is trainer.lightning_module:
+    else:
         datamodule = trainer.datamodule
 
     trainer.lightning_module = trainer.strategy.module = module
     trainer.datamodule, trainer.state.fn = datamodule, name
+    saver = trainer.checkpoint_callback
     _add_module_callbacks(trainer)
+    if ckpt_path == "best" and saver is not None and saver not in trainer.callbacks:
+        ckpt_path = saver.best_model_path or ckpt_path  # its replacement has saved nothing
     checks.check_hooks(trainer)
     for stage in loaders:
         trainer.loaders.pop(stage, None)
