@@ -1,5 +1,7 @@
 """Fulmen: a Lightning-style trainer for PyTorch. Write `import fulmen as L`."""
 
+import sys
+
 from fulmen import callbacks, loggers, strategies, utilities
 from fulmen.callbacks import Callback
 from fulmen.checkpoint_io import load_checkpoint
@@ -10,6 +12,8 @@ from fulmen.trainer import Trainer
 
 LightningModule = Module
 LightningDataModule = DataModule
+#: So that `L.pytorch.callbacks.ModelCheckpoint` survives the change of the import.
+pytorch = sys.modules[__name__]
 __version__ = "0.1.0"
 
 __all__ = [

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from fulmen.checkpoint_io import PathLike, load_checkpoint, read_hparams_file
 from fulmen.hooks import DataHooks
-from fulmen.hparams import HasHyperparameters, construct
+from fulmen.hparams import HasHyperparameters, construct, constructor
 
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
@@ -30,6 +30,10 @@ class DataModule(DataHooks, HasHyperparameters):
         """On the process that failed, before the exception travels on."""
 
     @classmethod
+    def from_datasets(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("Fulmen has no from_datasets. Build the DataLoaders, and pass them to the Trainer.")
+
+    @constructor
     def load_from_checkpoint(
         cls: type[Self],
         checkpoint_path: PathLike | IO[bytes],

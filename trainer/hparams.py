@@ -4,9 +4,9 @@ import dataclasses
 import inspect
 import typing
 from argparse import Namespace
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from fulmen.strategies.errors import ConfigurationError, reject_unknown, suggest
 
@@ -25,6 +25,23 @@ class AttributeDict(dict[str, Any]):
         self[name] = value
 
 
+class _Constructor(classmethod):
+    """A class method that refuses an instance, which it would seem to change and leave as it is."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Callable[..., Any]:
+        def refuse(*args: Any, **kwargs: Any) -> None:
+            name = self.__func__.__name__
+            raise TypeError(f"{name} builds a new object. Call it on the class: {type(instance).__name__}.{name}(...).")
+
+        return super().__get__(None, owner) if instance is None else refuse
+
+
+if TYPE_CHECKING:
+    from builtins import classmethod as constructor
+else:
+    constructor = _Constructor
+
+
 class HasHyperparameters:
     """Gives a Module or a DataModule its `hparams`."""
 
@@ -34,7 +51,13 @@ class HasHyperparameters:
 
     @property
     def hparams(self) -> AttributeDict:
-        return vars(self).setdefault("_hparams", AttributeDict())
+        if "_hparams" not in self.__dict__:
+            self._hparams = AttributeDict()
+        return self._hparams
+
+    @hparams.setter
+    def hparams(self, values: Any) -> None:
+        raise AttributeError("hparams cannot be assigned. Use self.save_hyperparameters(...) or self.hparams.update.")
 
     @property
     def hparams_initial(self) -> AttributeDict:
@@ -56,8 +79,13 @@ class HasHyperparameters:
         values = {name: arguments[name] for name in names} if args else arguments
         for holder in args:
             if holder is not None and not isinstance(holder, str):
-                values.update(as_dict(holder))
-                self.hparams_name = next((name for name, value in arguments.items() if value is holder), "kwargs")
+                held = as_dict(holder)
+                values.update(held)
+                # By its keys, for it may have been converted on the way, as in `vars(args)`.
+                sources = (
+                    n for n, v in arguments.items() if is_settings_object(v) and as_dict(v).keys() == held.keys()
+                )
+                self.hparams_name = next(sources, "kwargs")
         self.hparams.update(values)
         for name in [ignore] if isinstance(ignore, str) else ignore or []:
             self.hparams.pop(name, None)

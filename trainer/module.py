@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, Any, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -15,9 +16,10 @@ from torch.optim import Optimizer
 from fulmen import metric_objects
 from fulmen.checkpoint_io import PathLike, load_checkpoint, read_hparams_file
 from fulmen.hooks import ModuleHooks
-from fulmen.hparams import HasHyperparameters, construct
+from fulmen.hparams import HasHyperparameters, construct, constructor
 from fulmen.optimizers import TrackedOptimizer, unwrap
 from fulmen.strategies.errors import ConfigurationError, require_choice
+from fulmen.strategies.hardware import move_to_device
 from fulmen.strategies.state import load_module_state, parameters_of
 from fulmen.utilities import rank_zero_warn
 
@@ -40,6 +42,7 @@ class Module(ModuleHooks, HasHyperparameters):
 
     _trainer: Trainer | None = None
     _flags_before_toggle: dict[Tensor, bool] = {}
+    __jit_ignored_attributes__ = ["_trainer", "_flags_before_toggle"]
     __jit_unused_properties__ = [
         *("trainer", "logger", "loggers", "global_step", "current_epoch", "global_rank", "local_rank"),
         *("device", "dtype", "on_gpu", "hparams", "hparams_initial", "_run"),
@@ -92,13 +95,14 @@ class Module(ModuleHooks, HasHyperparameters):
     @property
     def device(self) -> torch.device:
         """The device that steps compute on. Outside a run, the device of the first parameter or buffer."""
-        if self._run is not None and self._run.is_placed:
-            return self._run.strategy.device
-        return next((tensor.device for tensor in self._tensors()), torch.device("cpu"))
+        run = _run_of(self)
+        if run is not None and run.is_placed:
+            return run.strategy.device
+        return next((tensor.device for tensor in _tensors_of(self)), torch.device("cpu"))
 
     @property
     def dtype(self) -> torch.dtype:
-        return next((each.dtype for each in self._tensors() if each.is_floating_point()), torch.get_default_dtype())
+        return next((each.dtype for each in _tensors_of(self) if each.is_floating_point()), torch.get_default_dtype())
 
     @property
     def on_gpu(self) -> bool:
@@ -128,7 +132,7 @@ class Module(ModuleHooks, HasHyperparameters):
         `sync_dist` and `metric_attribute` are needless: values are always combined over the ranks, by name.
         With `rank_zero_only`, only rank 0's value counts.
         """
-        run = self._run
+        run = _run_of(self)
         if run is None:
             rank_zero_warn("self.log was called outside fit, validate and test, so nothing is recorded.")
         elif enable_graph or sync_dist_group is not None:
@@ -165,7 +169,7 @@ class Module(ModuleHooks, HasHyperparameters):
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list if there are several. Only the wrapped form counts steps and scales the loss."""
-        run = self._run
+        run = _run_of(self)
         optimizers: list[Any] = self.trainer.optimizers
         if use_pl_optimizer and run is not None:
             optimizers = [TrackedOptimizer(optimizer, run) for optimizer in optimizers]
@@ -178,7 +182,7 @@ class Module(ModuleHooks, HasHyperparameters):
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """`loss.backward(...)`, with loss scaling and with the gradients averaged over the ranks."""
-        run = self._run
+        run = _run_of(self)
         if run is None or run.module.automatic_optimization:
             raise ConfigurationError("manual_backward works during fit, with self.automatic_optimization = False.")
         run.hooks.call("on_before_backward", loss)
@@ -231,7 +235,7 @@ class Module(ModuleHooks, HasHyperparameters):
 
     # Saving and loading
 
-    @classmethod
+    @constructor
     def load_from_checkpoint(
         cls: type[Self],
         checkpoint_path: PathLike | IO[bytes],
@@ -261,12 +265,44 @@ class Module(ModuleHooks, HasHyperparameters):
             )
         return module.to(_target_device(map_location))
 
+    def to_onnx(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("Fulmen has no to_onnx. Use torch.onnx.export(module, (example,), path).")
+
+    def to_torchscript(
+        self, file_path: PathLike | None = None, method: str = "script", example_inputs: Any = None, **options: Any
+    ) -> Any:
+        """A TorchScript copy in evaluation mode, by "script" or "trace". It is saved too, if there is a `file_path`."""
+        require_choice("method", method, ["script", "trace"])
+        inputs = self.example_input_array if example_inputs is None else example_inputs
+        if method == "trace" and inputs is None:
+            raise ConfigurationError("Tracing needs an input. Pass example_inputs, or set self.example_input_array.")
+        twin = copy.deepcopy(self).eval()
+        for module in twin.modules():
+            if isinstance(module, Module):
+                module._trainer = False  # type: ignore[assignment]  # TorchScript reads `trainer`, which None refuses
+        if method == "trace":
+            exported = torch.jit.trace(twin, move_to_device(inputs, self.device), **options)
+        else:
+            exported = torch.jit.script(twin, **options)
+        if file_path is not None:
+            torch.jit.save(exported, file_path)
+        return exported
+
+    def to_tensorrt(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotImplementedError("Fulmen has no to_tensorrt. Use torch_tensorrt.compile(module, ...).")
+
     def __getstate__(self) -> dict[str, Any]:
         # A copy of the module, such as a teacher or an average, must not drag the Trainer along.
         return {**super().__getstate__(), "_trainer": None}
 
-    def _tensors(self) -> Iterator[Tensor]:
-        return itertools.chain(self.parameters(), self.buffers())
+
+# These are no methods, so that a subclass is free to use any private name.
+def _run_of(module: Module) -> Run | None:
+    return module._trainer.run if module._trainer else None
+
+
+def _tensors_of(module: Module) -> Iterator[Tensor]:
+    return itertools.chain(module.parameters(), module.buffers())
 
 
 def _target_device(map_location: Any) -> torch.device:

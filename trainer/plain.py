@@ -2,7 +2,10 @@
 
 import copy
 import sys
-from collections import Counter, OrderedDict
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import MutableSequence
+from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -16,6 +19,10 @@ Conversion = tuple[tuple[Any, ...], str]
 
 _SAFE = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
 _REVIVE: dict[str, Any] = {"path": Path, "array": Tensor.numpy, "settings": AttributeDict}
+_REVIVE["namespace"] = lambda values: Namespace(**values)
+_REVIVE["deque"] = lambda values: deque(*values)
+_DEFAULTS = (int, float, list, dict, set)
+_REVIVE |= {f"defaultdict of {kind.__name__}": partial(defaultdict, kind) for kind in _DEFAULTS}
 
 
 class Plain:
@@ -44,10 +51,18 @@ class Plain:
             return str(value)
         if type(value) in (list, tuple) or (type(value) is set and all(type(item) in _SAFE for item in value)):
             return type(value)(self._convert(item, (*where, index)) for index, item in enumerate(value))
+        if type(value) is deque:
+            self.conversions.append((where, "deque"))
+            return self._convert([list(value), value.maxlen], where)
+        if isinstance(value, MutableSequence) and not isinstance(value, bytearray):  # such as a list in a Hydra config
+            return self._convert(list(value), where)
         if type(value) in (dict, OrderedDict, Counter):
             converted = copy.copy(value)  # keeps a state_dict's metadata
-        elif is_settings_object(value):
-            self.conversions.append((where, "settings"))
+        elif type(value) is defaultdict and value.default_factory in _DEFAULTS:
+            self.conversions.append((where, f"defaultdict of {value.default_factory.__name__}"))
+            converted = dict(value)
+        elif is_settings_object(value) and not isinstance(value, defaultdict):
+            self.conversions.append((where, "namespace" if type(value) is Namespace else "settings"))
             converted = as_dict(value)
         else:
             self.unsafe[where] = type(value).__qualname__
