@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 from torch import Tensor
 
@@ -35,6 +35,19 @@ class TrainerState:
         return self.status == "finished"
 
 
+class _Absent:
+    """An attribute of Lightning's Trainer that has no counterpart. Reading it says what to use."""
+
+    def __init__(self, remedy: str) -> None:
+        self.remedy = remedy
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(f"Fulmen's Trainer has no {self.name}. {self.remedy}")
+
+
 class TrainerAttributes:
     """The read-only half of the Trainer. Reading never communicates, apart from `estimated_stepping_batches`."""
 
@@ -51,8 +64,21 @@ class TrainerAttributes:
     default_root_dir: str
     max_epochs: int | None
     max_steps: int
+    limit_train_batches: int | float
     accumulate_grad_batches: int
     num_sanity_val_steps: Any
+
+    fit_loop = _Absent("Set trainer.max_epochs and its siblings directly, and read the counters in trainer.progress.")
+    validate_loop = _Absent("Use what trainer.validate returns, or a callback.")
+    test_loop = _Absent("Use what trainer.test returns, or a callback.")
+    predict_loop = _Absent("Use what trainer.predict returns, or a BasePredictionWriter.")
+    accelerator = _Absent("Use trainer.strategy.device.")
+    precision_plugin = _Absent("Use trainer.precision and trainer.scaler.")
+    val_check_batch = _Absent("Use trainer.val_check_interval and trainer.num_training_batches.")
+    distributed_sampler_kwargs = _Absent("Use trainer.world_size and trainer.global_rank.")
+    tune = _Absent("Set the learning rate and the batch size yourself.")
+    add_argparse_args = _Absent("Add the arguments that you need to your parser.")
+    from_argparse_args = _Absent("Pass each setting by name: Trainer(max_epochs=args.max_epochs).")
 
     # Processes
 
@@ -134,7 +160,7 @@ class TrainerAttributes:
 
     @property
     def evaluating(self) -> bool:
-        return self.validating or self.testing
+        return self.validating or self.testing or self.sanity_checking
 
     @property
     def interrupted(self) -> bool:
@@ -145,6 +171,8 @@ class TrainerAttributes:
         """The number of updates in the whole fit. The first read loads the training data, on every rank."""
         if self.max_epochs == -1:
             return math.inf if self.max_steps == -1 else self.max_steps
+        if self.limit_train_batches == 0:
+            return 0
         if "train" not in self.batch_counts:
             if self.run is None or self.state.fn != "fit":
                 raise ConfigurationError(

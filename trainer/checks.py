@@ -7,7 +7,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator
-from difflib import SequenceMatcher
+from difflib import get_close_matches
 from types import CodeType
 from typing import TYPE_CHECKING, Any
 
@@ -44,6 +44,13 @@ _ABSENT_HOOKS = {
     "get_progress_bar_dict": "Override get_metrics in a TQDMProgressBar.",
     "tbptt_split_batch": "Split the batch in training_step, under manual optimization.",
 }
+_BY_HAND = "Remove it. For several optimizers, set self.automatic_optimization = False and use self.optimizers()."
+_ABSENT_ARGUMENTS = {
+    "optimizer_idx": _BY_HAND,
+    "opt_idx": _BY_HAND,
+    "hiddens": "Keep the hidden state in an attribute.",
+    "dataloader_iter": "Take (self, batch, batch_idx), and let the loader group what one step needs.",
+}
 _REQUIRED = {"fit": ["training_step", "configure_optimizers"], "validate": ["validation_step"], "test": ["test_step"]}
 _STEP_ARGUMENTS = {"training_step": 2, "validation_step": 3, "test_step": 3, "predict_step": 3}
 _SYNONYMS = {"training": "train", "val": "validation", "valid": "validation", "validate": "validation"}
@@ -61,7 +68,11 @@ def check_hooks(trainer: Trainer) -> None:
         _check_signatures(owner, base)
     for name in _REQUIRED.get(str(entry), []):
         if not overrides(module, name, ModuleHooks):
-            raise ConfigurationError(f"{entry} needs {name}, which {type(module).__name__} does not define. Add it.")
+            near = get_close_matches(
+                name, [own for _, own, _ in _own_methods(module) if not hasattr(ModuleHooks, own)], 1, 0.8
+            )
+            remedy = f"Is {near[0]!r} meant to be it?" if near else "Add it."
+            raise ConfigurationError(f"{entry} needs {name}, which {type(module).__name__} does not define. {remedy}")
     if entry == "fit" and not module.automatic_optimization:
         if trainer.gradient_clip_val:
             raise ConfigurationError("Manual optimization ignores gradient_clip_val. Call self.clip_gradients instead.")
@@ -89,22 +100,31 @@ def check_stored_state(trainer: Trainer) -> None:
 
 
 def _check_names(owner: Any, base: type, entry: str | None, everyone: list[Any]) -> None:
-    hooks = [name for name in hook_names(base) if not overrides(owner, name, base)]
-    for name, function in _own_methods(owner):
-        if name.startswith("_") or hasattr(base, name) or hasattr(DataHooks, name):
+    missing = [name for name in hook_names(base) if not overrides(owner, name, base)]
+    in_place = [getattr(type(owner), name) for name in hook_names(base)]
+    for cls, name, function in _own_methods(owner):
+        if name.startswith("_") or hasattr(base, name) or hasattr(DataHooks, name) or function in in_place:
             continue
-        meant = None if name in _ABSENT_HOOKS else _resembled_hook(name, hooks)
+        meant = None if name in _ABSENT_HOOKS else _resembled_hook(name, missing)
         if name in _ABSENT_HOOKS:
             remedy = _ABSENT_HOOKS[name]
-        elif meant is not None and _fits(getattr(owner, name), base, meant):
+        elif meant is not None and _could_be(getattr(owner, name), base, meant):
             remedy = f"Did you mean {meant!r}? If it is a helper, begin its name with an underscore."
         else:
             continue
         if not _is_used(name, function, everyone):
             message = f"{type(owner).__name__}.{name} is not a hook, and nothing calls it. {remedy}"
-            if _matters_to(meant or name, entry):
+            # A mixin may have been written for another framework, and be beyond the user's reach.
+            if issubclass(cls, base) and _matters_to(meant or name, entry):
                 raise ConfigurationError(message)
             rank_zero_warn(message)
+
+
+def _could_be(method: Any, base: type, hook: str) -> bool:
+    """Whether `method` takes what `hook` gets. Almost any could take a step's arguments, so their names count."""
+    if not callable(method) or not _fits(method, base, hook):
+        return False
+    return hook not in _STEP_ARGUMENTS or any("batch" in name for name in inspect.signature(method).parameters)
 
 
 def _check_signatures(owner: Any, base: type) -> None:
@@ -113,13 +133,9 @@ def _check_signatures(owner: Any, base: type) -> None:
             continue
         hook = getattr(owner, name)
         parameters = inspect.signature(hook).parameters
-        old = [each for each in ("optimizer_idx", "opt_idx", "hiddens", "dataloader_iter") if each in parameters]
-        if name == "training_step" and old:
-            remedy = "Set self.automatic_optimization = False and use self.optimizers()"
-            raise ConfigurationError(
-                f"training_step takes {old[0]!r}, which Fulmen does not pass. Use (self, batch, batch_idx). "
-                + (f"{remedy} for several optimizers." if "idx" in old[0] else "")
-            )
+        # Even with a default, these would be given another argument, or never the one that they stand for.
+        for old in parameters.keys() & _ABSENT_ARGUMENTS if name in (*_STEP_ARGUMENTS, "optimizer_step") else ():
+            raise ConfigurationError(f"{name} takes {old!r}, which Fulmen does not pass. {_ABSENT_ARGUMENTS[old]}")
         if not _fits(hook, base, name):
             expected = [f"{each}" for each in inspect.signature(getattr(base, name)).parameters]
             expected = ["self", "batch", "batch_idx"] if name in _STEP_ARGUMENTS else expected
@@ -143,13 +159,14 @@ def _resembled_hook(name: str, hooks: list[str]) -> str | None:
     def spelled(text: str) -> str:
         return "".join(_SYNONYMS.get(word, word) for word in text.lower().split("_"))
 
-    def likeness(hook: str) -> float:
-        if sorted(name) == sorted(hook) and SequenceMatcher(None, name, hook).ratio() > 0.75:
-            return 1.0  # swapped letters
-        return max(SequenceMatcher(None, *pair).ratio() for pair in ((name, hook), (spelled(name), spelled(hook))))
-
-    closest = max(hooks, key=likeness, default=None)
-    return closest if closest is not None and likeness(closest) >= _NEAR else None
+    by_spelling = {spelled(hook): hook for hook in hooks}
+    same_letters = [hook for hook in hooks if sorted(hook) == sorted(name)]
+    found = (
+        get_close_matches(name, same_letters, 1, 0.75)
+        or [by_spelling[match] for match in get_close_matches(spelled(name), by_spelling, 1, _NEAR)]
+        or get_close_matches(name, hooks, 1, _NEAR)
+    )
+    return found[0] if found else None
 
 
 def _matters_to(hook: str, entry: str | None) -> bool:
@@ -162,16 +179,16 @@ def _user_classes(owner: Any) -> list[type]:
     return [cls for cls in type(owner).__mro__ if cls.__module__.split(".")[0] not in ("fulmen", "torch", "builtins")]
 
 
-def _own_methods(owner: Any) -> Iterator[tuple[str, Any]]:
+def _own_methods(owner: Any) -> Iterator[tuple[type, str, Any]]:
     for cls in _user_classes(owner):
-        yield from ((name, value) for name, value in vars(cls).items() if inspect.isfunction(value))
+        yield from ((cls, name, value) for name, value in vars(cls).items() if inspect.isfunction(value))
 
 
 def _is_used(name: str, function: Any, owners: list[Any]) -> bool:
     """Whether the user's code calls the method: another method, the file that defines it, or the script."""
     for owner in owners:
-        for other, method in _own_methods(owner):
-            if other != name and name in _names_in(inspect.unwrap(method).__code__):
+        for _, other, method in _own_methods(owner):
+            if other != name and name in _names_in(getattr(inspect.unwrap(method), "__code__", method.__code__)):
                 return True
     for module in (sys.modules.get(function.__module__), sys.modules.get("__main__")):
         try:
@@ -182,7 +199,10 @@ def _is_used(name: str, function: Any, owners: list[Any]) -> bool:
     return False
 
 
-def _names_in(code: CodeType) -> Iterator[Any]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        yield from _names_in(constant) if isinstance(constant, CodeType) else [constant]
+def _names_in(code: Any) -> Iterator[Any]:
+    """The attributes that `code` reads, and its constants, which it may pass to getattr."""
+    if isinstance(code, CodeType | tuple | frozenset):
+        for part in (code.co_names, code.co_consts) if isinstance(code, CodeType) else code:
+            yield from _names_in(part)
+    else:
+        yield code

@@ -83,7 +83,8 @@ class Trainer(TrainerAttributes):
         reject_unknown(Trainer, asked, settings.ABSENT_ARGUMENTS)
         self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision)
 
-        self.max_epochs, self.min_epochs, self.max_steps, self.min_steps = max_epochs, min_epochs, max_steps, min_steps
+        self.max_epochs, self.min_epochs = max_epochs, min_epochs or 0
+        self.max_steps, self.min_steps = max_steps, min_steps
         self.max_seconds = settings.seconds("max_time", max_time)
         self.limit_train_batches = settings.batch_limit("limit_train_batches", limit_train_batches)
         self.limit_val_batches = settings.batch_limit("limit_val_batches", limit_val_batches)
@@ -138,8 +139,10 @@ class Trainer(TrainerAttributes):
         datamodule: DataModule | None = None,
         ckpt_path: PathLike | None = None,
         weights_only: bool | None = None,
+        **unknown: Any,
     ) -> None:
         """Train `model`. `ckpt_path` is a checkpoint to resume, or "last"."""
+        reject_unknown(Trainer.fit, unknown)
         loaders = {"train": train_dataloaders, "validation": val_dataloaders}
         request = make_request(self, "fit", model, loaders, datamodule, ckpt_path, weights_only)
         if self.strategy.worker_start_method:
@@ -155,8 +158,10 @@ class Trainer(TrainerAttributes):
         verbose: bool = True,
         datamodule: DataModule | None = None,
         weights_only: bool | None = None,
+        **unknown: Any,
     ) -> list[dict[str, float]]:
         """One pass of `validation_step`. Returns each loader's metrics. Without `model`, uses the best checkpoint."""
+        reject_unknown(Trainer.validate, unknown)
         request = make_request(
             self, "validate", model, {"validation": dataloaders}, datamodule, ckpt_path, weights_only
         )
@@ -170,8 +175,10 @@ class Trainer(TrainerAttributes):
         verbose: bool = True,
         datamodule: DataModule | None = None,
         weights_only: bool | None = None,
+        **unknown: Any,
     ) -> list[dict[str, float]]:
         """As `validate`, with `test_step`."""
+        reject_unknown(Trainer.test, unknown)
         request = make_request(self, "test", model, {"test": dataloaders}, datamodule, ckpt_path, weights_only)
         return self._perform(request, partial(evaluate, stage="test", verbose=verbose))
 
@@ -183,8 +190,10 @@ class Trainer(TrainerAttributes):
         return_predictions: bool | None = None,
         ckpt_path: PathLike | None = None,
         weights_only: bool | None = None,
+        **unknown: Any,
     ) -> list[Any] | None:
         """What `predict_step` returned for each batch, on the CPU, in the loader's order, on every rank."""
+        reject_unknown(Trainer.predict, unknown)
         request = make_request(self, "predict", model, {"predict": dataloaders}, datamodule, ckpt_path, weights_only)
         return self._perform(request, partial(predict, keep=return_predictions is not False))
 
