@@ -1,0 +1,214 @@
+"""Every number format gives the weights of a plain loop that uses torch's own autocast and loss scaler."""
+
+import pytest
+import torch
+from ranks import run_ranks
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import fulmen as L
+
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+#: The types of the weights and of a linear layer's output.
+FORMATS = {
+    "32-true": (torch.float32, torch.float32),
+    "64-true": (torch.float64, torch.float64),
+    "bf16-true": (torch.bfloat16, torch.bfloat16),
+    "16-true": (torch.float16, torch.float16),
+    "bf16-mixed": (torch.float32, torch.bfloat16),
+    "16-mixed": (torch.float32, torch.float16),
+}
+CLIP = 0.1
+
+
+class Automatic(L.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(3, 8), nn.Tanh(), nn.Linear(8, 1))
+        self.types = set()
+
+    def loss(self, batch):
+        inputs, targets, counts = batch
+        outputs = self.net(inputs)
+        self.types.add((self.net[0].weight.dtype, outputs.dtype, counts.dtype))
+        return nn.functional.mse_loss(outputs, targets) / 8
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("val_loss", self.loss(batch))
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=1, momentum=0.5)
+        return [optimizer], [{"scheduler": torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5), "interval": "step"}]
+
+
+class Manual(Automatic):
+    def __init__(self):
+        super().__init__()
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.optimizers().zero_grad()
+        self.manual_backward(self.loss(batch))
+        self.clip_gradients(self.optimizers(), CLIP, "norm")
+        self.optimizers().step()
+        self.lr_schedulers().step()
+
+
+def loader(batch_size=8, overflow=False):
+    generator = torch.Generator().manual_seed(1)
+    inputs, targets = torch.randn(32, 3, generator=generator), torch.randn(32, 1, generator=generator)
+    if overflow:
+        targets[15] = 1e4  # in the second update, and of two ranks on the second alone
+    return DataLoader(TensorDataset(inputs, targets, torch.arange(32)), batch_size)
+
+
+def plain_loop(precision, overflow=False, device="cpu", always_schedule=False):
+    weights, outputs = FORMATS[precision]
+    model = Automatic().to(device, weights)
+    [optimizer], [config] = model.configure_optimizers()
+    scaler = torch.amp.GradScaler(device, enabled=precision == "16-mixed")
+    for inputs, targets, counts in loader(overflow=overflow):
+        optimizer.zero_grad()
+        with torch.autocast(device, outputs if outputs != weights else None, enabled=outputs != weights):
+            loss = model.loss((inputs.to(device, weights), targets.to(device, weights), counts))
+        scaler.scale(loss).backward()
+        scaler.unscale_(optimizer)
+        norm = nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        scaler.step(optimizer)
+        scaler.update()
+        if always_schedule or norm.isfinite():
+            config["scheduler"].step()
+    return model.cpu().state_dict()
+
+
+def fit(kind, precision, overflow=False, accelerator="cpu", accumulate=1, devices="auto"):
+    model, clip = kind(), CLIP if kind is Automatic else None
+    options = {"gradient_clip_val": clip, "accumulate_grad_batches": accumulate, **QUIET}
+    trainer = L.Trainer(accelerator=accelerator, devices=devices, precision=precision, max_epochs=1, **options)
+    trainer.fit(model, loader(8 // trainer.world_size // accumulate, overflow), loader())
+    scaler = trainer.strategy.scaler
+    return model.state_dict(), model.types, trainer.optimizers[0].param_groups[0]["lr"], scaler and scaler.get_scale()
+
+
+def assert_near(weights, expected, precision):
+    """Splitting a batch changes the rounding."""
+    torch.testing.assert_close(weights, expected, rtol=0, atol=4 * torch.finfo(FORMATS[precision][1]).eps)
+
+
+@pytest.mark.parametrize("kind", [Automatic, Manual])
+@pytest.mark.parametrize("precision", FORMATS)
+def test_one_device_equals_a_plain_loop(precision, kind):
+    weights, types, lr, _ = fit(kind, precision)
+    torch.testing.assert_close(weights, plain_loop(precision), rtol=0, atol=0)
+    assert types == {(*FORMATS[precision], torch.int64)}
+    assert lr == 0.5**4
+    assert torch.get_default_dtype() == torch.float32
+
+
+@pytest.mark.parametrize("precision", FORMATS)
+def test_accumulation(precision):
+    assert_near(fit(Automatic, precision, accumulate=2)[0], plain_loop(precision), precision)
+
+
+@pytest.mark.parametrize(
+    ("short", "name"),
+    [
+        *[(32, "32-true"), ("32", "32-true"), (None, "32-true"), (64, "64-true"), ("64", "64-true")],
+        *[(16, "16-mixed"), ("16", "16-mixed"), ("bf16", "bf16-mixed")],
+    ],
+)
+def test_short_spellings(short, name):
+    assert L.Trainer(precision=short).precision == name
+    torch.testing.assert_close(fit(Automatic, short)[0], plain_loop(name), rtol=0, atol=0)
+
+
+def test_a_misspelt_precision_names_the_closest():
+    with pytest.raises(ValueError, match="bf16-mixed"):
+        L.Trainer(precision="bf16_mixed")
+
+
+@pytest.mark.parametrize(("kind", "scheduler_steps"), [(Automatic, 3), (Manual, 4)])
+def test_an_overflow_skips_the_update_and_the_automatic_scheduler(kind, scheduler_steps):
+    weights, _, lr, scale = fit(kind, "16-mixed", overflow=True)
+    expected = plain_loop("16-mixed", overflow=True, always_schedule=kind is Manual)
+    torch.testing.assert_close(weights, expected, rtol=0, atol=0)
+    assert (lr, scale) == (0.5**scheduler_steps, 2**15)
+
+
+def fit_in_every_format(kind):
+    return {**{precision: fit(kind, precision) for precision in FORMATS}, "overflow": fit(kind, "16-mixed", True)}
+
+
+@pytest.mark.parametrize("kind", [Automatic, Manual])
+def test_two_ranks_equal_a_plain_loop_and_skip_together(kind):
+    first, second = run_ranks(2, fit_in_every_format, kind)
+    for name in first:
+        torch.testing.assert_close(first[name][0], second[name][0], rtol=0, atol=0)
+        assert first[name][1:] == second[name][1:]
+    for precision in FORMATS:
+        assert_near(first[precision][0], plain_loop(precision), precision)
+    assert_near(first["overflow"][0], plain_loop("16-mixed", True, always_schedule=kind is Manual), "16-mixed")
+    assert first["overflow"][3] == 2**15
+
+
+def test_the_loss_scale_is_resumed():
+    trainer = L.Trainer(accelerator="cpu", precision=16, max_epochs=1, **QUIET)
+    trainer.fit(Automatic(), loader(overflow=True))
+    trainer.save_checkpoint("scaled.ckpt")
+    resumed = L.Trainer(accelerator="cpu", precision=16, max_steps=5, **QUIET)
+    resumed.fit(Automatic(), loader(), ckpt_path="scaled.ckpt")
+    assert resumed.strategy.scaler.get_scale() == trainer.strategy.scaler.get_scale() < 2**16
+
+
+def test_tensors_made_in_a_step_or_in_init_module_have_the_type_of_the_weights():
+    class Noisy(Automatic):
+        def predict_step(self, batch, batch_idx):
+            return self.net(torch.randn(2, 3))
+
+    trainer = L.Trainer(accelerator="cpu", precision="64-true", **QUIET)
+    with trainer.init_module():
+        model = Noisy()
+    assert model.dtype == torch.float64
+    assert trainer.predict(model, loader())[0].dtype == torch.float64
+
+
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
+def test_a_forward_pass_after_a_manual_update_sees_the_new_weights(precision):
+    """Autocast keeps its low-precision copy of each weight until it exits, which here is after the update."""
+    losses = []
+
+    class Twice(Manual):
+        def training_step(self, batch, batch_idx):
+            losses.append(self.loss(batch).item())
+            super().training_step(batch, batch_idx)
+            losses.append(self.loss(batch).item())
+
+    L.Trainer(accelerator="cpu", precision=precision, max_steps=1, **QUIET).fit(Twice(), loader())
+    assert losses[1] < losses[0]
+
+
+@pytest.mark.parametrize("overflow", [False, True])
+def test_two_optimizers_that_share_a_backward_pass_are_each_unscaled_once(overflow):
+    class Two(L.Module):
+        def __init__(self):
+            super().__init__()
+            self.automatic_optimization = False
+            self.first, self.second = nn.Parameter(torch.zeros(())), nn.Parameter(torch.zeros(()))
+
+        def training_step(self, batch, batch_idx):
+            self.manual_backward(self.first * (torch.inf if overflow else 1) + self.second)
+            for optimizer in [] if overflow else self.optimizers():
+                self.clip_gradients(optimizer, 10, "norm")
+            for optimizer in self.optimizers():
+                optimizer.step()
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([each], lr=1) for each in self.parameters()]
+
+    model = Two()
+    L.Trainer(accelerator="cpu", precision="16-mixed", max_steps=2, **QUIET).fit(model, loader())
+    assert (model.first.item(), model.second.item()) == (0 if overflow else -1, -1)
