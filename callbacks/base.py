@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Optional behaviour for a Trainer. Override the hooks you need; each runs before the module's hook of that name."""
+    """Optional behaviour for a Trainer. Override the hooks you need; each runs before the module's own."""
 
     #: Callbacks that judge or save the finished state set this. They run after all others, and in
     #: `on_train_epoch_end` after the module too.
@@ -38,6 +39,10 @@ class Callback:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
+
+    def _while_saving(self) -> AbstractContextManager[None]:
+        """The context in which a checkpoint is made. A callback that has swapped the weights puts them back in it."""
+        return nullcontext()
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         """On every process, when fit, validate, test or predict begins."""
@@ -95,6 +100,9 @@ class Callback:
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
         """With the gradients reduced and unscaled, before they are clipped."""
+
+    def on_after_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
+        """After a step that moved the weights: not one that was skipped. `global_step` does not count it yet."""
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
         """When a validation pass begins."""

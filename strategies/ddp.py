@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -12,8 +11,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fulmen.strategies.distributed import DistributedStrategy
-from fulmen.strategies.errors import reject_unknown
-from fulmen.strategies.state import parameters_of
+from fulmen.strategies.state import parameters_of, requiring_gradients
 
 
 class DDPStrategy(DistributedStrategy):
@@ -27,10 +25,6 @@ class DDPStrategy(DistributedStrategy):
     def __init__(
         self,
         *,
-        process_group_backend: str | None = None,
-        timeout: timedelta | None = None,
-        start_method: str = "popen",
-        broadcast_buffers: bool = True,
         bucket_cap_mb: float | None = None,
         gradient_as_bucket_view: bool = True,
         ddp_comm_state: object = None,
@@ -38,15 +32,9 @@ class DDPStrategy(DistributedStrategy):
         ddp_comm_wrapper: Callable[..., Any] | None = None,
         find_unused_parameters: bool = True,
         static_graph: bool = False,
-        **unknown: Any,
+        **options: Any,
     ) -> None:
-        reject_unknown(DDPStrategy, unknown)
-        super().__init__(
-            process_group_backend=process_group_backend,
-            timeout=timeout,
-            start_method=start_method,
-            broadcast_buffers=broadcast_buffers,
-        )
+        super().__init__(**options)
         self._ddp_options: dict[str, Any] = {
             "bucket_cap_mb": bucket_cap_mb,
             "gradient_as_bucket_view": gradient_as_bucket_view,
@@ -73,7 +61,8 @@ class DDPStrategy(DistributedStrategy):
         embeddings = [layer for layer in self.module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
         self._sparse = self._mask(layer.weight for layer in embeddings if layer.sparse)
         if manual:  # also when a step calls `loss.backward()` and steps the bare optimizer
-            self._hooks += [each.register_step_pre_hook(lambda *_: self._reduce_pending()) for each in optimizers]
+            for optimizer in optimizers:
+                self.around_bare_step(optimizer, lambda _: self._reduce_pending())
 
     def exchange(self, weight: float) -> float:
         for optimizer in self.optimizers:
@@ -123,7 +112,7 @@ class DDPStrategy(DistributedStrategy):
         wanted = self._trainable & ~self._sparse & ~self._plain
         if wanted != self._wrapped:  # the first update, or a layer was unfrozen
             self._ddp, self._wrapped = None, wanted
-            with _requiring_gradients(self._select(wanted)) as parameters:
+            with requiring_gradients(self._select(wanted)) as parameters:
                 self._ddp = DistributedDataParallel(_Trigger(parameters), init_sync=False, **self._ddp_options)
             if self._comm_hook is not None:
                 self._ddp.register_comm_hook(self._comm_state, self._comm_hook)
@@ -135,7 +124,7 @@ class DDPStrategy(DistributedStrategy):
         missing = self._select(self._wrapped & ~reached)
         filled = self._mask(parameter for parameter in missing if parameter.grad is None)
         if missing:
-            with _requiring_gradients(missing):
+            with requiring_gradients(missing):
                 torch.autograd.backward(missing, [each.new_zeros(()).expand(each.shape) for each in missing])
         return filled
 
@@ -182,7 +171,7 @@ class DDPStrategy(DistributedStrategy):
         new = [
             each for each in parameters if each not in self._bits and (each.is_floating_point() or each.is_complex())
         ]
-        with _requiring_gradients(new):
+        with requiring_gradients(new):
             for parameter in new:
                 self._bits[parameter] = 1 << len(self._bits)
                 self._plain |= 0 if isinstance(parameter, nn.Parameter) else self._bits[parameter]
@@ -210,15 +199,3 @@ class _Trigger(nn.Module):
 
     def forward(self) -> None:
         return None
-
-
-@contextmanager
-def _requiring_gradients(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
-    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
-    for parameter in frozen:
-        parameter.requires_grad_(True)
-    try:
-        yield parameters
-    finally:
-        for parameter in frozen:
-            parameter.requires_grad_(False)

@@ -1,11 +1,14 @@
 """What all strategies on several processes share: launching, joining, and equal weights at the start."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from fulmen.strategies import launch, rendezvous
 from fulmen.strategies.base import Strategy
@@ -27,8 +30,11 @@ class DistributedStrategy(Strategy):
         timeout: timedelta | None = None,
         start_method: str = "popen",
         broadcast_buffers: bool = True,
+        **options: Any,
     ) -> None:
-        super().__init__()
+        if "device" in options:
+            raise ConfigurationError(f"{type(self).__name__} takes its devices from Trainer(accelerator=, devices=).")
+        super().__init__(**options)
         require_choice("start_method", start_method, ["popen", "fork", "spawn", "forkserver"])
         if timeout is not None and not isinstance(timeout, timedelta):
             raise ConfigurationError(f"timeout={timeout!r} is not valid. Give a datetime.timedelta.")
@@ -57,17 +63,35 @@ class DistributedStrategy(Strategy):
         super().connect()
         backend = self.process_group_backend or ("cpu:gloo,cuda:nccl" if torch.cuda.device_count() else "gloo")
         self.group = rendezvous.join(self.world, backend, self.timeout)
-        self.group.before_next = None
+        self.group.before_next, self.group.timeout = None, self.timeout
 
-    def setup_module(self, module: nn.Module) -> None:
-        lazy = [name for name, parameter in module.named_parameters() if nn.parameter.is_lazy(parameter)]
+    def check_module(self) -> None:
+        super().check_module()
+        lazy = [name for name, parameter in self.module.named_parameters() if nn.parameter.is_lazy(parameter)]
         if lazy:
             raise ConfigurationError(
                 f"{lazy[0]} is lazy, so the ranks cannot agree on its value. Run one forward pass in setup()."
             )
-        super().setup_module(module)
         self._check_same_model()
-        self.group.broadcast_tensors([*module.parameters(), *persistent_buffers(module)])
+
+    def materialize(self) -> set[str]:
+        buffers = [buffer for buffer in self.module.buffers() if buffer.is_meta]
+        unset = self.give_memory(initialise=self.group.rank == 0)
+        self.group.broadcast_tensors(buffers)  # also those that no checkpoint holds; the parameters follow later
+        return self.group.broadcast(unset, 0, "the start of the run")
+
+    def place_module(self) -> None:
+        super().place_module()
+        self.group.broadcast_tensors(self.replicated_tensors())
+
+    def around_bare_step(
+        self, optimizer: Optimizer, before: Callable[[Optimizer], None], after: Callable[[], None] = lambda: None
+    ) -> None:
+        """Until the run ends, also act when the user steps the optimizer itself and not `self.optimizers()`."""
+        # A wrapper such as LARC has no hooks of its own.
+        with suppress(AttributeError):
+            self.cleanup.enter_context(optimizer.register_step_pre_hook(lambda *_: before(optimizer)))
+            self.cleanup.enter_context(optimizer.register_step_post_hook(lambda *_: after()))
 
     def sync_buffers(self) -> None:
         if self.broadcast_buffers:

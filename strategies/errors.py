@@ -35,7 +35,11 @@ def require_int(setting: str, value: object, minimum: int) -> None:
 def reject_unknown(function: Callable[..., Any], unknown: Iterable[str], remedies: Mapping[str, str] = {}) -> None:
     """Raise for the first of the `unknown` keyword arguments, with its remedy or the closest valid name."""
     for name in unknown:
-        parameters = inspect.signature(function).parameters.values()
-        valid = [parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD]
+        # A class may pass its keywords on to its parents.
+        functions: list[Any] = (
+            [cls for cls in function.__mro__ if "__init__" in vars(cls)][:-1] if isinstance(function, type) else []
+        )
+        parameters = [each for one in functions or [function] for each in inspect.signature(one).parameters.values()]
+        valid = [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
         remedy = remedies.get(name) or suggest(name, valid)
         raise ConfigurationError(f"{function.__qualname__} has no argument {name!r}. {remedy}")

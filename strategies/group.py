@@ -2,7 +2,9 @@
 
 import io
 import pickle
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from fulmen.strategies import torch_private
 #: Every message starts in a slot of this many bytes, so that even ranks that disagree exchange equal sizes.
 _SLOT = 256
 _LENGTH_BYTES = 8
+_REQUEST = "a request"
 _BUCKET_BYTES = 25 * 2**20
 
 
@@ -30,7 +33,11 @@ class Group:
 
     def __init__(self, rank: int = 0, size: int = 1, control: Any = None) -> None:
         self.rank, self.size, self.control = rank, size, control
+        self.timeout: timedelta | None = None
         self._gathers = 0
+        self._channels: dict[Any, Any] = {}
+        #: What this rank does when another one asks, by the first item of the request. It gets the second.
+        self.services: dict[str, Callable[[int], None]] = {}
         #: Called once, before this rank's next collective.
         self.before_next: Callable[[], None] | None = None
 
@@ -47,7 +54,11 @@ class Group:
             callback, self.before_next = self.before_next, None
             callback()
         self._gathers += 1
-        messages = [pickle.loads(message) for message in self._exchange(_serialize((at, value)))]
+        message = _serialize((at, value))
+        messages = self._meet(message)
+        while any(place == _REQUEST for place, _ in messages):
+            self._serve(messages)
+            messages = self._meet(message)
         if any(place != at for place, _ in messages):
             places = "; ".join(f"rank {rank} is at {place}" for rank, (place, _) in enumerate(messages))
             raise OutOfStepError(
@@ -55,6 +66,35 @@ class Group:
                 "optimizer steps on every rank, equally often and in the same order."
             )
         return [value if rank == self.rank else theirs for rank, (_, theirs) in enumerate(messages)]
+
+    def request(self, request: tuple[str, int], own_part: Callable[[], None] | None = None) -> None:
+        """Have every rank take part in a collective that perhaps only this one needs.
+
+        The others do so at their next request or gather, through their `services`; this one does `own_part`.
+        """
+        messages = self._meet(_serialize((_REQUEST, request))) if self.size > 1 else [(_REQUEST, request)]
+        self._serve(messages, {request: own_part} if own_part else {})
+
+    def _serve(self, messages: list[Any], own_parts: Mapping[tuple[str, int], Callable[[], None]] = {}) -> None:
+        for kind, number in sorted({request for place, request in messages if place == _REQUEST}):
+            own_parts.get((kind, number), partial(self.services[kind], number))()
+
+    def channel(self) -> Any:
+        """A process group for a strategy's own traffic, apart from whatever the user's step sends."""
+        if "all" not in self._channels:
+            self._channels["all"] = dist.new_group(timeout=self.timeout)
+        return self._channels["all"]
+
+    def mesh(self, device_type: str, replicas: int, shards: int) -> Any:
+        """The ranks as `replicas` rows of `shards`, with process groups of their own."""
+        from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+        key = (device_type, replicas, shards)
+        if key not in self._channels and replicas == 1:
+            self._channels[key] = DeviceMesh.from_group(self.channel(), device_type)
+        elif key not in self._channels:
+            self._channels[key] = init_device_mesh(device_type, key[1:], mesh_dim_names=("replicate", "shard"))
+        return self._channels[key]
 
     def any(self, flag: bool, at: str) -> bool:
         """Whether `flag` is set on any rank."""
@@ -66,13 +106,17 @@ class Group:
 
     def broadcast_tensors(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         """Overwrite `tensors` with those of rank `source`."""
-        if self.size > 1:
-            _in_buckets(tensors, lambda flat: dist.broadcast(flat, source))
+        self._in_buckets(tensors, lambda flat: dist.broadcast(flat, source, self.control if flat.is_cpu else None))
 
     def sum_tensors(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite `tensors` with their sums over the ranks."""
-        if self.size > 1:
-            _in_buckets(tensors, dist.all_reduce)
+        self._in_buckets(tensors, dist.all_reduce)
+
+    def _in_buckets(self, tensors: Iterable[Tensor], collective: Callable[[Tensor], Any]) -> None:
+        tensors = list(tensors) if self.size > 1 else []
+        if tensors and self.services:  # a rank that waits inside torch.distributed could serve nobody
+            self.gather(None, "a collective on tensors")
+        _in_buckets(tensors, collective)
 
     def all_gather(self, tensor: Tensor, *, is_filler: bool = False, sync_grads: bool = False) -> Tensor:
         """Every rank's `tensor`, stacked; or, if their row counts differ, all rows in one entry.
@@ -96,6 +140,9 @@ class Group:
         kept = [rank for rank, header in enumerate(headers) if is_filler or not header[2]]
         parts = [stacked[rank, : counts[rank]] if dims else stacked[rank, 0] for rank in kept]
         return torch.stack(parts) if len({counts[rank] for rank in kept}) == 1 else torch.cat(parts)[None]
+
+    def _meet(self, message: bytes) -> list[Any]:
+        return [pickle.loads(theirs) for theirs in self._exchange(message)]
 
     def _exchange(self, message: bytes) -> list[bytes]:
         slots = self._all_gather_bytes(len(message).to_bytes(_LENGTH_BYTES, "little") + message, _SLOT)

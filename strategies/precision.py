@@ -25,14 +25,6 @@ class Precision:
         self.autocast_dtype = _MIXED.get(self.name)
         self.is_plain = self.name == "32-true"
 
-    def new_scaler(self, device: torch.device) -> torch.amp.GradScaler | None:
-        """A loss scaler, if this format needs one."""
-        if self.name != "16-mixed":
-            return None
-        scaler = torch.amp.GradScaler(device.type)
-        scaler.scale(torch.zeros((), device=device))  # sets it up, also on a rank that never sees a loss
-        return scaler
-
     def convert_batch(self, batch: Any) -> Any:
         """`batch` with its floating-point tensors in the type of the weights."""
         dtype = self.weight_dtype

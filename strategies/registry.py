@@ -10,12 +10,17 @@ from fulmen.strategies.base import Strategy
 from fulmen.strategies.cluster import launched_world
 from fulmen.strategies.ddp import DDPStrategy
 from fulmen.strategies.errors import ConfigurationError, require_choice
+from fulmen.strategies.fsdp import FSDPStrategy
 from fulmen.strategies.hardware import Devices, choose_hardware
 from fulmen.strategies.precision import Precision
+from fulmen.strategies.sharded import ShardedStrategy
 
 _DDP = {"ddp": "popen", "ddp_spawn": "spawn", "ddp_fork": "fork", "ddp_notebook": "fork"}
 STRATEGIES: dict[str, Callable[[], Strategy]] = {
     "single_device": Strategy,
+    "zero1": partial(ShardedStrategy, stage=1),
+    **dict.fromkeys(("zero2", "ddp_sharded"), ShardedStrategy),
+    **dict.fromkeys(("fsdp", "zero3"), FSDPStrategy),
     **{
         name + suffix: partial(DDPStrategy, start_method=start_method)
         for name, start_method in _DDP.items()
@@ -23,7 +28,8 @@ STRATEGIES: dict[str, Callable[[], Strategy]] = {
     },
 }
 #: Lightning's names that Fulmen does not have, by prefix, and what to use instead.
-_REPLACED = {"deepspeed": "ddp", "dp": "ddp", "ddp2": "ddp", "horovod": "ddp"}
+_REPLACED = {"deepspeed_stage_1": "zero1", "deepspeed_stage_3": "fsdp", "deepspeed": "zero2", "fsdp_native": "fsdp"}
+_REPLACED |= {"dp": "ddp", "ddp2": "ddp", "horovod": "ddp"}
 
 
 def choose_strategy(

@@ -1,12 +1,15 @@
 """Module and optimizer state keyed by parameter name, with no trace of wrappers or of parameter order."""
 
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen.strategies.errors import ConfigurationError
+from fulmen.strategies.shards import map_leaves
 from fulmen.strategies.torch_private import COMPILED_PREFIX
 
 
@@ -17,6 +20,37 @@ def plain_name(name: str) -> str:
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def replace_parameters(optimizer: Optimizer, replacements: dict[Any, Any]) -> None:
+    for group in optimizer.param_groups:
+        group["params"][:] = [replacements.get(parameter, parameter) for parameter in group["params"]]
+    move_state(optimizer, replacements)
+
+
+def move_state(optimizer: Optimizer, replacements: dict[Any, Any]) -> None:
+    states = getattr(optimizer, "state", {})
+    for old, new in replacements.items():
+        if old in states:
+            states[new] = states.pop(old)
+
+
+@contextmanager
+def requiring_gradients(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Autograd accepts hooks and gradients for frozen parameters only inside this."""
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    try:
+        yield parameters
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+def in_memory(saved: Any) -> Any:
+    """A copy of state from a checkpoint. An optimizer would keep the tensors themselves, which live in the file."""
+    return map_leaves(saved, Tensor, Tensor.clone)
 
 
 def module_state(module: nn.Module) -> dict[str, Any]:
@@ -63,8 +97,8 @@ def optimizer_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     }
 
 
-def load_optimizer_state(module: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> None:
-    """Load what `optimizer_state` gave, matching by name. A state keyed by position is matched by position."""
+def in_own_order(module: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    """What `optimizer_state` gave, with the names in this optimizer's order. Positions are left as they are."""
     saved = [group["params"] for group in state.get("param_groups", [])]
     if any(isinstance(name, str) for group in saved for name in group):
         names = iter(parameter_names(module, optimizer))
@@ -73,7 +107,7 @@ def load_optimizer_state(module: nn.Module, optimizer: Optimizer, state: dict[st
             raise ConfigurationError(_describe_mismatch(own, saved))
         groups = [{**group, "params": params} for group, params in zip(state["param_groups"], own, strict=True)]
         state = {**state, "param_groups": groups}
-    optimizer.load_state_dict(state)
+    return state
 
 
 def _describe_mismatch(own: list[list[str]], saved: list[list[str]]) -> str:

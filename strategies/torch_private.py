@@ -1,9 +1,11 @@
 """Every use of a private torch API, in one place, so that a torch upgrade has one file to check."""
 
 import copy
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
@@ -41,3 +43,68 @@ def loader_with_order(loader: DataLoader[Any], order: Iterable[Any]) -> DataLoad
     clone._iterator = None
     clone.in_order = True  # a batch is matched to its indices by position
     return clone
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: call `callback` when it has ended."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def is_sharded(value: Any) -> bool:
+    """Whether `value` is a DTensor, without the second that importing that class takes."""
+    package = sys.modules.get("torch.distributed.tensor")
+    return package is not None and isinstance(value, package.DTensor)
+
+
+def fsdp_parameters(block: Any) -> list[Tensor]:
+    """The parameters that FSDP2 manages for `block`, in the order in which it lays them out for a gather."""
+    managed = block._get_fsdp_state()._fsdp_param_group.fsdp_params
+    for parameter in managed:
+        parameter.reset_sharded_param()  # looks them up in the module again
+    return [parameter.sharded_param for parameter in managed]
+
+
+def fsdp_is_running(block: Any) -> bool:
+    """Whether the block is inside its forward or its backward pass, and so gathered."""
+    return block._get_fsdp_state()._training_state.name in ("FORWARD", "PRE_BACKWARD")
+
+
+def remember_before_fsdp(block: nn.Module) -> Callable[[], None]:
+    """A function that takes FSDP2's class, hooks and marks off `block` again, for which torch has no call."""
+    from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
+    from torch.distributed._composable_state import _module_state_mapping
+
+    cls = type(block)
+
+    def undo() -> None:
+        state = block._get_fsdp_state()  # type: ignore[operator]
+        state._pre_forward_hook_handle.remove()
+        state._post_forward_hook_handle.remove()
+        _module_state_mapping.pop(block, None)
+        block.__class__ = cls
+        for layer in block.modules():
+            for name in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
+                vars(layer).pop(name, None)
+            for hooks in (
+                layer._state_dict_pre_hooks,
+                layer._load_state_dict_pre_hooks,
+                layer._load_state_dict_post_hooks,
+            ):
+                for key, hook in list(hooks.items()):
+                    if getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.distributed.fsdp"):
+                        del hooks[key]
+        for name in (REGISTRY_KEY, STATE_KEY):
+            vars(block).pop(name, None)
+
+    return undo
+
+
+def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
+    """In place, in one kernel where the device has one."""
+    if tensors and all(
+        type(each) is Tensor and not each.is_sparse and each.device == factor.device for each in tensors
+    ):
+        torch._foreach_mul_(tensors, factor)
+        return
+    for tensor in tensors:
+        tensor.mul_(factor.to(tensor.device))

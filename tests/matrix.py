@@ -8,7 +8,7 @@ from ranks import run_ranks
 
 import fulmen as L
 
-DISTRIBUTED = ["ddp"]
+DISTRIBUTED = ["ddp", "zero1", "zero2", "fsdp"]
 
 
 class Setup(NamedTuple):

@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,12 +18,20 @@ from fulmen.plain import Plain
 from fulmen.progress import Progress
 from fulmen.series import Label, Partial, merge
 from fulmen.strategies.errors import ConfigurationError
-from fulmen.strategies.state import load_module_state
+from fulmen.strategies.shards import consolidate
 from fulmen.utilities import rank_zero_info
 
 if TYPE_CHECKING:
     from fulmen.run import Run
     from fulmen.trainer import Trainer
+
+
+@contextmanager
+def live_weights(trainer: Trainer) -> Iterator[None]:
+    with ExitStack() as stack:
+        for callback in trainer.callbacks:
+            stack.enter_context(callback._while_saving())
+        yield
 
 
 def build(trainer: Trainer, weights_only: bool) -> dict[str, Any]:
@@ -53,6 +63,7 @@ def build(trainer: Trainer, weights_only: bool) -> dict[str, Any]:
             checkpoint["fulmen"][f"{prefix}unstored_hparams"] = sorted(left_out)
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state
+    checkpoint = consolidate(checkpoint, strategy.group)
     for callback in [] if weights_only else trainer.callbacks:
         callback.on_save_checkpoint(trainer, module, checkpoint)
     module.on_save_checkpoint(checkpoint)
@@ -116,8 +127,7 @@ def _last(trainer: Trainer) -> str | None:
 
 def restore_module_and_callbacks(run: Run, checkpoint: dict[str, Any]) -> None:
     trainer, module, datamodule = run.trainer, run.module, run.trainer.datamodule
-    module.on_load_checkpoint(checkpoint)
-    load_module_state(module, checkpoint["state_dict"], module.strict_loading)
+    run.strategy.load_module_state(checkpoint["state_dict"], module.strict_loading)
     if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
     for callback in trainer.callbacks:

@@ -100,7 +100,7 @@ class DealtFeed(Feed):
         self.redraws = False
 
     def count(self) -> int | None:
-        count = length_of(self._source)
+        count = length_of(_index_source(self.loader))
         return count - count % self.ranks if count is not None and self._drops_last else count
 
     def items(self, epoch: int, start: int, stop: int | None, cycle: bool = False) -> Iterator[Item]:

@@ -75,7 +75,7 @@ def run_batches(run: Run, stage: str) -> Iterator[tuple[int, int, Any]]:
     streams = run.data.evaluation(stage)
     name = f"{stage}_step"
     step, arguments = run.prepared_step(name), step_arguments(getattr(run.module, name), len(streams) > 1)
-    lockstep = Lockstep(strategy.group, strategy.steps_communicate)
+    lockstep = Lockstep(strategy.group, always=False)
     at_most = trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf
     numbers = itertools.count()
     for loader, stream in enumerate(streams):

@@ -15,7 +15,9 @@ from fulmen.dispatch import Hooks
 from fulmen.hparams import HasHyperparameters
 from fulmen.loggers.base import FolderLogger
 from fulmen.run import Run
+from fulmen.strategies import Strategy
 from fulmen.strategies.batchnorm import synchronized_batchnorm
+from fulmen.strategies.errors import ConfigurationError
 
 if TYPE_CHECKING:
     from fulmen.request import Request
@@ -30,7 +32,7 @@ def running(trainer: Trainer, request: Request) -> Iterator[Run]:
     """Set everything up, hand the run to the loop, and tear everything down, after a failure too."""
     module, strategy, name = trainer.lightning_module, trainer.strategy, request.name
     # A callback may run a second Trainer on the module in the middle of the first one's run.
-    outer_trainer = module.trainer if module._run is not None else trainer
+    outer_trainer = module._trainer if module._trainer and module._trainer.run else trainer
     module.trainer = trainer
     trainer.state.status, trainer.state.stage = "running", "train" if name == "fit" else name
     if trainer.datamodule is not None:
@@ -44,9 +46,12 @@ def running(trainer: Trainer, request: Request) -> Iterator[Run]:
         _set_up_data_and_module(run, name)
         saved = checkpoint.find_and_load(trainer, request.ckpt_path, request.weights_only)
         if saved is not None:
-            checkpoint.restore_module_and_callbacks(run, saved)
+            module.on_load_checkpoint(saved)  # before the module is placed, for it may build layers
         trainer.published.clear_values()
         with _placed(run):
+            if saved is not None:
+                checkpoint.restore_module_and_callbacks(run, saved)
+            _require_initialised(strategy)
             if name == "fit":
                 run.prepare_training()
                 run.hooks.call("on_fit_start")
@@ -90,7 +95,7 @@ def _set_up_data_and_module(run: Run, stage: str) -> None:
                 owner.prepare_data()
     run.strategy.group.gather(None, "prepare_data")
     _call_with_datamodule(run, "setup", stage)
-    with run.strategy.precision.default_dtype():
+    with run.strategy.building():
         module.configure_model()
     module.trainer = trainer  # for Modules that were built just now
     run.hooks = Hooks(run)  # and for callbacks that were added
@@ -107,9 +112,10 @@ def _call_with_datamodule(run: Run, hook: str, stage: str) -> None:
 def _placed(run: Run) -> Iterator[None]:
     """The module is on its device, and each rank draws its own random numbers."""
     trainer, strategy = run.trainer, run.strategy
+    shared_random_state = randomness.is_shared(strategy.group, strategy.device)
     strategy.setup_module(run.module)
     run.is_placed = True
-    shared_random_state = randomness.separate_ranks(strategy.group, strategy.device)
+    randomness.separate_ranks(strategy.group, strategy.device)
     with ExitStack() as stack:
         if trainer.sync_batchnorm and trainer.world_size > 1:
             stack.enter_context(synchronized_batchnorm(run.module))
@@ -126,6 +132,14 @@ def _placed(run: Run) -> Iterator[None]:
         randomness.rejoin_ranks(strategy.group, strategy.device)
     strategy.teardown(failed=False)
     run.is_placed = False
+
+
+def _require_initialised(strategy: Strategy) -> None:
+    if strategy.uninitialised:
+        raise ConfigurationError(
+            f"{sorted(strategy.uninitialised)[:5]} came on the meta device, and nothing gives them values. "
+            "Set them in a reset_parameters method of the layer that holds them, or load them with ckpt_path."
+        )
 
 
 def _share_log_versions(trainer: Trainer) -> None:

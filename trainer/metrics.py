@@ -20,7 +20,7 @@ from fulmen.strategies.errors import ConfigurationError, require_choice
 
 _TRAINING_BATCH_HOOKS = {
     *("training_step", "on_train_batch_start", "on_train_batch_end", "on_before_zero_grad"),
-    *("on_before_backward", "on_after_backward", "on_before_optimizer_step"),
+    *("on_before_backward", "on_after_backward", "on_before_optimizer_step", "on_after_optimizer_step"),
 }
 _STAGES = ("validation", "test")
 _EVALUATION_BATCH_HOOKS = {

@@ -45,7 +45,7 @@ class Module(ModuleHooks, HasHyperparameters):
     __jit_ignored_attributes__ = ["_trainer", "_flags_before_toggle"]
     __jit_unused_properties__ = [
         *("trainer", "logger", "loggers", "global_step", "current_epoch", "global_rank", "local_rank"),
-        *("device", "dtype", "on_gpu", "hparams", "hparams_initial", "_run"),
+        *("device", "dtype", "on_gpu", "hparams", "hparams_initial"),
     ]
 
     # Where the module is
@@ -63,10 +63,6 @@ class Module(ModuleHooks, HasHyperparameters):
         for module in self.modules():
             if isinstance(module, Module):
                 module._trainer = trainer
-
-    @property
-    def _run(self) -> Run | None:
-        return self._trainer.run if self._trainer else None
 
     @property
     def logger(self) -> Any:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
-from torch.optim import LBFGS, Optimizer
+from torch.optim import Optimizer
 
 from fulmen.schedulers import SchedulerConfig, read_scheduler
 from fulmen.strategies.errors import ConfigurationError, suggest
@@ -60,11 +59,6 @@ def _read_dict(entry: Mapping[str, Any]) -> tuple[Any, SchedulerConfig | None]:
         raise ConfigurationError(f"configure_optimizers returned the key {key!r}, which would be ignored. {remedy}")
     scheduler = entry.get("lr_scheduler")
     return entry.get("optimizer"), None if scheduler is None else read_scheduler(scheduler, entry.get("monitor"))
-
-
-def needs_closure(optimizer: Optimizer) -> bool:
-    closure = inspect.signature(optimizer.step).parameters.get("closure")
-    return isinstance(optimizer, LBFGS) or (closure is not None and closure.default is closure.empty)
 
 
 def prepare_gradients(run: Run, optimizer: Optimizer) -> None:

@@ -86,16 +86,17 @@ def isolated(device: torch.device = _CPU) -> Iterator[RandomState]:
         restore(state, device)
 
 
-def separate_ranks(group: Group, device: torch.device) -> bool:
-    """Give each rank its own draws, and say whether they had the same. Rank 0 goes on as a single process would."""
-    if group.size == 1:
-        return False
-    fingerprints = group.gather(fingerprint(capture(device)), "seeding")
+def is_shared(group: Group, device: torch.device) -> bool:
+    """Whether there are several ranks, and all would draw the same numbers."""
+    return group.size > 1 and len(set(group.gather(fingerprint(capture(device)), "seeding"))) == 1
+
+
+def separate_ranks(group: Group, device: torch.device) -> None:
+    """Give each rank its own draws. Rank 0 goes on as a single process would."""
     if group.rank > 0:
-        seed = derive_seed(fingerprints[group.rank], group.rank)
+        seed = derive_seed(fingerprint(capture(device)), group.rank)
         seed_host(seed)
         torch.manual_seed(seed)
-    return len(set(fingerprints)) == 1
 
 
 def rejoin_ranks(group: Group, device: torch.device) -> None:

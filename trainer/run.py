@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
-from torch.optim import SGD
+from torch.optim import SGD, Optimizer
 
 from fulmen import randomness
 from fulmen.data_sources import DataSources
@@ -14,11 +14,12 @@ from fulmen.dispatch import Hooks, accepts, overrides, step_arguments
 from fulmen.hooks import ModuleHooks
 from fulmen.lockstep import Lockstep
 from fulmen.metrics import Metrics
-from fulmen.optimizers import needs_closure, read_configuration
+from fulmen.optimizers import read_configuration
 from fulmen.profiler import Profiler
 from fulmen.schedulers import SchedulerConfig, check_automatic
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.hardware import move_to_device
+from fulmen.strategies.optimizer_checks import needs_closure
 from fulmen.stream import Round
 from fulmen.utilities import rank_zero_warn
 from fulmen.window import Window
@@ -54,7 +55,7 @@ class Run:
         self.resumed_random_state: randomness.RandomState | None = None
         self.training_random_state: randomness.RandomState | None = None
         self.backward = self.profiler.timed("backward", self.module.backward)
-        self.optimizer_step = self.profiler.timed("optimizer step", self.strategy.optimizer_step)
+        self._optimizer_step = self.profiler.timed("optimizer step", self.strategy.optimizer_step)
 
     def prepare_training(self) -> None:
         """Build the optimizers, and settle once what would otherwise be asked at every step."""
@@ -80,7 +81,15 @@ class Run:
         self.clears_late = "on_before_zero_grad" in self.hooks or has("optimizer_zero_grad")
         self.may_skip_epoch = has("on_train_batch_start")
         syncs_statistics = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
-        self.lockstep = Lockstep(self.strategy.group, is_manual or syncs_statistics or self.strategy.steps_communicate)
+        self.lockstep = Lockstep(self.strategy.group, is_manual or syncs_statistics)
+
+    def optimizer_step(self, optimizer: Optimizer, **options: Any) -> bool:
+        """Step, and say whether the weights moved."""
+        # With a closure, it is known only afterwards whether any batch weighed something.
+        moved = self._optimizer_step(optimizer, **options) and (self.strategy.manual or self.window.weight > 0)
+        if moved:
+            self.hooks.call("on_after_optimizer_step", optimizer)
+        return moved
 
     def prepared_step(self, name: str) -> Callable[..., Any]:
         step = getattr(self.module, name)

@@ -98,7 +98,7 @@ class Series:
                 counts == 0, 0.0, stacked * counts
             )  # a mean over nothing is NaN, and counts for nothing
         if self._folded is not None:
-            earlier = self._folded.to(stacked, non_blocking=not stacked.is_cpu)
+            earlier = self._folded.to(stacked, non_blocking=stacked.is_cuda)
             stacked, counts = torch.cat([earlier[:1], stacked]), torch.cat([earlier[1:], counts])
         total = stacked.max() if reduction == "max" else stacked.min() if reduction == "min" else stacked.sum()
         self._folded = torch.stack([total, counts.sum()])
@@ -106,8 +106,11 @@ class Series:
 
 def _wide(numbers: tuple[Any, ...], device: torch.device | None) -> Tensor:
     dtype = torch.float32 if device is not None and device.type == "mps" else torch.float64  # MPS has no doubles
+    is_quick = device is not None and device.type != "mps"
     if not any(isinstance(number, Tensor) for number in numbers):
-        return torch.tensor(numbers, dtype=dtype).to(device, non_blocking=device is not None)
-    if device is not None:
-        numbers = tuple(torch.as_tensor(number).to(device, non_blocking=True) for number in numbers)
-    return torch.stack([torch.as_tensor(number) for number in numbers]).to(dtype)
+        return torch.tensor(numbers, dtype=dtype).to(device, non_blocking=is_quick)
+    tensors = [number if isinstance(number, Tensor) else torch.tensor(number, dtype=dtype) for number in numbers]
+    if len({(each.device, each.dtype) for each in tensors}) > 1:
+        tensors = [each.to(device, dtype, non_blocking=is_quick) for each in tensors]
+    stacked = torch.stack(tensors)
+    return stacked.to(device, dtype, non_blocking=is_quick and stacked.is_cpu)

@@ -11,7 +11,6 @@ from torch import Tensor
 from fulmen.optimizers import TrackedOptimizer, prepare_gradients
 from fulmen.schedulers import step_schedulers
 from fulmen.strategies.errors import ConfigurationError
-from fulmen.strategies.torch_private import persistent_buffers
 
 if TYPE_CHECKING:
     from fulmen.run import Run
@@ -86,7 +85,7 @@ def closure_step(run: Run, turn: Round) -> Any:
             "optimizer_step did not call its closure, so training_step never ran. "
             "Call optimizer.step(closure=optimizer_closure)."
         )
-    count_update(run, run.weights_moved and window.weight > 0)
+    count_update(run, run.weights_moved)
     return results[-1]
 
 
@@ -117,7 +116,7 @@ def end_step(run: Run, turn: Round, outputs: Any) -> Any:
     groups = [group for optimizer in run.trainer.optimizers for group in optimizer.param_groups]
     settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
     lent_outputs, lent_settings = group.broadcast((outputs, settings), turn.lender, "catching up")
-    group.broadcast_tensors([*run.module.parameters(), *persistent_buffers(run.module)], turn.lender)
+    group.broadcast_tensors(run.strategy.replicated_tensors(), turn.lender)
     if turn.has_data:
         return outputs
     for own, lent in zip(groups, lent_settings, strict=True):

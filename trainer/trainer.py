@@ -203,9 +203,10 @@ class Trainer(TrainerAttributes):
             raise ConfigurationError(
                 "This Trainer has no module to save yet. Call fit, validate, test or predict first."
             )
-        content = checkpoint.build(self, bool(weights_only))
-        if self.is_global_zero:
-            checkpoint_io.write_checkpoint(content, filepath)
+        with checkpoint.live_weights(self):
+            content = checkpoint.build(self, bool(weights_only))
+            if self.is_global_zero:
+                checkpoint_io.write_checkpoint(content, filepath)
         self.strategy.group.gather(None, "the end of save_checkpoint")
 
     def remove_checkpoint(self, filepath: PathLike) -> None:
