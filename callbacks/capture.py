@@ -1,0 +1,162 @@
+"""Callbacks that store a whole data set's activations or logits on disk. `load_activations` reads them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+
+from fulmen.callbacks.capture_base import EVALUATION, Capture, fields_of, has_rows, require
+from fulmen.callbacks.capture_writer import Batch
+from fulmen.strategies.errors import ConfigurationError, suggest
+from fulmen.strategies.state import plain_name
+
+if TYPE_CHECKING:
+    from fulmen import Module, Trainer
+
+
+class SaveActivations(Capture):
+    """Stores the outputs, or the `inputs`, of the layers that have these names, globs or classes.
+
+    `options` are labels, indices, batch_dim, every_n_steps and chunk_bytes: see docs/capture.md.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str],
+        layers: str | type[nn.Module] | Sequence[str | type[nn.Module]],
+        stages: str | Sequence[str] = EVALUATION,
+        transform: Callable[[Any], Any] | None = None,
+        dtype: torch.dtype | str | None = None,
+        *,
+        inputs: bool = False,
+        **options: Any,
+    ) -> None:
+        super().__init__(dirpath, stages, transform, dtype, **options)
+        self.layers: list[Any] = list(layers) if isinstance(layers, list | tuple | set) else [layers]
+        is_valid = bool(self.layers) and all(isinstance(each, str | type) for each in self.layers)
+        require("layers", layers, is_valid, "names such as 'encoder.2', globs such as 'blocks.*', or classes")
+        require("inputs", inputs, isinstance(inputs, bool), "True or False")
+        self.inputs = inputs
+        #: Each layer's plain name, and its name in the model. The layers themselves would end up in a pickle.
+        self._paths: dict[str, str] = {}
+
+    def _prepare(self, pl_module: Module) -> None:
+        self._paths = _find_layers(pl_module, self.layers)
+
+    def _expected(self) -> list[str]:
+        return list(self._paths)
+
+    def _listen(self, pl_module: Module, batch: Batch) -> None:
+        for name, path in self._paths.items():
+            layer = pl_module.get_submodule(path)
+            if self.inputs:
+                self._add_hooks(layer.register_forward_pre_hook(partial(self._on_inputs, name), with_kwargs=True))
+            else:
+                self._add_hooks(layer.register_forward_hook(partial(self._on_output, name)))
+
+    def _on_inputs(self, name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        arguments: dict[Any, Any] = dict(enumerate(args))
+        self._on_output(name, layer, args, args[0] if len(args) == 1 and not kwargs else arguments | kwargs)
+
+    def _on_output(self, name: str, layer: nn.Module, args: Any, output: Any) -> None:
+        if not self._is_repeat():
+            self._store(name, output)
+
+
+class SaveLogits(Capture):
+    """Stores what the step returns, or its entry `key`. If it returns no more than a loss: the module's own output.
+
+    `options` are labels, indices, batch_dim, every_n_steps and chunk_bytes: see docs/capture.md.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str],
+        key: str = "logits",
+        stages: str | Sequence[str] = EVALUATION,
+        transform: Callable[[Any], Any] | None = None,
+        dtype: torch.dtype | str | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(dirpath, stages, transform, dtype, **options)
+        require("key", key, isinstance(key, str), "the name of an entry in what the step returns")
+        self.key = key
+        #: By (is training, loader), once there have been logits: whether they came from the step.
+        self._step_gives: dict[tuple[bool, int], bool] = {}
+        self._module_outputs: list[Any] = []
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._step_gives.clear()
+
+    def _expected(self) -> list[str]:
+        return [self.key]
+
+    def _listen(self, pl_module: Module, batch: Batch) -> None:
+        if not self._step_gives.get((self._in_training, batch.loader)):
+            self._add_hooks(pl_module.register_forward_hook(self._on_output))
+            self._hooks.callback(self._module_outputs.clear)
+
+    def _on_output(self, module: nn.Module, args: Any, output: Any) -> None:
+        if not self._is_repeat():
+            fields = fields_of(output)
+            value = output if fields is None else {self.key: fields[self.key]} if self.key in fields else dict(fields)
+            copy = apply_to_collection(value, Tensor, lambda tensor: tensor.detach().clone(), allow_frozen=True)
+            self._module_outputs.append(copy)
+
+    def _collect(self, outputs: Any, batch: Batch) -> None:
+        source = (self._in_training, batch.loader)
+        fields = fields_of(outputs)
+        others = outputs if fields is None else [v for k, v in fields.items() if k not in (self.labels, self.indices)]
+        is_returned = has_rows(others)
+        values = [outputs] if is_returned else self._module_outputs
+        if values:
+            self._step_gives[source] = is_returned
+        elif source not in self._step_gives and not (self._in_training and not outputs):  # that is a skipped step
+            raise ConfigurationError(
+                f"SaveLogits found nothing to save. Return the logits, or {{{self.key!r}: logits}}, from the step, or "
+                "let the step call the module itself, as self(x)."
+            )
+        for value in values:
+            fields = fields_of(value)
+            if fields is not None and self.key not in fields:
+                origin = "what the step returns" if is_returned else "the module's output"
+                raise ConfigurationError(f"key={self.key!r} is not in {origin}. {suggest(self.key, map(str, fields))}")
+            self._store(self.key, value if fields is None else fields[self.key])
+
+
+def _find_layers(module: nn.Module, wanted: list[Any]) -> dict[str, str]:
+    """The path in `module` of each wanted layer, by its plain name."""
+    # A compiled wrapper comes before the layer that it holds, so the layer wins.
+    layers = {plain_name(path): (path, layer) for path, layer in module.named_modules(remove_duplicate=False) if path}
+    callable_ones = {name: each for name, each in layers.items() if type(each[1]).forward is not nn.Module.forward}
+    chosen: dict[str, tuple[str, nn.Module]] = {}
+    for each in wanted:
+        if each in callable_ones:
+            chosen[each] = callable_ones[each]
+            continue
+        if each in layers:
+            raise ConfigurationError(f"The layer {each!r} is never called. Name those inside it, as {each + '.*'!r}.")
+        matches = {name: found for name, found in callable_ones.items() if _is_match(each, name, found[1])}
+        if not matches and isinstance(each, type):
+            hint = suggest(each.__name__, {type(layer).__name__ for _, layer in layers.values()})
+            raise ConfigurationError(f"The model has no layer of the class {each.__name__}. {hint}")
+        if not matches:
+            raise ConfigurationError(f"The model has no layer {each!r}. {suggest(each, callable_ones)}")
+        for name, (path, layer) in matches.items():
+            if all(layer is not other for _, other in chosen.values()):  # a shared layer has several names
+                chosen[name] = (path, layer)
+    return {name: path for name, (path, _) in chosen.items()}
+
+
+def _is_match(wanted: str | type, name: str, layer: nn.Module) -> bool:
+    if isinstance(wanted, type):
+        return isinstance(layer, wanted)
+    return fnmatchcase(name, wanted) and ("**" in wanted or name.count(".") == wanted.count("."))

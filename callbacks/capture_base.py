@@ -1,0 +1,339 @@
+"""What the capturing callbacks share: which steps are captured, and how a value becomes columns."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+import os
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from lightning_utilities.core.rank_zero import rank_zero_warn
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+from torch.utils.module_tracker import ModuleTracker
+
+from fulmen.callbacks.base import Callback
+from fulmen.callbacks.capture_writer import Batch, PassWriter, begin_pass
+from fulmen.strategies.errors import ConfigurationError, reject_unknown, require_choice, require_int, suggest
+
+if TYPE_CHECKING:
+    from fulmen import Module, Trainer
+
+EVALUATION = ("validate", "test", "predict")
+#: A key or a position in the batch, or a function of the batch.
+Part = str | int | Callable[[Any], Any]
+
+
+class Capture(Callback):
+    """Stores a row for each sample. A subclass says of what. Hooks exist only while a captured step runs."""
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str],
+        stages: str | Sequence[str] = EVALUATION,
+        transform: Callable[[Any], Any] | None = None,
+        dtype: torch.dtype | str | None = None,
+        *,
+        labels: Part | None = None,
+        indices: Part | None = None,
+        batch_dim: int | Mapping[str, int | None] = 0,
+        every_n_steps: int | None = None,
+        chunk_bytes: int = 8 * 2**20,
+        **unknown: Any,
+    ) -> None:
+        reject_unknown(type(self), unknown)
+        require(
+            "dirpath", dirpath, isinstance(dirpath, str | os.PathLike) and "://" not in str(dirpath), "a local path"
+        )
+        self.dirpath = Path(dirpath).expanduser().absolute()
+        self.stages = tuple(stages) if isinstance(stages, list | tuple | set) else (stages,)
+        require("stages", stages, bool(self.stages), "at least one stage")
+        for stage in self.stages:
+            require_choice("stages", stage, ("train", *EVALUATION))
+        require("transform", transform, transform is None or callable(transform), "a function")
+        self.dtype: Any = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
+        is_float = isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point
+        require("dtype", dtype, dtype is None or is_float, "a floating-point type, such as torch.float16")
+        for name, part in {"labels": labels, "indices": indices}.items():
+            is_valid = part is None or callable(part) or type(part) in (str, int)
+            require(name, part, is_valid, "a key or a position in the batch, or a function of the batch")
+        axes = batch_dim if isinstance(batch_dim, Mapping) else {"*": batch_dim}
+        is_valid = all(isinstance(key, str) and (axis is None or type(axis) is int) for key, axis in axes.items())
+        require("batch_dim", batch_dim, is_valid and batch_dim is not None, "an axis, or a dict of axes by column")
+        if every_n_steps is not None:
+            require_int("every_n_steps", every_n_steps, 1)
+            require("every_n_steps", every_n_steps, "train" in self.stages, "it only with 'train' among the stages")
+        require_int("chunk_bytes", chunk_bytes, 1)
+        self.transform, self.labels, self.indices, self.batch_dim = transform, labels, indices, batch_dim
+        self.every_n_steps, self.chunk_bytes = every_n_steps or 1, chunk_bytes
+        #: By stage, for a validation pass may come in the middle of a training epoch.
+        self._writers: dict[str, PassWriter] = {}
+        self._batch: Batch | None = None
+        self._hooks = ExitStack()
+        self._calls: Counter[str] = Counter()
+        self._in_training = self._step_is_over = False
+
+    def _prepare(self, pl_module: Module) -> None:
+        """Before a fit and before each pass."""
+
+    def _listen(self, pl_module: Module, batch: Batch) -> None:
+        """Before a step: `_add_hooks`, if it needs any."""
+
+    def _collect(self, outputs: Any, batch: Batch) -> None:
+        """After a step, with what it returned."""
+
+    def _expected(self) -> list[str]:
+        """The names under which a pass should have stored something."""
+        raise NotImplementedError
+
+    # Passes
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        if sum(isinstance(each, Capture) and each.dirpath == self.dirpath for each in trainer.callbacks) > 1:
+            raise ConfigurationError(f"Two callbacks capture into {self.dirpath}. Give each a folder of its own.")
+        try:
+            self.dirpath.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise ConfigurationError(f"dirpath cannot be used: {error}. Give a folder that you can write to.") from None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        self._prepare(pl_module)  # not in `setup`, which comes before configure_model
+
+    def _begin_pass(self, trainer: Trainer, pl_module: Module) -> None:
+        stage = str(trainer.state.stage)
+        if stage not in self.stages:
+            return
+        self._prepare(pl_module)
+        counts = {"validate": trainer.num_val_batches, "test": trainer.num_test_batches}
+        facts = {
+            "stage": stage,
+            "epoch": trainer.current_epoch,
+            "step": trainer.global_step,
+            "start": trainer.progress.position if trainer.training else 0,
+            "loaders": 1 if trainer.training else len(counts.get(stage, trainer.num_predict_batches)),
+            "world_size": trainer.world_size,
+        }
+        name = trainer.strategy.broadcast(begin_pass(self.dirpath, **facts) if trainer.is_global_zero else None)
+        self._writers[stage] = PassWriter(self.dirpath / name, trainer.global_rank, self.chunk_bytes)
+
+    def _end_pass(self, trainer: Trainer, pl_module: Module) -> None:
+        self._release()  # the module may have ended the epoch in on_train_batch_start
+        writer = self._writers.pop(str(trainer.state.stage), None)
+        if writer is not None:
+            writer.close(complete=True)
+            # This also waits for all ranks, so that the module's own hook can read the pass.
+            names = set().union(*trainer.strategy.gather(writer.names))
+            if names or not trainer.training:
+                self._warn_of_gaps(names)
+
+    def _warn_of_gaps(self, names: set[str]) -> None:
+        stems = {name[:end] for name in names for end, mark in enumerate(name + "/") if mark in "/#"}
+        if silent := [name for name in self._expected() if name not in stems]:
+            rank_zero_warn(
+                f"Nothing was captured for {silent}: the step did not call them, or they gave no tensor with a batch "
+                "axis. A layer must be called as layer(x), not as layer.forward(x)."
+            )
+        for pattern, axis in self.batch_dim.items() if isinstance(self.batch_dim, Mapping) else ():
+            if axis is not None and not any(_matches(name, pattern) for name in names):
+                rank_zero_warn(f"batch_dim names {pattern!r}, which is no column. {suggest(pattern, names)}")
+
+    on_train_epoch_start = on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _begin_pass
+    on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_pass
+
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
+        if "train" in self._writers:  # a run that resumes from here does not repeat these steps
+            self._writers["train"].flush()
+
+    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
+        self._release()
+        while self._writers:
+            with suppress(OSError):  # the first error is the one to report
+                self._writers.popitem()[1].close(complete=False)
+
+    # Steps
+
+    def _begin_batch(
+        self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        progress, self._in_training, self._step_is_over = trainer.progress, trainer.training, False
+        is_due = not trainer.training or progress.logger_step % self.every_n_steps == 0
+        if trainer.state.stage in self._writers and is_due and not trainer.is_filler_batch:
+            place = progress.position if trainer.training else batch_idx
+            self._batch = Batch(dataloader_idx, place, trainer.global_step)
+            self._listen(pl_module, self._batch)
+
+    def on_after_backward(self, trainer: Trainer, pl_module: Module) -> None:
+        self._step_is_over = pl_module.automatic_optimization  # LBFGS goes on to repeat it
+
+    def _end_batch(
+        self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        captured = self._batch
+        if captured is None:
+            return
+        self._collect(outputs, captured)
+        self._release()
+        if not captured.columns:
+            return
+        if self.labels is not None:
+            labels = _part("labels", self.labels, outputs, batch)
+            self._put(captured, "labels", labels if has_rows(labels) else _as_tensor("labels", labels), 0, None)
+        captured.indices = self._indices(trainer, outputs, batch)
+        size = len(next(iter(captured.columns.values())) if captured.indices is None else captured.indices)
+        for name, tensor in captured.columns.items():
+            if len(tensor) != size:
+                raise ConfigurationError(
+                    f"{name!r} has {len(tensor)} rows, but the batch has {size} samples. Name its batch axis with "
+                    f"batch_dim={{{name!r}: axis}}, leave it out with None as the axis, or reshape it in `transform`. "
+                    "If the collate function adds or drops samples, take their numbers from the batch with `indices`."
+                )
+        self._writers[str(trainer.state.stage)].add(captured)
+
+    on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
+    on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
+
+    def _indices(self, trainer: Trainer, outputs: Any, batch: Any) -> list[int] | None:
+        if self.indices is not None:
+            own = _as_tensor("indices", _part("indices", self.indices, outputs, batch))
+            require("indices", self.indices, own.ndim == 1 and not own.is_floating_point(), "one integer a sample")
+            return own.tolist()
+        if trainer.training and isinstance(trainer.train_dataloader, list | tuple | Mapping):
+            return None  # the batch mixes several data sets
+        try:
+            return [operator.index(index) for index in trainer.batch_indices]  # type: ignore[union-attr]
+        except TypeError:  # there are none, or they are keys of another kind
+            return None
+
+    def _add_hooks(self, *handles: Any) -> None:
+        for handle in handles:
+            self._hooks.callback(handle.remove)
+        self._hooks.enter_context(_uncompiled())
+
+    def _release(self) -> None:
+        self._hooks.close()
+        self._calls.clear()
+        self._batch = None
+
+    # Values
+
+    def _is_repeat(self) -> bool:
+        """Whether this forward pass only recomputes an earlier one, as activation checkpointing does in backward."""
+        return self._step_is_over or _TRACKER.is_bw
+
+    def _store(self, name: str, value: Any) -> None:
+        assert self._batch is not None
+        self._calls[name] += 1
+        if self.transform is not None:
+            devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+            # A transform that draws random numbers must not take them from training.
+            with torch.no_grad(), torch.random.fork_rng(devices, enabled=self._in_training):
+                value = self.transform(value)
+        axis = 0 if isinstance(self.batch_dim, Mapping) else self.batch_dim
+        self._put(
+            self._batch, name if self._calls[name] == 1 else f"{name}#{self._calls[name]}", value, axis, self.dtype
+        )
+
+    def _put(self, batch: Batch, prefix: str, value: Any, default_axis: int, dtype: torch.dtype | None) -> None:
+        axes = self.batch_dim if isinstance(self.batch_dim, Mapping) else {}
+        for name, tensor, is_batch_first in tensors_in(prefix, value):
+            axis = next((axis for pattern, axis in axes.items() if _matches(name, pattern)), default_axis)
+            if axis is None:
+                continue
+            axis = 0 if is_batch_first else axis
+            if not -tensor.ndim <= axis < tensor.ndim:
+                raise ConfigurationError(
+                    f"{name!r} has the shape {tuple(tensor.shape)}, so {axis} is not its batch axis. "
+                    f"Name the right one with batch_dim={{{name!r}: axis}}."
+                )
+            if name in batch.columns:
+                raise ConfigurationError(f"Two captured tensors are named {name!r}. Use a callback for each.")
+            batch.put(name, tensor.movedim(axis, 0), dtype if dtype and tensor.is_floating_point() else tensor.dtype)
+
+
+def require(setting: str, value: Any, is_valid: bool, wanted: str) -> None:
+    if not is_valid:
+        raise ConfigurationError(f"{setting}={value!r} is not valid. Give {wanted}.")
+
+
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """The parts of a dict, a dataclass or a named tuple. Hugging Face's outputs are both of the first two."""
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "__match_args__"):  # also what torch.topk returns
+        return dict(zip(value.__match_args__, value, strict=False))
+    return None
+
+
+def tensors_in(name: str, value: Any) -> Iterator[tuple[str, Tensor, bool]]:
+    """Each tensor that can have a row per sample, its column, and whether its type fixes the batch axis as first."""
+    if isinstance(value, PackedSequence):
+        with torch.no_grad():
+            padded = pad_packed_sequence(value, batch_first=True)[0]
+        yield name, padded, True
+    elif isinstance(value, Tensor):
+        if value.is_nested:
+            yield name, value.detach().to_padded_tensor(0), True
+        elif value.ndim:
+            yield name, value.detach().to_dense(), False
+    else:
+        parts = fields_of(value) or (dict(enumerate(value)) if isinstance(value, list | tuple) else {})
+        for key, part in parts.items():
+            yield from tensors_in(f"{name}/{key}", part)
+
+
+def has_rows(value: Any) -> bool:
+    return next(tensors_in("", value), None) is not None
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return name == pattern or fnmatchcase(name, pattern)
+
+
+def _part(setting: str, part: Part, outputs: Any, batch: Any) -> Any:
+    if callable(part):
+        return part(batch)
+    if isinstance(part, int) and isinstance(batch, list | tuple) and -len(batch) <= part < len(batch):
+        return batch[part]
+    named = {**(fields_of(batch) or {}), **(fields_of(outputs) or {})}
+    if part not in named:
+        hint = suggest(part, map(str, named)) if named else "Give a position in the batch, or a function of the batch."
+        raise ConfigurationError(f"{setting}={part!r} is neither in the batch nor in what the step returns. {hint}")
+    return named[part]
+
+
+def _as_tensor(setting: str, value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ConfigurationError(
+            f"`{setting}` gave {value!r:.80}. Give a function that makes a tensor of it."
+        ) from None
+
+
+_TRACKER = ModuleTracker()
+_stance = ExitStack()
+_stance_users = 0
+
+
+@contextmanager
+def _uncompiled() -> Iterator[None]:
+    """Code that was compiled earlier never sees a new hook. Counted, for callbacks do not leave in reverse order."""
+    global _stance_users
+    if not _stance_users and "torch._dynamo" in sys.modules:  # otherwise nothing has been compiled
+        _stance.enter_context(torch.compiler.set_stance("force_eager"))
+    _stance_users += 1
+    try:
+        yield
+    finally:
+        _stance_users -= 1
+        if not _stance_users:
+            _stance.close()

@@ -1,0 +1,138 @@
+"""Writes captured batches to disk in the background. docs/capture.md describes the format."""
+
+import itertools
+import json
+import re
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+FORMAT_VERSION = 1
+#: Tiny batches make a chunk at this count, so that its header stays quick to read and a kill loses little.
+_MOST_BATCHES = 256
+
+
+def pass_folders(dirpath: Path) -> dict[int, Path]:
+    """The passes by number, oldest first."""
+    found = (re.fullmatch(r"pass-([0-9]+)", path.name) for path in dirpath.glob("pass-*"))
+    return dict(sorted((int(match[1]), dirpath / match[0]) for match in found if match))
+
+
+def log_path(folder: Path, rank: int) -> Path:
+    return folder / f"rank-{rank}.jsonl"
+
+
+def chunk_path(folder: Path, rank: int, number: int) -> Path:
+    return folder / f"rank-{rank}-{number:05}.safetensors"
+
+
+def begin_pass(dirpath: Path, **facts: Any) -> str:
+    """Make a folder that no earlier or concurrent run has used. Returns its name."""
+    dirpath.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(max(pass_folders(dirpath), default=-1) + 1):
+        folder = dirpath / f"pass-{number:05}"
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue
+        break
+    draft = folder / "index.tmp"
+    draft.write_text(json.dumps({"version": FORMAT_VERSION, **facts}) + "\n", "utf-8")
+    draft.rename(folder / "index.json")
+    return folder.name
+
+
+@dataclass
+class Batch:
+    """One step's tensors on the host, with the samples along their first axis."""
+
+    loader: int
+    #: Orders the batches of one rank. Batches of the same round have the same place.
+    place: int
+    step: int
+    indices: list[int] | None = None
+    columns: dict[str, Tensor] = field(default_factory=dict)
+    #: Copies from a GPU that may still be under way.
+    copies: list[torch.cuda.Event] = field(default_factory=list)
+
+    def put(self, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
+        """Always a copy, for the model may go on to change `tensor` in place."""
+        host = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=tensor.is_cuda)
+        self.columns[name] = host.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
+        if tensor.is_cuda:
+            self.copies.append(torch.cuda.current_stream(tensor.device).record_event())
+
+    def describe(self) -> dict[str, Any]:
+        size = len(next(iter(self.columns.values())))
+        place = {"loader": self.loader, "place": self.place, "step": self.step}
+        return {**place, "size": size, "indices": self.indices, "columns": list(self.columns)}
+
+
+class PassWriter:
+    """One rank's share of a pass. It holds two chunks at most: one that fills, and one that is being written."""
+
+    def __init__(self, folder: Path, rank: int, chunk_bytes: int) -> None:
+        from safetensors.torch import save_file
+
+        self.folder, self.rank, self.chunk_bytes = folder, rank, chunk_bytes
+        #: The names of all columns so far.
+        self.names: set[str] = set()
+        self._save_file = save_file
+        self._batches: list[Batch] = []
+        self._bytes = self._chunks = 0
+        self._writing: Future[None] | None = None
+        folder.mkdir(parents=True, exist_ok=True)  # this node may not share rank 0's disk
+        log_path(folder, rank).touch(exist_ok=False)
+        self._thread = ThreadPoolExecutor(1, "fulmen-capture")
+
+    def add(self, batch: Batch) -> None:
+        self.names.update(batch.columns)
+        self._batches.append(batch)
+        self._bytes += sum(tensor.nbytes for tensor in batch.columns.values())
+        if self._bytes >= self.chunk_bytes or len(self._batches) >= _MOST_BATCHES:
+            self._hand_over()
+        elif self._writing is not None and self._writing.done():
+            self._wait()  # reports a failure now, rather than a chunk later
+
+    def flush(self) -> None:
+        """Returns when all batches so far are in files."""
+        self._hand_over()
+        self._wait()
+
+    def close(self, complete: bool) -> None:
+        try:
+            self.flush()
+            if complete:
+                self._log({"complete": True})
+        finally:
+            self._thread.shutdown()
+
+    def _hand_over(self) -> None:
+        self._wait()  # a slow disk slows the run down instead of filling the memory
+        if self._batches:
+            self._writing = self._thread.submit(self._write, self._batches, self._chunks)
+            self._batches, self._bytes, self._chunks = [], 0, self._chunks + 1
+
+    def _wait(self) -> None:
+        if self._writing is not None and (error := self._writing.exception()):
+            raise OSError(f"The capture could not be written to {self.folder}: {error}") from error
+
+    def _write(self, batches: list[Batch], number: int) -> None:
+        for batch in batches:
+            for copy in batch.copies:
+                copy.synchronize()
+        tensors = {f"{i}/{name}": tensor for i, batch in enumerate(batches) for name, tensor in batch.columns.items()}
+        path = chunk_path(self.folder, self.rank, number)
+        self._save_file(tensors, path)
+        shutil.copymode(log_path(self.folder, self.rank), path)  # safetensors lets only the owner read its files
+        # A chunk counts once its line is whole, so a kill at any moment leaves a readable pass.
+        self._log({"chunk": number, "batches": [batch.describe() for batch in batches]})
+
+    def _log(self, entry: dict[str, Any]) -> None:
+        with log_path(self.folder, self.rank).open("a", encoding="utf-8") as file:
+            file.write(json.dumps(entry, separators=(",", ":")) + "\n")
