@@ -6,7 +6,7 @@ from types import CodeType
 from typing import Any
 
 from torch import nn
-from torch.optim import LBFGS, Optimizer
+from torch.optim import LBFGS, Optimizer, SparseAdam
 
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.group import Group
@@ -24,6 +24,11 @@ def refuse_whole_model_optimizers(optimizers: list[Optimizer]) -> None:
     for optimizer in optimizers:
         if needs_closure(optimizer) or type(optimizer).__name__.startswith(_WHOLE_MODEL):
             raise _needs_whole_model(optimizer)
+
+
+def refuse_sparse_optimizers(optimizers: list[Optimizer]) -> None:
+    if any(isinstance(optimizer, SparseAdam) for optimizer in optimizers):
+        raise ConfigurationError("SparseAdam needs sparse gradients, and here they become dense. Use strategy='ddp'.")
 
 
 def compare_settings(optimizer: Optimizer, group: Group) -> None:
@@ -52,8 +57,10 @@ def refuse_local_clipping(module: nn.Module) -> None:
             )
 
 
-def names_in(code: CodeType) -> Iterator[Any]:
-    """The names and constants that a function mentions."""
-    yield from code.co_names
-    for constant in code.co_consts:
-        yield from names_in(constant) if isinstance(constant, CodeType) else [constant]
+def names_in(code: Any) -> Iterator[Any]:
+    """The attributes that `code` reads, and its constants, which it may pass to getattr."""
+    if isinstance(code, CodeType | tuple | frozenset):
+        for part in (code.co_names, code.co_consts) if isinstance(code, CodeType) else code:
+            yield from names_in(part)
+    else:
+        yield code

@@ -8,7 +8,6 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from difflib import get_close_matches
-from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks import Callback
@@ -17,6 +16,7 @@ from fulmen.datamodule import DataModule
 from fulmen.dispatch import accepts, hook_names, overrides
 from fulmen.hooks import DataHooks, ModuleHooks
 from fulmen.strategies.errors import ConfigurationError
+from fulmen.strategies.optimizer_checks import names_in
 from fulmen.utilities import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -188,7 +188,7 @@ def _is_used(name: str, function: Any, owners: list[Any]) -> bool:
     """Whether the user's code calls the method: another method, the file that defines it, or the script."""
     for owner in owners:
         for _, other, method in _own_methods(owner):
-            if other != name and name in _names_in(getattr(inspect.unwrap(method), "__code__", method.__code__)):
+            if other != name and name in names_in(getattr(inspect.unwrap(method), "__code__", method.__code__)):
                 return True
     for module in (sys.modules.get(function.__module__), sys.modules.get("__main__")):
         try:
@@ -197,12 +197,3 @@ def _is_used(name: str, function: Any, owners: list[Any]) -> bool:
         except (OSError, TypeError):  # a notebook has no file
             continue
     return False
-
-
-def _names_in(code: Any) -> Iterator[Any]:
-    """The attributes that `code` reads, and its constants, which it may pass to getattr."""
-    if isinstance(code, CodeType | tuple | frozenset):
-        for part in (code.co_names, code.co_consts) if isinstance(code, CodeType) else code:
-            yield from _names_in(part)
-    else:
-        yield code
