@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import mmap
 import re
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,8 @@ from torch import Tensor
 FORMAT_VERSION = 1
 #: Tiny batches make a chunk at this count, so that its header stays quick to read and a kill loses little.
 _MOST_BATCHES = 256
+#: A copy this large stays off the heap, which would fragment as the copies outlive the model's own tensors.
+_OWN_PAGES_BYTES = 2**17
 
 
 def pass_folders(dirpath: Path) -> dict[int, Path]:
@@ -62,7 +65,11 @@ class Batch:
 
     def put(self, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
         """Always a copy, for the model may go on to change `tensor` in place."""
-        host = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=tensor.is_cuda)
+        size = tensor.numel() * dtype.itemsize
+        if tensor.is_cuda or size < _OWN_PAGES_BYTES:
+            host = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=tensor.is_cuda)
+        else:
+            host = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(tensor.shape)
         self.columns[name] = host.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
         if tensor.is_cuda:
             self.copies.append(torch.cuda.current_stream(tensor.device).record_event())
