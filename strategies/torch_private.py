@@ -56,6 +56,10 @@ def is_sharded(value: Any) -> bool:
     return package is not None and isinstance(value, package.DTensor)
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def fsdp_parameters(block: Any) -> list[Tensor]:
     """The parameters that FSDP2 manages for `block`, in the order in which it lays them out for a gather."""
     managed = block._get_fsdp_state()._fsdp_param_group.fsdp_params
@@ -108,3 +112,17 @@ def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
         return
     for tensor in tensors:
         tensor.mul_(factor.to(tensor.device))
+
+
+def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    """In place, in one kernel where the device has one. Ends of another type or device are converted one at a time."""
+    if all(each.dtype is end.dtype and each.device == end.device for each, end in zip(tensors, ends, strict=True)):
+        torch._foreach_lerp_(tensors, ends, weight)
+        return
+    for tensor, end in zip(tensors, ends, strict=True):
+        tensor.lerp_(end.to(tensor), weight)
+
+
+def default_store() -> Any:
+    """The key-value store at which the ranks met."""
+    return dist.distributed_c10d._get_default_store()

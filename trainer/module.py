@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import itertools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen import metric_objects
+from fulmen.callbacks.averaged_weights import averaged_state_dict, averages_in
 from fulmen.checkpoint_io import PathLike, load_checkpoint, read_hparams_file
 from fulmen.hooks import ModuleHooks
 from fulmen.hparams import HasHyperparameters, construct, constructor
@@ -28,6 +30,7 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 Self = TypeVar("Self", bound="Module")
+_NOT_GIVEN: Any = object()
 
 
 class Module(ModuleHooks, HasHyperparameters):
@@ -239,13 +242,20 @@ class Module(ModuleHooks, HasHyperparameters):
         hparams_file: PathLike | None = None,
         strict: bool | None = None,
         weights_only: bool | None = None,
+        ema: Any = _NOT_GIVEN,
         **kwargs: Any,
     ) -> Self:
         """Build the module from a checkpoint's hyperparameters, which `kwargs` override, and load its weights.
 
-        The module is on the CPU, unless `map_location` sends the CPU's tensors elsewhere.
+        The module is on the CPU, unless `map_location` sends the CPU's tensors elsewhere. `ema=True`, or the name of
+        an EMA callback, loads the averaged weights.
         """
         checkpoint = load_checkpoint(checkpoint_path, weights_only=weights_only)
+        means_average = (ema is True or isinstance(ema, str)) and averages_in(checkpoint)
+        if ema is not _NOT_GIVEN and not means_average and "ema" in inspect.signature(cls.__init__).parameters:
+            kwargs["ema"] = ema  # the module's own hyperparameter, as it would be in Lightning
+        elif ema not in (_NOT_GIVEN, None, False):
+            checkpoint["state_dict"] = averaged_state_dict(checkpoint, None if ema is True else ema)
         saved = read_hparams_file(hparams_file) if hparams_file else checkpoint.get("hyper_parameters", {})
         if unstored := set(checkpoint.get("fulmen", {}).get("unstored_hparams", [])) - kwargs.keys() - saved.keys():
             rank_zero_warn(f"The checkpoint could not hold {sorted(unstored)}. Pass them, or they take their defaults.")
