@@ -1,4 +1,4 @@
-"""Making glibc hand freed memory back, without which sharding on a CPU saves little."""
+"""Making glibc hand freed memory back, without which full sharding on a CPU saves little."""
 
 import ctypes
 import os

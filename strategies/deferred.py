@@ -30,7 +30,11 @@ class Spill(TorchFunctionMode):
         super().__init__()
         self.was_used = False
         self._bytes = 0
+        #: By a tensor's address: the map that it lies in, which lives as long as any of its tensors, and where.
         self._maps: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+        self._spans: dict[int, tuple[int, int]] = {}
+        self._newest: mmap.mmap | None = None
+        self._filled = 0
 
     def empty_like(self, tensor: Tensor) -> Tensor:
         self._bytes += tensor.nbytes
@@ -40,15 +44,18 @@ class Spill(TorchFunctionMode):
             or not hasattr(mmap, "MADV_DONTNEED")
         ):
             return torch.empty_like(tensor, device="cpu")
-        with tempfile.TemporaryFile() as file:
-            _reserve(file.fileno(), tensor.nbytes)
-            pages = mmap.mmap(file.fileno(), tensor.nbytes)
-        spilled = torch.frombuffer(pages, dtype=tensor.dtype).view(tensor.shape)
-        self._maps[spilled.data_ptr()], self.was_used = pages, True
-        return spilled
+        size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
+        if self._newest is None or self._filled + size > len(self._newest):
+            # Each map keeps a file open, and a process may have only about a thousand. So they grow with the model.
+            self._newest, self._filled = _map_scratch_file(max(size, self._bytes // 8)), 0
+        spilled = torch.frombuffer(self._newest, dtype=tensor.dtype, count=tensor.numel(), offset=self._filled)
+        address = spilled.data_ptr()
+        self._maps[address], self._spans[address] = self._newest, (self._filled, size)
+        self._filled, self.was_used = self._filled + size, True
+        return spilled.view(tensor.shape)
 
     def holds(self, tensor: Tensor) -> bool:
-        return self._pages(tensor) is not None
+        return _address(tensor) in self._maps
 
     @contextmanager
     def building(self) -> Iterator[None]:
@@ -64,13 +71,14 @@ class Spill(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         for value in (*args, *(kwargs or {}).values()):
-            if (pages := self._pages(value)) is not None:
-                pages.madvise(mmap.MADV_DONTNEED)
+            if (pages := self._maps.get(address := _address(value))) is not None:
+                pages.madvise(mmap.MADV_DONTNEED, *self._spans[address])
         return result
 
-    def _pages(self, value: Any) -> mmap.mmap | None:
-        is_plain = type(value) in (Tensor, nn.Parameter) and value.is_cpu and value.layout is torch.strided
-        return self._maps.get(value.untyped_storage().data_ptr()) if is_plain else None
+
+def _address(value: Any) -> int:
+    is_plain = type(value) in (Tensor, nn.Parameter) and value.is_cpu and value.layout is torch.strided
+    return value.untyped_storage().data_ptr() if is_plain else 0
 
 
 def materialize(module: nn.Module, empty_like: Callable[[Tensor], Tensor], initialise: bool) -> set[str]:
@@ -99,6 +107,12 @@ def materialize(module: nn.Module, empty_like: Callable[[Tensor], Tensor], initi
                 reset()
             reached.update(layer.parameters(), layer.buffers())
     return {plain_name(name) for tensor, name in tensors.items() if tensor not in reached or tensor.isnan().any()}
+
+
+def _map_scratch_file(size: int) -> mmap.mmap:
+    with tempfile.TemporaryFile() as file:
+        _reserve(file.fileno(), size)
+        return mmap.mmap(file.fileno(), size)
 
 
 def _reserve(descriptor: int, size: int) -> None:

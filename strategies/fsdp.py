@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -13,11 +14,12 @@ from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen.strategies import deferred, state, torch_private
+from fulmen.strategies import allocator, deferred, state, torch_private
 from fulmen.strategies.blocks import Policy, find_blocks
 from fulmen.strategies.errors import ConfigurationError, require_choice
 from fulmen.strategies.hardware import Hardware
 from fulmen.strategies.precision import Precision
+from fulmen.strategies.reducer import Scratch
 from fulmen.strategies.sharded import ShardedStrategy
 from fulmen.strategies.shards import Slicing, map_leaves
 
@@ -37,6 +39,8 @@ class FSDPStrategy(ShardedStrategy):
     `sharding_strategy` is "FULL_SHARD", "SHARD_GRAD_OP" to keep blocks gathered between forward and backward, or
     "HYBRID_SHARD" to shard within each node. `device_mesh=(replicas, shards)` sets another layout than by node.
     """
+
+    needs_fillers = True
 
     def __init__(
         self,
@@ -82,6 +86,10 @@ class FSDPStrategy(ShardedStrategy):
         with super().building(), self._spill.building():
             yield
 
+    def setup_module(self, module: nn.Module) -> None:
+        allocator.return_freed_memory(self.device)
+        super().setup_module(module)
+
     def give_memory(self, initialise: bool) -> set[str]:
         spill = self._spill = self._spill or deferred.Spill()
         with spill:
@@ -100,9 +108,17 @@ class FSDPStrategy(ShardedStrategy):
         self._stays_sharded |= self._spill is not None and self._spill.was_used
         self._spill, self._wholes = None, {}
         super().place_module()
+        names = {parameter: state.plain_name(name) for name, parameter in self.module.named_parameters()}
         for unit in self._units:
             unit.scratch, unit.traffic_dtype = self._scratch, self.reduce_dtype
+            unit.refuse_outside_use(names, self.cleanup)
             self._reducer.watch(unit, unit.gathered_parameters())
+        self._point_at_slices(self.optimizers)  # those of an earlier fit, whose state a checkpoint may still take
+
+    def _point_at_slices(self, optimizers: list[Optimizer]) -> None:
+        sharded = {original: each for unit in self._units for each, original in unit.originals.items()}
+        for optimizer in optimizers:
+            state.replace_parameters(optimizer, sharded)
 
     def choose_slicing(self) -> Slicing:
         return Slicing(self._layout()[1], self.group.rank)
@@ -130,12 +146,14 @@ class FSDPStrategy(ShardedStrategy):
             return
         mesh = self.group.mesh(self.device.type, replicas, shards)
         reshards = self.sharding_strategy != "SHARD_GRAD_OP"
+        followers = {b for parent in self.module.modules() for a, b in pairwise(parent.children()) if a in blocks}
         for block, own in _parameters_by_block(self.module, blocks):
             self._take_from_spill(own)
             self.convert(block)
             self.group.broadcast_tensors(own)
             ignored = set(block.parameters()) - set(own) - self._rows.keys()
             unit = Unit(block, ignored, len(self._units), mesh, self.group, reshards)
+            unit.follows_block = block in followers
             self._units.append(unit)
             self._rows.update(zip(unit.parameters, unit.locals, strict=True))
         if self._units:
@@ -154,13 +172,18 @@ class FSDPStrategy(ShardedStrategy):
     def _take_from_spill(self, tensors: Any) -> None:
         for tensor in tensors:
             if self._spill is not None and self._spill.holds(tensor):
-                tensor.data = tensor.data.clone()
+                with self._spill:
+                    tensor.data = tensor.data.clone()
 
     def teardown(self, failed: bool) -> None:
         """The module leaves whole, unless it was too large to be built in memory."""
+        if self._units and not failed:  # one rank may still be running the module in a hook
+            self.group.gather(None, "the end of the run")
         for unit in () if failed else self._units:
             unit.reshard()
             unit.drop_gradients()
+            unit.scratch = Scratch()
+        self._scratch = Scratch()
         self.cleanup.close()
         self.keeps_module_on_device = self._stays_sharded and bool(self._units)
         if not (failed or self.keeps_module_on_device):
@@ -195,19 +218,27 @@ class FSDPStrategy(ShardedStrategy):
         for unit in self._units:
             unit.reshard()
 
+    def sync_buffers(self) -> None:
+        self._after_backward()  # the batch may have had no backward pass
+        super().sync_buffers()
+
+    def _unowned(self) -> list[int]:
+        if super()._unowned():  # a group that was added since may hold references from before sharding
+            known = set(self._all_parameters())
+            self._point_at_slices(self.optimizers)
+            for parameter in () if self.manual else set(self._all_parameters()) - known:
+                parameter.grad = None  # this step's zero_grad went to the references
+        return super()._unowned()
+
     def needs_owner(self, parameter: Tensor) -> bool:
         return parameter not in self._rows
 
     def setup_optimizers(self, optimizers: list[Optimizer], manual: bool) -> None:
-        for optimizer in optimizers:  # it may have been built from references that were taken before sharding
-            state.replace_parameters(
-                optimizer, {old: new for each in self._units for new, old in each.originals.items()}
-            )
+        self._point_at_slices(optimizers)  # they may have been built from references that were taken before sharding
         super().setup_optimizers(optimizers, manual)
         for optimizer in optimizers:
-            for parameter in list(getattr(optimizer, "state", ())):
+            for parameter, own in list(state.states_of(optimizer).items()):
                 if parameter in self._rows:
-                    own = optimizer.state[parameter]
                     own.update(
                         {key: value.full_tensor() for key, value in own.items() if torch_private.is_sharded(value)}
                     )
@@ -244,6 +275,8 @@ class FSDPStrategy(ShardedStrategy):
     @contextmanager
     def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
         self._after_backward()  # a block that is still gathered would keep its old weights
+        if self.manual and not all(torch_private.is_sharded(p.grad) for p in self._rows if p.grad is not None):
+            raise ConfigurationError("A sharded weight was given a whole gradient by hand. Use strategy='zero2'.")
         stepped = [each for each in state.parameters_of(optimizer) if each in self._rows and each.grad is not None]
         lend = self._lending_rows if _is_elementwise(optimizer) else self._lending_wholes
         with lend(stepped), super()._stepping(optimizer):

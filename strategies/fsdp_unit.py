@@ -6,12 +6,11 @@ Gathers and reductions are requests (see `Group.request`), so a rank that does n
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
@@ -19,8 +18,15 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fulmen.strategies import torch_private
 from fulmen.strategies.blocks import replace_method
+from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.group import Group
+from fulmen.strategies.hardware import map_batch
 from fulmen.strategies.reducer import Bucket, Scratch
+from fulmen.strategies.state import requiring_gradients
+
+# torch 2.13 renamed these two.
+_all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 def as_dtensor(rows: Tensor, shape: torch.Size, mesh: DeviceMesh) -> DTensor:
@@ -51,16 +57,23 @@ class Unit(Bucket):
         #: How many elements of each parameter a rank holds, with padding.
         self._sizes = [-(-len(each) // self._ranks) * each.shape[1:].numel() for each in self.parameters]
         self.locals = [each.detach().to_local() for each in self.parameters]  # type: ignore[attr-defined]
+        #: It runs straight after another block, so nothing can have written to its weights in between.
+        self.follows_block = False
+        self._streams = torch.get_device_module(mesh.device_type)
+        self._compute_stream = self._streams.current_stream()
         block.set_custom_all_gather(_RequestedGather(self))
-        watch = torch.compiler.disable(lambda _block, _args, output: self._watch(output))
-        self.undo.enter_context(block.register_forward_hook(watch))
+        if mesh.device_type == "cpu":  # a gather blocks there, so fetching the next block early would only take memory
+            block.set_modules_to_backward_prefetch([block])
+        for hook, prepend in ((_without_views, True), (self._after_forward, False)):
+            on_output = torch.compiler.disable(lambda _block, _args, output, hook=hook: hook(output))
+            self.undo.enter_context(block.register_forward_hook(on_output, prepend=prepend))
         self._wrap_methods()
         self.scratch = Scratch()
         self.traffic_dtype: torch.dtype | None = None
         self._staged: Tensor | None = None
         self._written: set[int] = set()
         self._fresh: set[int] = set()
-        self._running: tuple[Any, Tensor, Tensor] | None = None
+        self._running: tuple[list[Any], list[Tensor], list[Tensor]] | None = None
         self._gradients: list[DTensor] = []
 
     def _shard(self, ignored: set[nn.Parameter]) -> list[tuple[nn.Module, str, nn.Parameter]]:
@@ -100,19 +113,47 @@ class Unit(Bucket):
         self.block.reshard()
         return [gathered[parameter] for parameter in self.parameters]  # type: ignore[index]
 
+    def refuse_outside_use(self, names: dict[Any, str], undo: ExitStack) -> None:
+        """A gradient that reaches the slices themselves comes from one rank's rows and one rank's batch alone."""
+
+        def refuse(name: str, _: Tensor) -> None:
+            raise ConfigurationError(
+                f"The loss uses {name} outside its block, where each rank has only a slice of it. Compute that term "
+                "in a method of the block, use the optimizer's weight_decay, or use strategy='zero2'."
+            )
+
+        with requiring_gradients(self.parameters):
+            for parameter in self.parameters:
+                undo.enter_context(parameter.register_hook(partial(refuse, names[parameter])))
+
+    def begin_gather(self, numel: int) -> Tensor:
+        """The buffer for a gather. FSDP2 calls this on a stream of its own, which runs ahead of the computation."""
+        if not self.follows_block or not any(each.requires_grad for each in self.parameters):
+            self._streams.current_stream().wait_stream(self._compute_stream)  # the step may update a teacher
+        return self.scratch.take(numel, self.locals[0])
+
     def gather(self, own: Tensor, everything: Tensor) -> None:
-        self._group.request(("gather", self._number), partial(self._all_gather, own, everything))
+        gather_stream = self._streams.current_stream()
+
+        def own_part() -> None:
+            with self._streams.stream(gather_stream):
+                self._all_gather(own, everything)
+
+        with self._streams.stream(self._compute_stream):  # what other ranks ask for reads gradients and weights
+            self._group.request(("gather", self._number), own_part)
+        self.scratch.give_back(everything)  # FSDP2 copies the weights out before anything can take it again
 
     def serve_gather(self) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            everything = self.locals[0].new_empty(self._ranks, sum(self._sizes))
+            everything = self.scratch.take(self._ranks * sum(self._sizes), self.locals[0]).view(self._ranks, -1)
             for part, rows in zip(everything[self._rank].split(self._sizes), self.locals, strict=True):
                 part[: rows.numel()] = rows.view(-1)
             self._all_gather(everything[self._rank], everything.view(-1))
+            self.scratch.give_back(everything)
 
     def _all_gather(self, own: Tensor, everything: Tensor) -> None:
         if not own.is_cpu:
-            dist.all_gather(list(everything.view(self._ranks, -1)), own, self._shard_group)
+            _all_gather_flat(everything, own, self._shard_group)
             return
         # gloo's all_gather stages a whole copy. `own` is in its place already, so broadcasts need none.
         parts = enumerate(everything.view(self._ranks, -1))
@@ -131,35 +172,55 @@ class Unit(Bucket):
         self.block.set_reshard_after_backward(not is_pinned, recurse=False)
         self.block.set_reshard_after_forward(self._reshard_after_forward and not is_pinned, recurse=False)
 
-    def _watch(self, output: Any) -> None:
-        """A gradient penalty builds a second graph on the gathered weights, so they must stay until it is used."""
-
-        def notice(_: Tensor) -> None:
-            if torch.is_grad_enabled() and not self._is_pinned:
-                self._pin(True)
-
+    def _after_forward(self, output: Any) -> None:
         if torch.is_grad_enabled():
-            apply_to_collection(
-                output, Tensor, lambda each: each.requires_grad and each.register_hook(notice), allow_frozen=True
-            )
+            self._watch(output)
+        elif not (self._reshard_after_forward or self._is_pinned or torch_private.fsdp_is_running(self.block)):
+            self.block.reshard()  # no backward pass will, and what is written to a gathered copy is lost
+
+    def _watch(self, output: Any) -> None:
+        for tensor in _tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.register_hook(self._before_backward)
+
+    def _before_backward(self, _: Tensor) -> None:
+        # A gradient penalty builds a second graph on the gathered weights, so they must stay until it is used.
+        if torch.is_grad_enabled() and not self._is_pinned:
+            self._pin(True)
+        # FSDP2 watches only what the block returns, but it may also keep a result, such as a router's loss.
+        layer, name, sharded = self._slots[0]
+        if getattr(layer, name) is sharded:
+            self.block.unshard()
 
     def _wrap_methods(self) -> None:
-        """FSDP2 gathers for the block's `forward` only. A step may also call its other methods, and its layers."""
+        """FSDP2 gathers only when the block itself is called. A step may also call its methods, and its layers."""
         block, holders = self.block, {layer for layer, _, _ in self._slots}
-        replace_method(block, "run_gathered", lambda method, *args, **kwargs: method(*args, **kwargs), self.undo)
+
+        def run_gathered(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            return _without_views(method(*args, **kwargs))
+
+        replace_method(block, "run_gathered", run_gathered, self.undo)
         register_fsdp_forward_method(block, "run_gathered")
 
-        def call(method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() or torch_private.fsdp_is_running(block):
-                return method(*args, **kwargs)
+        @torch.compiler.disable
+        def call_from_outside(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             output = block.run_gathered(method, *args, **kwargs)
-            self._watch(output)
+            self._after_forward(output)
+            return output
+
+        def call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+            if not torch_private.fsdp_is_running(block):
+                return call_from_outside(method, args, kwargs)
+            output = method(*args, **kwargs)
+            if not torch.compiler.is_compiling():
+                self._watch(output)
             return output
 
         for layer in block.modules():
             if not holders.isdisjoint(layer.modules()):
-                for name in _computing_methods(layer) - ({"forward"} if layer is block else set()):
-                    replace_method(layer, name, partial(call, getattr(layer, name)), self.undo)
+                for name in _computing_methods(layer):
+                    method = getattr(layer, name)
+                    replace_method(layer, name, wraps(method)(partial(call, method)), self.undo)
 
     # Gradients
 
@@ -179,23 +240,27 @@ class Unit(Bucket):
                 target.zero_()
         assert self._staged is not None
         sent, self._staged, self._written, self.is_pending = self._staged, None, set(), False
-        if sent.is_cpu:  # gloo's reduce_scatter takes twice as long as this, with a sum afterwards
-            received = self.scratch.take(len(sent), sent)
-            work = dist.all_to_all_single(received, sent, group=self._shard_group, async_op=True)
+        if sent.is_cpu:  # gloo's reduce_scatter stages a copy, and takes twice as long as this with a sum afterwards
+            lines, ranks = sent.view(self._ranks, -1), range(self._ranks)
+            received = self.scratch.take(len(sent) - sum(self._sizes), sent)
+            others = zip((rank for rank in ranks if rank != self._rank), received.split(sum(self._sizes)), strict=True)
+            works = []
+            for rank, line in others:
+                works.append(dist.irecv(line, group=self._shard_group, group_src=rank))
+                works.append(dist.isend(lines[rank], group=self._shard_group, group_dst=rank))
+            parts = [lines[self._rank], *received.split(sum(self._sizes))]
         else:
             received = sent.new_empty(sum(self._sizes))
-            work = dist.reduce_scatter(
-                received, list(sent.view(self._ranks, -1)), group=self._shard_group, async_op=True
-            )
-        self._running = work, sent, received
+            works, parts = [_reduce_scatter_flat(received, sent, group=self._shard_group, async_op=True)], [received]
+        self._running = works, parts, [sent, received]
 
     @torch.no_grad()
     def finish(self) -> None:
         if self._running is None:
             return
-        (work, sent, received), self._running = self._running, None
-        work.wait()
-        total, *others = received.view(-1, sum(self._sizes))
+        (works, (total, *others), buffers), self._running = self._running, None
+        for work in works:
+            work.wait()
         for other in others:
             total.add_(other)
         if self._mesh.ndim == 2:
@@ -212,8 +277,8 @@ class Unit(Bucket):
                 self._fresh.add(index)
             else:
                 parameter.grad.to_local().add_(rows)  # type: ignore[attr-defined]
-        self.scratch.give_back(sent)
-        self.scratch.give_back(received)
+        for buffer in buffers:
+            self.scratch.give_back(buffer)
 
     def publish(self, used: set[int]) -> None:
         for index in self._fresh - used:
@@ -241,10 +306,29 @@ class _RequestedGather:
         self._unit = unit
 
     def allocate(self, size: Any, *, dtype: torch.dtype, device: torch.device) -> Tensor:
-        return torch.empty(size, dtype=dtype, device=device)
+        return self._unit.begin_gather(size[0])
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
         self._unit.gather(input_tensor, output_tensor)
+
+
+def _without_views(output: Any) -> Any:
+    """A view that is changed in place, as by ReLU(inplace=True), loses the hook that gathers for its backward pass."""
+
+    def is_at_risk(tensor: Tensor) -> bool:
+        return tensor.requires_grad and torch_private.is_view(tensor)
+
+    if not any(map(is_at_risk, _tensors_in(output))):
+        return output
+    return map_batch(output, Tensor, lambda tensor: tensor.clone() if is_at_risk(tensor) else tensor)
+
+
+def _tensors_in(output: Any) -> list[Tensor]:
+    if isinstance(output, Tensor):
+        return [output]
+    found: list[Tensor] = []
+    map_batch(output, Tensor, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
+    return found
 
 
 def _computing_methods(layer: nn.Module) -> set[str]:

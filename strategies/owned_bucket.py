@@ -41,6 +41,8 @@ class OwnedBucket(Bucket):
         self._gradients: list[Tensor] = []
         self._had_gradient: set[int] | None = None
         self._running: tuple[Any, Tensor] | None = None
+        #: The parameters whose gradient has been reduced since they were last stepped.
+        self.reduced: set[Tensor] = set()
 
     def add(self, index: int, gradient: Tensor, share: float) -> None:
         self._open()
@@ -84,25 +86,31 @@ class OwnedBucket(Bucket):
 
     def publish(self, used: set[int]) -> None:
         used, self._had_gradient = used | (self._had_gradient or set()), None
+        self.reduced.update(self.parameters[index] for index in used)
         for index, view in enumerate(self._gradients):
             self.parameters[index].grad = view if index in used else None
 
     def assigned(self) -> Iterator[int]:
-        """The parameters whose `grad` the user has set by hand on a rank that does not own them."""
+        """The parameters whose `grad` the user has set by hand, unless the owner only reworked a reduced one."""
         for index, parameter in enumerate(self.parameters):
             is_ours = bool(self._gradients) and parameter.grad is self._gradients[index]
-            if not self.is_owner and parameter.grad is not None and not is_ours:
+            if parameter.grad is not None and not is_ours and not (self.is_owner and parameter in self.reduced):
                 yield index
 
     def send_weights(self) -> Any:
         self._attach_weights()
         return dist.broadcast(self._weights, self.owner, group=self._channel, async_op=True)
 
-    def release(self) -> None:
-        """Give each parameter memory of its own again."""
-        self._flat, self._gradients, self._weight_views = None, [], []
+    def drop_gradients(self) -> None:
+        self._flat, self._gradients = None, []
         for parameter in self.parameters:
             parameter.grad = None
+
+    def release(self) -> None:
+        """Give each parameter memory of its own again."""
+        self.drop_gradients()
+        self._weight_views = []
+        for parameter in self.parameters:
             parameter.data = parameter.data.clone()
         self._weights = self._weights.new_empty(0)
 
@@ -112,7 +120,7 @@ class OwnedBucket(Bucket):
         if self._flat is None:
             keeps = self.is_owner or self._everyone_keeps
             self._flat = (
-                torch.zeros_like(self._weights) if keeps else self._scratch.take(len(self._weights), self._weights)
+                torch.empty_like(self._weights) if keeps else self._scratch.take(len(self._weights), self._weights)
             )
             self._gradients = self._views(self._flat)
         if not self.is_pending:
@@ -144,8 +152,9 @@ def _padded(parameter: Tensor) -> int:
 
 def divide(parameters: list[Tensor], loads: list[int], cap_bytes: float) -> list[tuple[int, list[Tensor]]]:
     """Neighbouring parameters in buckets, each with an owner, so that the ranks' `loads` stay even."""
-    # Several buckets a rank, or one rank would get much more than another.
-    cap_bytes = min(cap_bytes, max(sum(each.nbytes for each in parameters) / (8 * len(loads)), 1))
+    # Several buckets a rank, or one rank would get much more than another; but a small model needs few.
+    share = sum(each.nbytes for each in parameters) / len(loads)
+    cap_bytes = min(cap_bytes, max(share / 8, min(share / 2, 2**20), 1))
     buckets: list[list[Tensor]] = []
     filling: dict[tuple[torch.dtype, torch.device], list[Tensor]] = {}
     for parameter in reversed(parameters):  # about the order in which gradients arrive

@@ -5,7 +5,6 @@ different layers, in any order, or have no loss at all.
 """
 
 from abc import ABC, abstractmethod
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -16,9 +15,6 @@ from torch import Tensor
 from fulmen.strategies.group import Group
 from fulmen.strategies.state import requiring_gradients
 from fulmen.strategies.torch_private import after_backward
-
-#: One bucket travels while the next one fills. More would only hold more memory.
-_IN_FLIGHT = 1
 
 
 class Bucket(ABC):
@@ -50,6 +46,10 @@ class Bucket(ABC):
     def publish(self, used: set[int]) -> None:
         """Set each parameter's `grad`. One that no rank `used` keeps having none."""
 
+    @abstractmethod
+    def drop_gradients(self) -> None:
+        """Free the gradients and their memory."""
+
 
 class Reducer:
     def __init__(self, group: Group, on_plain_backward: Callable[[], None], on_end: Callable[[], None]) -> None:
@@ -57,7 +57,7 @@ class Reducer:
         self.buckets: list[Bucket] = []
         self._on_plain_backward, self._on_end = on_plain_backward, on_end
         self._hooks: list[tuple[Any, Any]] = []
-        self._in_flight: deque[Bucket] = deque()
+        self._in_flight: Bucket | None = None
         self._launched: set[int] = set()
         self._share: float | None = None
         self._reduces = self._drops_nan = False
@@ -76,6 +76,13 @@ class Reducer:
             hook.remove()
         self._hooks, self.buckets = [], []
 
+    def trim(self) -> None:
+        """Free what `zero_grad` has cleared, so that it does not take room beside the activations."""
+        for number, bucket in enumerate(self.buckets):
+            is_busy = bucket.is_pending or number in self._launched
+            if not is_busy and all(parameter.grad is None for parameter in bucket.parameters):
+                bucket.drop_gradients()
+
     def begin(self, share: float, *, reduces: bool = True, drops_nan: bool = False) -> None:
         """A backward pass follows, whose gradients count `share` times."""
         self._share, self._reduces, self._drops_nan = share, reduces, drops_nan
@@ -90,8 +97,7 @@ class Reducer:
             reports = self.group.gather(own, "the end of a backward pass")
             for number in sorted({number for each in reports for number, (pending, _) in each.items() if pending}):
                 self.launch(number)
-            while self._in_flight:
-                self._in_flight.popleft().finish()
+            self._land()
             for number in self._launched:
                 self.buckets[number].publish(set().union(*(each[number][1] for each in reports if number in each)))
                 self.buckets[number].touched = set()
@@ -106,13 +112,17 @@ class Reducer:
         bucket.touched.add(index)
 
     def launch(self, number: int) -> None:
-        bucket = self.buckets[number]
+        """One bucket travels while the next one fills. More would only hold more memory."""
+        self._land()
+        self._in_flight = self.buckets[number]
         with torch.no_grad():
-            bucket.launch()
+            self._in_flight.launch()
         self._launched.add(number)
-        self._in_flight.append(bucket)
-        while len(self._in_flight) > _IN_FLIGHT:
-            self._in_flight.popleft().finish()
+
+    def _land(self) -> None:
+        if self._in_flight is not None:
+            self._in_flight.finish()
+            self._in_flight = None
 
     def _take(self, number: int, index: int, gradients: tuple[Tensor | None]) -> tuple[None]:
         if gradients[0] is None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen.strategies import allocator, optimizer_checks, state
+from fulmen.strategies import optimizer_checks, state
 from fulmen.strategies.distributed import DistributedStrategy
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.hardware import Hardware
@@ -60,7 +60,6 @@ class ShardedStrategy(DistributedStrategy):
             )
 
     def setup_module(self, module: nn.Module) -> None:
-        allocator.return_freed_memory(self.device)
         self._scratch, self._loads = Scratch(), [0] * self.group.size
         self._reducer = Reducer(self.group, self._begin_manual_backward, self._after_backward)
         self._share, self.slicing = 1 / self.group.size, self.choose_slicing()
@@ -78,6 +77,7 @@ class ShardedStrategy(DistributedStrategy):
 
     def setup_optimizers(self, optimizers: list[Optimizer], manual: bool) -> None:
         super().setup_optimizers(optimizers, manual)
+        optimizer_checks.refuse_sparse_optimizers(optimizers)
         if self.group.size > 1:
             optimizer_checks.refuse_whole_model_optimizers(optimizers)
             if self.stage == 2:
@@ -109,6 +109,10 @@ class ShardedStrategy(DistributedStrategy):
 
     # Gradients
 
+    def run_step(self, step: Callable[..., Any], *args: Any) -> Any:
+        self._reducer.trim()
+        return super().run_step(step, *args)
+
     def exchange(self, weight: float) -> float:
         total = sum(self._meet(weight, "a training step"))
         self._share = (weight / total if total else 0.0) if self.manual else 1 / self.group.size
@@ -130,10 +134,10 @@ class ShardedStrategy(DistributedStrategy):
         super().finish_gradients(optimizer)
 
     def gradient_norm(self, optimizer: Optimizer) -> Tensor:
-        norms = [
-            torch.linalg.vector_norm(each, dtype=_wide(each)).float() for each in self.counted_gradients(optimizer)
-        ]
-        squares = torch.stack(norms).square().sum() if norms else torch.zeros((), device=self.device)
+        dtype = torch.promote_types(self.precision.weight_dtype or torch.float32, torch.float32)  # equal on all ranks
+        gradients = self.counted_gradients(optimizer)
+        norms = [torch.linalg.vector_norm(each, dtype=_wide(each)).to(dtype) for each in gradients]
+        squares = torch.stack(norms).square().sum() if norms else torch.zeros((), dtype=dtype, device=self.device)
         self.group.sum_tensors([squares])
         return squares.sqrt()
 
@@ -177,7 +181,9 @@ class ShardedStrategy(DistributedStrategy):
         return [
             position
             for position, parameter in enumerate(self._all_parameters())
-            if parameter.requires_grad and parameter not in self._owners and self.needs_owner(parameter)
+            if (parameter.requires_grad or parameter.grad is not None)
+            and parameter not in self._owners
+            and self.needs_owner(parameter)
         ]
 
     def needs_owner(self, parameter: Tensor) -> bool:
@@ -218,7 +224,7 @@ class ShardedStrategy(DistributedStrategy):
 
     def _trim_state(self, optimizer: Optimizer, parameter: Tensor) -> None:
         """Some optimizers, such as Adagrad, make their state before the first step."""
-        states, local = getattr(optimizer, "state", {}), self.stepped_tensor(optimizer, parameter)
+        states, local = state.states_of(optimizer), self.stepped_tensor(optimizer, parameter)
         if local is None:
             states.pop(parameter, None)
         elif parameter in states:
@@ -271,6 +277,8 @@ class ShardedStrategy(DistributedStrategy):
         own = [at for at, each in enumerate(parameters) if each in self._owners and each.grad is not None]
         self._updated = [parameters[at] for at in set().union(*self.group.gather(own, "an optimizer step"))]
         buckets = dict.fromkeys(self._owners[each] for each in parameters if each in self._owners)
+        for parameter in self._owners.keys() & parameters:
+            self._owners[parameter].reduced.discard(parameter)
         for work in [bucket.send_weights() for bucket in buckets]:
             work.wait()
 

@@ -22,6 +22,14 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def states_of(optimizer: Any) -> dict[Any, Any]:
+    """The optimizer's state by parameter, also through a wrapper that does not pass that attribute on."""
+    if hasattr(optimizer, "state"):
+        return optimizer.state
+    inner = next((value for value in vars(optimizer).values() if hasattr(value, "param_groups")), None)
+    return {} if inner is None else states_of(inner)
+
+
 def replace_parameters(optimizer: Optimizer, replacements: dict[Any, Any]) -> None:
     for group in optimizer.param_groups:
         group["params"][:] = [replacements.get(parameter, parameter) for parameter in group["params"]]
@@ -29,7 +37,7 @@ def replace_parameters(optimizer: Optimizer, replacements: dict[Any, Any]) -> No
 
 
 def move_state(optimizer: Optimizer, replacements: dict[Any, Any]) -> None:
-    states = getattr(optimizer, "state", {})
+    states = states_of(optimizer)
     for old, new in replacements.items():
         if old in states:
             states[new] = states.pop(old)
