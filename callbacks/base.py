@@ -17,8 +17,8 @@ if TYPE_CHECKING:
 class Callback:
     """Optional behaviour for a Trainer. Override the hooks you need; each runs before the module's own."""
 
-    #: Callbacks that judge or save the finished state set this. They run after all others, and in
-    #: `on_train_epoch_end` after the module too.
+    #: Callbacks that judge or save the finished state set this. In `on_train_epoch_end` they run after the
+    #: other callbacks and after the module.
     runs_last: bool = False
 
     #: The module's `log` and `log_dict`, set by the Trainer while it runs.
@@ -39,6 +39,9 @@ class Callback:
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take back what `state_dict` returned."""
+
+    def _attach(self, trainer: Trainer, pl_module: Module) -> None:
+        """Before a run in workers, whose `setup` this process does not see."""
 
     def _while_saving(self) -> AbstractContextManager[None]:
         """The context in which a checkpoint is made. A callback that has swapped the weights puts them back in it."""

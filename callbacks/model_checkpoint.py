@@ -70,9 +70,7 @@ class ModelCheckpoint(Callback):
     ) -> None:
         if every_n_train_steps is None and every_n_epochs is None and train_time_interval is None:
             every_n_epochs = 1
-        if dirpath and "://" in os.fspath(dirpath):
-            raise ConfigurationError(f"dirpath={dirpath!r} is not a local folder. Give one, such as 'checkpoints'.")
-        self.dirpath = os.path.realpath(os.path.expanduser(dirpath)) if dirpath else None
+        self.dirpath = None if not dirpath else _absolute(os.fspath(dirpath))
         self.filename = filename
         self.monitor = monitor
         self.verbose = verbose
@@ -147,7 +145,7 @@ class ModelCheckpoint(Callback):
         folder = state_dict.get("dirpath") or self.dirpath
         self.dirpath = self.dirpath or folder
         self._waiting = state_dict.get("waiting_for_score", False)
-        if os.path.realpath(folder or "") == os.path.realpath(self.dirpath or ""):
+        if _absolute(folder or "") == _absolute(self.dirpath or ""):
             vars(self).update({key: state_dict[key] for key in _RECORDS if key in state_dict})
         else:  # The ranking starts afresh, so that no file of the other folder is ever replaced.
             self.best_model_path = self._inherited = state_dict["best_model_path"]
@@ -158,7 +156,7 @@ class ModelCheckpoint(Callback):
                 "save_on_exception=True needs a single process: a save takes all processes, and one that has failed "
                 "cannot call the others. Save often instead, with save_last=True and train_time_interval."
             )
-        folder = (self.dirpath or _default_folder(trainer)) if trainer.is_global_zero else None
+        folder = (self.dirpath or default_folder(trainer)) if trainer.is_global_zero else None
         self.dirpath = trainer.strategy.broadcast(folder)
 
     # When to save
@@ -223,11 +221,23 @@ class ModelCheckpoint(Callback):
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         fitting = trainer.state.fn == "fit" and not trainer.fast_dev_run and self._names.trained
-        if self.save_on_exception and fitting and trainer.global_step != self._saved_step:
+        if self.save_on_exception and fitting and not trainer.has_diverged and trainer.global_step != self._saved_step:
             metrics = self._metrics(trainer)
             path = self._free_path(trainer, metrics, self.filename)
             self._write(trainer, metrics, path)
             logging.getLogger("fulmen").info("Saved %s after %s.", path, type(exception).__name__)
+
+    def save_for_restart(self, trainer: Trainer) -> str:
+        """Save all that a resume needs, outside the ranking: as last.ckpt if that is kept, else as interrupted.ckpt."""
+        if self.dirpath is None:
+            self.setup(trainer, trainer.lightning_module, "fit")
+        if self.save_last and not self.save_weights_only:
+            self._write(trainer, self._metrics(trainer))
+            return self.last_model_path
+        path = os.path.join(self.dirpath or "", f"interrupted{self.FILE_EXTENSION}")
+        self._saved_step = trainer.global_step
+        trainer.save_checkpoint(path)
+        return path
 
     # What to keep
 
@@ -321,7 +331,7 @@ class ModelCheckpoint(Callback):
         """The first version of the name that is `own` or unused. Rank 0 decides: the others may see another disk."""
         path, version = self.format_checkpoint_name(metrics, filename), self.STARTING_VERSION
         if self._enable_version_counter and trainer.is_global_zero:
-            while path == taken or (path != own and os.path.lexists(path)):
+            while path == taken or (path != own and trainer.checkpoint_exists(path)):
                 path, version = self.format_checkpoint_name(metrics, filename, version), version + 1
         return trainer.strategy.broadcast(path)
 
@@ -343,7 +353,11 @@ class ModelCheckpoint(Callback):
         target.write_text(yaml.safe_dump(scores, allow_unicode=True), encoding="utf-8")
 
 
-def _default_folder(trainer: Trainer) -> str:
+def _absolute(path: str) -> str:
+    return path.rstrip("/") if "://" in path else os.path.realpath(os.path.expanduser(path))
+
+
+def default_folder(trainer: Trainer) -> str:
     logger = trainer.logger
     if logger is None:
         return os.path.join(trainer.default_root_dir, "checkpoints")
@@ -354,6 +368,8 @@ def _default_folder(trainer: Trainer) -> str:
 
 def _link(link: str, target: str) -> bool:
     """Point `link` at `target` in one move. False if the file system has no links."""
+    if "://" in link:
+        return False
     temporary = Path(f"{link}.link")
     try:
         temporary.unlink(missing_ok=True)

@@ -34,6 +34,8 @@ class Group:
     def __init__(self, rank: int = 0, size: int = 1, control: Any = None) -> None:
         self.rank, self.size, self.control = rank, size, control
         self.timeout: timedelta | None = None
+        #: How many messages this rank has exchanged, of any kind.
+        self.meetings = 0
         self._gathers = 0
         self._channels: dict[Any, Any] = {}
         #: What this rank does when another one asks, by the first item of the request. It gets the second.
@@ -84,6 +86,12 @@ class Group:
         if "all" not in self._channels:
             self._channels["all"] = dist.new_group(timeout=self.timeout)
         return self._channels["all"]
+
+    def for_another_thread(self) -> "Group":
+        """The same ranks on connections of their own: two threads cannot share one order of collectives."""
+        if self.size > 1 and "thread" not in self._channels:
+            self._channels["thread"] = dist.new_group(backend="gloo", timeout=self.timeout)
+        return Group(self.rank, self.size, self._channels.get("thread"))
 
     def mesh(self, device_type: str, replicas: int, shards: int) -> Any:
         """The ranks as `replicas` rows of `shards`, with process groups of their own."""
@@ -136,12 +144,13 @@ class Group:
         counts = [shape[0] if shape else 1 for shape in shapes]
         rows = tensor.reshape(counts[self.rank], *width).to(dtype)
         padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *width)])
-        stacked = _AllGather.apply(padded if sync_grads else padded.detach(), self.rank, self.size)
+        stacked = _AllGather.apply(padded if sync_grads else padded.detach(), self)
         kept = [rank for rank, header in enumerate(headers) if is_filler or not header[2]]
         parts = [stacked[rank, : counts[rank]] if dims else stacked[rank, 0] for rank in kept]
         return torch.stack(parts) if len({counts[rank] for rank in kept}) == 1 else torch.cat(parts)[None]
 
     def _meet(self, message: bytes) -> list[Any]:
+        self.meetings += 1
         return [pickle.loads(theirs) for theirs in self._exchange(message)]
 
     def _exchange(self, message: bytes) -> list[bytes]:
@@ -168,17 +177,17 @@ class Group:
 
 class _AllGather(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, rank: int, size: int) -> Tensor:
-        ctx.rank = rank
-        stacked = tensor.new_empty(size, *tensor.shape)
+    def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
+        ctx.group = group
+        stacked = tensor.new_empty(group.size, *tensor.shape)
         dist.all_gather(list(stacked), tensor.contiguous())
         return stacked
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         gradient = gradient.clone(memory_format=torch.contiguous_format)
-        dist.all_reduce(gradient)
-        return gradient[ctx.rank], None, None
+        ctx.group.sum_tensors([gradient])
+        return gradient[ctx.group.rank], None
 
 
 class _Pickler(pickle.Pickler):

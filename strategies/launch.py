@@ -13,13 +13,14 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from fulmen.strategies import rendezvous
+from fulmen.strategies import rendezvous, signals
 from fulmen.strategies.cluster import World, first_rank_of_node
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.hardware import Hardware
@@ -28,6 +29,7 @@ _DIRECTORY_AT_IMPORT = os.getcwd()
 #: After a failure, the time that the other processes get to report it and end by themselves.
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.1
+_started: list[tuple[dict[int, subprocess.Popen[bytes]], str]] = []
 
 
 class WorkerError(RuntimeError):
@@ -51,7 +53,14 @@ def start_script_copies(hardware: Hardware) -> World:
     os.environ.update(LOCAL_RANK="0", WORLD_SIZE=str(world.size))
     threading.Thread(target=_watch_children, args=(children, folder), daemon=True).start()
     atexit.register(_wait_for_children, children, folder)
+    _started.append((children, folder))
     return world
+
+
+def kill_script_copies() -> None:
+    """For an exit that runs no clean-up. A suspended copy would never notice that its parent is gone."""
+    for children, folder in _started:
+        _end_children(children, folder)
 
 
 def follow_parent() -> None:
@@ -86,8 +95,11 @@ def _start_directory() -> str:
     return _DIRECTORY_AT_IMPORT
 
 
-def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: str) -> Any:
-    """Call `work` in one new process per device, and return what the node's first rank returned."""
+def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: str, is_interruptible: bool) -> Any:
+    """Call `work` in one new process per device, and return what the node's first rank returned.
+
+    Work that `is_interruptible` looks at `signals.received` and ends by itself, so signals are passed on to it.
+    """
     if start_method == "fork" and torch.cuda.is_initialized():
         raise ConfigurationError(
             "CUDA is already in use in this process, so it cannot fork workers. Restart the notebook and keep "
@@ -98,14 +110,16 @@ def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: st
     job = work if start_method == "fork" else pickle.dumps(work)
     with tempfile.TemporaryDirectory(prefix="fulmen-") as folder:
         places = _places(_first_place(hardware, folder))
-        workers = [context.Process(target=_work, args=(job, place, Path(folder))) for place in places]
+        workers = [context.Process(target=_work, args=(job, place, Path(folder), is_interruptible)) for place in places]
         try:
             for worker in workers:
                 worker.start()
-            while (running := [w.sentinel for w in workers if w.exitcode is None]) and not any(
-                worker.exitcode for worker in workers
-            ):
-                multiprocessing.connection.wait(running)
+            # As SIGTERM, whatever came: a notebook's interrupt reaches the workers too, and two would end them at once.
+            with signals.listening(workers[0].terminate) if is_interruptible else nullcontext():
+                while (running := [w.sentinel for w in workers if w.exitcode is None]) and not any(
+                    worker.exitcode for worker in workers
+                ):
+                    multiprocessing.connection.wait(running)
             codes = {place.rank: worker.exitcode for place, worker in zip(places, workers, strict=True)}
         finally:
             for worker in workers:
@@ -119,7 +133,7 @@ def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: st
             return pickle.load(file)
 
 
-def _work(job: Any, place: World, folder: Path) -> None:
+def _work(job: Any, place: World, folder: Path, is_interruptible: bool) -> None:
     os.environ.update(place.environment())
     if parent := multiprocessing.parent_process():
         _exit_after(parent.join)
@@ -141,8 +155,10 @@ def _work(job: Any, place: World, folder: Path) -> None:
 
     # OpenMP's thread pool does not survive a fork. It belongs to the forking thread, so a new thread gets its own.
     thread = threading.Thread(target=run)
-    thread.start()
-    thread.join()
+    with signals.listening() if is_interruptible else nullcontext():
+        thread.start()
+        while thread.is_alive():  # only this thread runs signal handlers, and only when it wakes
+            thread.join(_POLL_SECONDS)
 
 
 def _first_place(hardware: Hardware, folder: str) -> World:
@@ -193,7 +209,8 @@ def _wait_for_children(children: dict[int, subprocess.Popen[bytes]], folder: str
 
 
 def _exit_codes(children: dict[int, subprocess.Popen[bytes]]) -> dict[int, int | None]:
-    return {rank: child.poll() for rank, child in children.copy().items()}
+    codes = {rank: child.poll() for rank, child in children.copy().items()}
+    return {rank: 0 if code and code == signals.agreed_exit_code else code for rank, code in codes.items()}
 
 
 def _end_children(children: dict[int, subprocess.Popen[bytes]], folder: str) -> None:

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from fulmen.strategies.cluster import World
 from fulmen.strategies.group import Group
+from fulmen.strategies.signals import Interrupted
 
 
 @dataclass
@@ -58,8 +59,10 @@ def mark_failed() -> None:
     """Note that a run ended in an exception here, so that the exit does not wait for the other processes."""
     if _membership is None:
         return
-    _membership.failed = True
     exception = sys.exc_info()[1]
+    if isinstance(exception, Interrupted):
+        return
+    _membership.failed = True
     if isinstance(exception, SystemExit):  # Python prints nothing for it, and the others see only a lost connection
         print(f"Rank {_membership.world.rank} called sys.exit during a run:", file=sys.stderr)
         traceback.print_exception(exception)

@@ -12,7 +12,16 @@ from pathlib import Path
 # A forkserver that has imported torch starts a rank in a tenth of a second.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["torch", "torch._dynamo", "torch.distributed.fsdp", "torchmetrics", "torch.utils.tensorboard", "fulmen", "pytest"]
+    [
+        "torch",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+        "torch.distributed.checkpoint",
+        "torchmetrics",
+        "torch.utils.tensorboard",
+        "fulmen",
+        "pytest",
+    ]
 )
 
 

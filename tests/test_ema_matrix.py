@@ -6,6 +6,7 @@ from contextlib import suppress
 import pytest
 import torch
 from matrix import DISTRIBUTED, Setup, assert_close, setups, weights
+from safetensors.torch import load_file
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -282,6 +283,8 @@ def test_the_average_comes_back_from_forked_workers():
     average = cascade_by_hand()[0][-1][1]
     assert_close(saved_average(run), dict(average.state_dict()))
     assert_close(torch.cat(run.predict(model, DataLoader(X[:4]))), average(X[:4]))
-    if hasattr(L.Callback, "_attach"):
-        with ema.averaged():
-            assert_close(model.state_dict(), average.state_dict())
+    with ema.averaged():
+        assert_close(model.state_dict(), average.state_dict())
+    run.save_checkpoint("whole.ckpt")
+    L.export_checkpoint("whole.ckpt", "average.safetensors", ema=True)
+    assert_close(load_file("average.safetensors"), dict(average.state_dict()))

@@ -282,7 +282,6 @@ def test_a_metric_without_a_value_yet_is_nan_in_the_name():
         ({"train_time_interval": 60}, "timedelta"),
         ({"filename": "{epoch"}, "brace"),
         ({"filename": "{epoch:.2q}"}, "format"),
-        ({"dirpath": "memory://folder"}, "local folder"),
     ],
 )
 def test_bad_settings(options, message):

@@ -58,8 +58,9 @@ def traced_parts(s, model=None, also=()):
     transfers = ["on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"]
     # Overriding these changes what happens, so only the tests that are about them do.
     apart = ("optimizer_step", "on_validation_model_train", "on_test_model_train", *transfers)
+    apart += ("on_after_optimizer_step",)  # Lightning has no such hook
     own = [name for name in hook_names(ModuleHooks) if name not in apart and "dataloader" not in name]
-    callback_hooks = [name for name in hook_names(Callback) if name != "state_dict"]
+    callback_hooks = [name for name in hook_names(Callback) if name not in ("state_dict", "on_after_optimizer_step")]
     return (
         traced(s, model or s.Model, [*own, *also], "module")(),
         traced(s, Data, hook_names(DataModule), "data")(),

@@ -26,7 +26,6 @@ pytestmark = pytest.mark.filterwarnings("ignore")
         {"on_epoch": True, "sync_dist": True, "rank_zero_only": True},
         {"on_epoch": True, "enable_graph": False},
     ],
-    ids=str,
 )
 def test_log_options(options):
     def script(s):

@@ -4,7 +4,7 @@ import sys
 
 from fulmen import callbacks, loggers, strategies, utilities
 from fulmen.callbacks import Callback
-from fulmen.checkpoint_io import load_checkpoint
+from fulmen.checkpoint_io import export_checkpoint, load_checkpoint
 from fulmen.datamodule import DataModule
 from fulmen.module import Module
 from fulmen.randomness import seed_everything
@@ -24,6 +24,7 @@ __all__ = [
     "Module",
     "Trainer",
     "callbacks",
+    "export_checkpoint",
     "load_checkpoint",
     "loggers",
     "seed_everything",

@@ -3,27 +3,32 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fulmen import randomness
+from torch.optim import Optimizer
+
+from fulmen import resume
 from fulmen.callbacks import Callback
-from fulmen.checkpoint_io import PathLike, load_checkpoint
+from fulmen.checkpoint_io import open_checkpoint
 from fulmen.hparams import HasHyperparameters
+from fulmen.last_checkpoint import slurm_job
+from fulmen.optimizers import built_settings
 from fulmen.plain import Plain
-from fulmen.progress import Progress
-from fulmen.series import Label, Partial, merge
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.shards import consolidate
+from fulmen.strategies.state import in_own_order, plain_name
 from fulmen.utilities import rank_zero_info
 
 if TYPE_CHECKING:
+    from fulmen.request import Request
     from fulmen.run import Run
     from fulmen.trainer import Trainer
+
+#: What `fit(restore=...)` can name. "schedule" is the schedulers and the optimizers' settings, such as the rate.
+PARTS = ("weights", "optimizer", "schedule", "progress", "callbacks")
 
 
 @contextmanager
@@ -34,15 +39,15 @@ def live_weights(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def build(trainer: Trainer, weights_only: bool) -> dict[str, Any]:
-    """The checkpoint as it stands. Every rank must call this."""
-    module, strategy, datamodule = trainer.lightning_module, trainer.strategy, trainer.datamodule
+def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> dict[str, Any]:
+    """The checkpoint as it stands, whole on rank 0 unless it `keeps_shards`. Every rank must call this."""
+    module, strategy, datamodule, run = trainer.lightning_module, trainer.strategy, trainer.datamodule, trainer.run
     strategy.group.gather(None, "save_checkpoint")
     checkpoint: dict[str, Any] = {
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
         "state_dict": strategy.module_state(),
-        "fulmen": {},
+        "fulmen": {"job": slurm_job()},
     }
     if not weights_only:
         checkpoint["callbacks"] = {each.state_key: state for each in trainer.callbacks if (state := each.state_dict())}
@@ -50,11 +55,8 @@ def build(trainer: Trainer, weights_only: bool) -> dict[str, Any]:
             "optimizer_states": [strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers],
             "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
         }
-        is_training = trainer.run is not None and trainer.run.is_placed and trainer.state.fn == "fit"
-        checkpoint["fulmen"] = {
-            "progress": dataclasses.asdict(trainer.progress),
-            **(resume_state(trainer.run) if is_training and trainer.run else trainer.resume_state),
-        }
+        checkpoint["fulmen"] |= resume.capture(run) if run is not None and run.is_training else trainer.resume_state
+        checkpoint["fulmen"]["progress"] = dataclasses.asdict(trainer.progress)
     for owner, prefix in ((module, ""), (datamodule, "datamodule_")):
         if owner is not None and owner.hparams:
             left_out = unstorable_hyperparameters(owner)
@@ -63,30 +65,12 @@ def build(trainer: Trainer, weights_only: bool) -> dict[str, Any]:
             checkpoint["fulmen"][f"{prefix}unstored_hparams"] = sorted(left_out)
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state
-    checkpoint = consolidate(checkpoint, strategy.group)
+    if not keeps_shards:
+        checkpoint = consolidate(checkpoint, strategy.group)
     for callback in [] if weights_only else trainer.callbacks:
         callback.on_save_checkpoint(trainer, module, checkpoint)
     module.on_save_checkpoint(checkpoint)
     return checkpoint
-
-
-def resume_state(run: Run) -> dict[str, Any]:
-    """What lives in the run and in each rank, and is needed to go on from here. Every rank must call this."""
-    strategy, published = run.strategy, run.metrics.published
-    random_state = run.resumed_random_state or run.training_random_state or randomness.capture(strategy.device)
-    ranks = strategy.group.gather((random_state, run.metrics.training_partials()), "save_checkpoint")
-    sums: dict[Label, list[Partial]] = {}
-    for _, partials in ranks:
-        for label, part in partials.items():
-            sums.setdefault(label, []).append(part)
-    return {
-        "random": [state for state, _ in ranks],
-        "data": run.data.state_dict(),
-        "scaler": strategy.scaler and strategy.scaler.state_dict(),
-        "metrics": {name: value for name, value in published.callback.items() if name in published.measured_at},
-        "measured_at": dict(published.measured_at),
-        "sums": [(tuple(label), tuple(merge(parts, label.reduction))) for label, parts in sums.items()],
-    }
 
 
 def unstorable_hyperparameters(owner: HasHyperparameters) -> dict[str, str]:
@@ -94,14 +78,13 @@ def unstorable_hyperparameters(owner: HasHyperparameters) -> dict[str, str]:
     return {where[0]: kind for where, kind in Plain(dict(owner.hparams)).unsafe.items() if where}
 
 
-def find_and_load(trainer: Trainer, ckpt_path: PathLike | None, weights_only: bool | None) -> dict[str, Any] | None:
-    if ckpt_path in ("best", "last"):
-        ckpt_path = trainer.strategy.broadcast(_best(trainer) if ckpt_path == "best" else _last(trainer))
-    trainer.ckpt_path = None if ckpt_path is None else os.fspath(ckpt_path)
-    if ckpt_path is None:
+def load(trainer: Trainer, request: Request) -> dict[str, Any] | None:
+    path = trainer.strategy.broadcast(_best(trainer)) if request.ckpt_path == "best" else request.ckpt_path
+    trainer.ckpt_path = None if path is None else os.fspath(path)
+    if path is None:
         return None
     rank_zero_info(f"Loading {trainer.ckpt_path}")
-    return load_checkpoint(ckpt_path, weights_only=weights_only)
+    return open_checkpoint(path, request.weights_only, lazily=True)
 
 
 def _best(trainer: Trainer) -> str:
@@ -114,26 +97,18 @@ def _best(trainer: Trainer) -> str:
     return callback.best_model_path
 
 
-def _last(trainer: Trainer) -> str | None:
-    folders = {Path(callback.dirpath) for callback in trainer.checkpoint_callbacks if callback.dirpath}
-    paths = [path for folder in folders for path in folder.rglob("*.ckpt") if path.exists()]
-    if paths:
-        return str(max(paths, key=lambda path: path.stat().st_mtime_ns))
-    if trainer.state.fn != "fit":
-        raise ConfigurationError('ckpt_path="last", but there is no checkpoint yet. Give a path.')
-    rank_zero_info('ckpt_path="last", but there is no checkpoint yet. Starting afresh.')
-    return None
-
-
-def restore_module_and_callbacks(run: Run, checkpoint: dict[str, Any]) -> None:
+def restore_module_and_callbacks(run: Run, checkpoint: dict[str, Any], parts: Collection[str]) -> None:
     trainer, module, datamodule = run.trainer, run.module, run.trainer.datamodule
-    run.strategy.load_module_state(checkpoint["state_dict"], module.strict_loading)
-    if datamodule is not None and type(datamodule).__qualname__ in checkpoint:
+    if "weights" in parts:
+        run.strategy.load_module_state(checkpoint["state_dict"], module.strict_loading)
+    if "progress" in parts and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
-    for callback in trainer.callbacks:
-        callback.on_load_checkpoint(trainer, module, checkpoint)
-    # Evaluating an older checkpoint must not make ModelCheckpoint forget the newer ones.
-    load_callbacks([each for each in trainer.callbacks if trainer.state.fn == "fit" or not each.runs_last], checkpoint)
+    if "callbacks" in parts:
+        for callback in trainer.callbacks:
+            callback.on_load_checkpoint(trainer, module, checkpoint)
+        # Evaluating an older checkpoint must not make ModelCheckpoint forget the newer ones.
+        is_fit = trainer.state.fn == "fit"
+        load_callbacks([each for each in trainer.callbacks if is_fit or not each.runs_last], checkpoint)
 
 
 def load_callbacks(callbacks: list[Callback], checkpoint: dict[str, Any]) -> None:
@@ -142,39 +117,72 @@ def load_callbacks(callbacks: list[Callback], checkpoint: dict[str, Any]) -> Non
             callback.load_state_dict(state)
 
 
-def restore_training(run: Run, checkpoint: dict[str, Any]) -> None:
-    trainer, strategy, own = run.trainer, run.strategy, checkpoint.get("fulmen", {})
-    if trainer.state.fn != "fit":
+def restore_training(run: Run, checkpoint: dict[str, Any], parts: Collection[str]) -> None:
+    trainer = run.trainer
+    if "optimizer" in parts or "schedule" in parts:
+        saved = _matching(trainer, checkpoint, "optimizer_states", trainer.optimizers, "weights")
+        earlier = checkpoint.get("fulmen", {}).get("initial_settings") or [[] for _ in saved]
+        for optimizer, state, built_with in zip(trainer.optimizers, saved, earlier, strict=True):
+            _restore_optimizer(run, optimizer, state, built_with, parts)
+    if "schedule" in parts:
+        configs = trainer.lr_scheduler_configs
+        rest = [part for part in PARTS if part != "schedule"]
+        for config, state in zip(configs, _matching(trainer, checkpoint, "lr_schedulers", configs, rest), strict=True):
+            config.scheduler.load_state_dict(state)
+    if "progress" in parts:
+        resume.restore(run, checkpoint)
+
+
+def _matching(trainer: Trainer, checkpoint: dict[str, Any], key: str, present: list[Any], remedy: Any) -> list[Any]:
+    saved = checkpoint.get(key, [])
+    if len(saved) != len(present):
+        raise ConfigurationError(
+            f"{trainer.ckpt_path} holds {len(saved)} {key}, and this run has {len(present)}, so it cannot be resumed "
+            f"as a whole. Pass restore={remedy!r} to fit."
+        )
+    return saved
+
+
+def _restore_optimizer(
+    run: Run, optimizer: Optimizer, saved: dict[str, Any], built_with: list[Any], parts: Collection[str]
+) -> None:
+    if "param_groups" not in saved:  # a wrapper with a layout of its own
+        run.strategy.load_optimizer_state(optimizer, saved)
         return
-    for key, present in (("optimizer_states", trainer.optimizers), ("lr_schedulers", trainer.lr_scheduler_configs)):
-        if len(checkpoint.get(key, [])) != len(present):
+    changed = _changed_settings(run, optimizer, built_with) if "schedule" in parts else []
+    parameters = {plain_name(name): parameter for name, parameter in run.module.named_parameters()}
+    for group in saved["param_groups"][len(optimizer.param_groups) :]:  # added during the run
+        known = {each for present in optimizer.param_groups for each in present["params"]}
+        if all(name in parameters and parameters[name] not in known for name in group["params"]):
+            optimizer.add_param_group({**group, "params": [parameters[name] for name in group["params"]]})
+    saved = in_own_order(run.module, optimizer, saved)
+    groups = [dict(group) for group in saved["param_groups"]]
+    if "schedule" not in parts:
+        groups = [{**own, "params": group["params"]} for own, group in zip(optimizer.param_groups, groups, strict=True)]
+    for index, key, value in changed:
+        groups[index][key] = value
+    if "optimizer" in parts:
+        run.strategy.load_optimizer_state(optimizer, {**saved, "param_groups": groups})
+    else:
+        for own, group in zip(optimizer.param_groups, groups, strict=True):
+            own.update({key: group[key] for key in own.keys() & group.keys() - {"params", "param_names"}})
+
+
+def _changed_settings(run: Run, optimizer: Optimizer, built_with: list[Any]) -> list[tuple[int, str, Any]]:
+    """Settings that the script gives differently now. The checkpoint's must not silently win over them."""
+    changed = [
+        (index, key, now[key])
+        for index, (now, before) in enumerate(zip(built_settings(optimizer), built_with, strict=False))
+        for key in now.keys() & before.keys()
+        if now[key] != before[key]
+    ]
+    for index, key, value in changed:
+        what = f"{key} of parameter group {index} was {built_with[index][key]} and is now {value}"
+        if key == "lr" and run.trainer.lr_scheduler_configs:
+            rest = [part for part in PARTS if part != "schedule"]
             raise ConfigurationError(
-                f"{trainer.ckpt_path} holds {len(checkpoint.get(key, []))} {key}, and this run has {len(present)}, "
-                "so it cannot be resumed. To start anew from its weights, use load_from_checkpoint."
+                f"The {what}, but the saved schedule would override it. Put it back, or start a new schedule by "
+                f"passing restore={rest!r} to fit."
             )
-    for optimizer, state in zip(trainer.optimizers, checkpoint["optimizer_states"], strict=True):
-        strategy.load_optimizer_state(optimizer, state)
-    for config, state in zip(trainer.lr_scheduler_configs, checkpoint.get("lr_schedulers", []), strict=True):
-        config.scheduler.load_state_dict(state)
-    load_progress(run.progress, checkpoint)
-    run.progress.batches_done = math.ceil(run.progress.position / strategy.group.size)
-    run.is_resumed = True
-    if strategy.scaler is not None and own.get("scaler"):
-        strategy.scaler.load_state_dict(own["scaler"])
-    run.data.resumed = own.get("data", [])
-    if strategy.group.rank < len(own.get("random", [])):
-        run.resumed_random_state = own["random"][strategy.group.rank]
-    published = run.metrics.published
-    published.callback.update(own.get("metrics", {}))
-    published.measured_at.update(own.get("measured_at", {}))
-    published.names.update(published.callback)
-    if strategy.group.rank == 0 and not run.progress.epoch_ended:
-        for fields, part in own.get("sums", []):
-            run.metrics.resume(Label(*fields), Partial(*part))
-
-
-def load_progress(progress: Progress, checkpoint: dict[str, Any]) -> None:
-    """A checkpoint without Fulmen's own counters, such as Lightning's, is taken as saved at an epoch's end."""
-    step = checkpoint.get("global_step", 0)
-    foreign = {"epoch": checkpoint.get("epoch", 0), "global_step": step, "logger_step": step, "epoch_ended": step > 0}
-    vars(progress).update(vars(Progress(**checkpoint.get("fulmen", {}).get("progress", foreign))))
+        rank_zero_info(f"The {what}. The run goes on with the new value.")
+    return changed

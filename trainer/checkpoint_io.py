@@ -1,76 +1,193 @@
-"""Checkpoint files: written whole or not at all, and read without running code."""
+"""A checkpoint's containers, a file and a sharded folder: written whole or not at all, read without running code."""
 
+import io
 import os
 import pickle
-import uuid
+import time
+import zipfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+from torch import Tensor
 
-from fulmen.plain import Plain, revive
+from fulmen import storage
+from fulmen.callbacks import averaged_state_dict
+from fulmen.plain import Plain, replace_at, revive
+from fulmen.storage import MANIFEST, Place
+from fulmen.strategies.group import Group
+from fulmen.strategies.shards import Shard, map_leaves
 from fulmen.utilities import rank_zero_warn
 
 FORMAT_VERSION = 1
 PathLike = str | os.PathLike[str]
+#: In a folder, the tensors under these keys are kept in the large files even if every rank has them whole.
+_BULK = ("state_dict", "optimizer_states")
 
 
 class CheckpointError(RuntimeError):
     """A checkpoint cannot be read. The message gives its path and the cause."""
 
 
-def write_checkpoint(checkpoint: dict[str, Any], path: PathLike) -> None:
-    """Write beside `path` and rename, so that a crash leaves either the old file or the new one."""
-    plain = Plain(checkpoint)
-    for where, kind in plain.unsafe.items():
-        rank_zero_warn(
-            f"checkpoint{''.join(f'[{key!r}]' for key in where)} is a {kind}, so the file may load only with "
-            "weights_only=False. Store tensors, numbers, text, lists and dicts."
-        )
-    content = plain.value
-    content["fulmen"] = {**content.get("fulmen", {}), "version": FORMAT_VERSION, "conversions": plain.conversions}
-    destination = Path(path).expanduser()
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    temporary = destination.with_name(f".{uuid.uuid4().hex}.partial")
+class DamagedCheckpointError(CheckpointError):
+    """It is empty, cut short, or no checkpoint at all."""
+
+
+class Snapshot:
+    """A checkpoint in the types that are stored. With `copies`, it stays as it is while training goes on."""
+
+    def __init__(self, checkpoint: dict[str, Any], *, is_folder: bool, group: Group, copies: bool = False) -> None:
+        self.is_folder, self.is_first = is_folder, group.rank == 0
+        plain = Plain(checkpoint, keeps_tensors=self.is_first, copies=copies)
+        for where, kind in plain.unsafe.items():
+            rank_zero_warn(
+                f"checkpoint{''.join(f'[{key!r}]' for key in where)} is a {kind}, so the file may load only with "
+                "weights_only=False. Store tensors, numbers, text, lists and dicts."
+            )
+        self.content = plain.value
+        own = {"version": FORMAT_VERSION, "saved_at": time.time_ns(), "conversions": plain.conversions}
+        self.content["fulmen"] = {**self.content.get("fulmen", {}), **own}
+        self.shards: dict[str, Shard] = {}
+        if is_folder:
+            self.content["fulmen"]["tensors"] = [
+                (where, self._take(where, value))
+                for where, value in plain.tensors.items()
+                if isinstance(value, Shard)
+                or (where[0] in _BULK and value.dim() and value.numel() and not value.is_sparse)
+            ]
+
+    def _take(self, where: tuple[Any, ...], value: Any) -> str:
+        """Move a tensor from the content to the large files, and return its key there."""
+        key = ".".join(map(str, where))
+        while key in self.shards:
+            key += "'"
+        self.shards[key] = value if isinstance(value, Shard) else Shard.whole(value)
+        replace_at(self.content, where, lambda _: None)
+        return key
+
+    def write(self, path: PathLike, group: Group) -> None:
+        """For a folder, every rank of `group` must call this."""
+        destination = storage.place(path)
+        with _naming_the_path(destination), ExitStack() as stack:
+            new = stack.enter_context(destination.replacement()) if self.is_first else None
+            if self.is_folder:
+                from fulmen.checkpoint_folder import write_tensors  # its import takes a second
+
+                folder = storage.place(group.broadcast(new and new.path, 0, "save_checkpoint"))
+                write_tensors(self.shards, folder, group)
+                if new is not None:
+                    _open_tensors(new)  # fails if the ranks do not share a file system
+            if new is not None:
+                with (new / MANIFEST if self.is_folder else new).writing() as file:
+                    torch.save(self.content, file)
+
+
+@contextmanager
+def _naming_the_path(destination: Place) -> Iterator[None]:
     try:
-        with temporary.open("wb") as file:
-            torch.save(content, file)
-            file.flush()
-            os.fsync(file.fileno())
-        temporary.replace(destination)
-    finally:
-        temporary.unlink(missing_ok=True)
+        yield
+    except (OSError, RuntimeError, ValueError) as error:
+        cause = storage.first_cause(error)
+        raise OSError(
+            getattr(cause, "errno", None),
+            f"{destination} could not be written, and any earlier checkpoint is unchanged: {cause}. Check that the "
+            "disk has room, that the folder is writable, and that all ranks share it.",
+        ) from error
 
 
 def load_checkpoint(path: PathLike | IO[bytes], *, weights_only: bool | None = True) -> dict[str, Any]:
-    """A checkpoint as one dict with Lightning's keys, on the CPU.
+    """A checkpoint file or folder as one dict with Lightning's keys, on the CPU.
 
-    No code in the file is run, unless you trust it and pass `weights_only=False`.
+    No code in it is run, unless you trust it and pass `weights_only=False`.
     """
-    source: Any = Path(path).expanduser() if isinstance(path, str | os.PathLike) else path
-    if isinstance(source, Path) and not source.exists():
-        raise FileNotFoundError(f"There is no checkpoint at {source}.")
+    return open_checkpoint(path, weights_only, lazily=False)
+
+
+def open_checkpoint(path: PathLike | IO[bytes], weights_only: bool | None, *, lazily: bool) -> dict[str, Any]:
+    """`lazily`, tensors stay on disk until they are used, so that a rank reads only its share."""
+    source = storage.place(path).readable() if isinstance(path, str | os.PathLike) else None
+    if source is not None and not source.is_whole():
+        if not source.exists():
+            raise FileNotFoundError(f"There is no checkpoint at {source}.")
+        raise DamagedCheckpointError(f"{source} is a folder without a {MANIFEST}: unfinished, or no checkpoint.")
     try:
-        checkpoint = torch.load(source, map_location="cpu", weights_only=weights_only is not False)
+        folder = source if source is not None and source.is_folder() else None
+        checkpoint = _load(path if source is None else source / MANIFEST if folder else source, weights_only, lazily)
+        if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+            raise ValueError("it has no 'state_dict'; for bare weights, use module.load_state_dict")
+        own = checkpoint.get("fulmen", {})
+        if own.get("version", 0) > FORMAT_VERSION:
+            raise CheckpointError(
+                f"{path} has format version {own['version']}, and this Fulmen reads up to {FORMAT_VERSION}. Upgrade it."
+            )
+        tensors = _open_tensors(folder) if folder else {}
+        for where, key in own.pop("tensors", []):
+            tensor = tensors[key] if lazily else tensors[key].read()
+            replace_at(checkpoint, where, lambda _, tensor=tensor: tensor)
+        return revive(checkpoint, own.pop("conversions", []))
+    except (CheckpointError, PermissionError, MemoryError):
+        raise
+    except Exception as error:  # a damaged archive or pickle can raise nearly anything
+        cause = str(error).split(". ")[0] or type(error).__name__
+        raise DamagedCheckpointError(f"{path} is empty, cut short or no checkpoint: {cause}.") from error
+
+
+def _load(source: Any, weights_only: bool | None, lazily: bool) -> Any:
+    if isinstance(source, Place) and storage.is_remote(source.path):
+        with source.open("rb") as file:
+            stream: Any = io.BytesIO(file.read())
+    else:
+        stream = source.path if isinstance(source, Place) else source
+    is_mapped = lazily and isinstance(stream, str) and zipfile.is_zipfile(stream)
+    try:
+        return torch.load(stream, map_location="cpu", weights_only=weights_only is not False, mmap=is_mapped)
     except pickle.UnpicklingError as error:
+        if "GLOBAL" not in str(error):
+            raise ValueError("it is not in torch's format") from error
+        name = str(error).partition("GLOBAL ")[2].split()[0]
         raise CheckpointError(
-            f"{path} is no checkpoint, or holds Python objects whose loading would run code. "
+            f"{source} holds Python objects, such as {name}, whose loading would run code. "
             "If you trust the file, pass weights_only=False."
         ) from error
-    except (RuntimeError, EOFError, OSError, KeyError, IndexError, ValueError) as error:
-        raise CheckpointError(f"{path} cannot be read: it is empty, cut short or no checkpoint ({error!r}).") from error
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise CheckpointError(f"{path} has no 'state_dict'. If it holds bare weights, use module.load_state_dict.")
-    own = checkpoint.get("fulmen", {})
-    if own.get("version", 0) > FORMAT_VERSION:
-        raise CheckpointError(
-            f"{path} has format version {own['version']}, and this Fulmen reads up to {FORMAT_VERSION}. Upgrade Fulmen."
-        )
-    return revive(checkpoint, own.pop("conversions", []))
 
 
-def remove_checkpoint(path: PathLike) -> None:
-    Path(path).expanduser().unlink(missing_ok=True)
+def _open_tensors(folder: Place) -> dict[str, Any]:
+    from fulmen.checkpoint_folder import open_tensors
+
+    return open_tensors(folder)
+
+
+def export_checkpoint(
+    path: PathLike, out: PathLike, *, ema: bool | str = False, weights_only: bool | None = True
+) -> None:
+    """Write a checkpoint file or folder as one `.ckpt` file, or its weights alone if `out` ends in `.safetensors`.
+
+    `ema=True`, or the name of an EMA callback, writes the averaged weights, and nothing to resume from.
+    """
+    checkpoint = open_checkpoint(path, weights_only, lazily=True)
+    if ema:
+        kept = {
+            key: checkpoint[key]
+            for key in ("epoch", "global_step", "hyper_parameters", "hparams_name")
+            if key in checkpoint
+        }
+        checkpoint = {**kept, "state_dict": averaged_state_dict(checkpoint, None if ema is True else ema)}
+    if not os.fspath(out).endswith(".safetensors"):
+        whole = map_leaves(checkpoint, Tensor, lambda tensor: tensor.detach())
+        Snapshot(whole, is_folder=False, group=Group()).write(out, Group())
+        return
+    from safetensors.torch import save
+
+    # Each name gets bytes of its own, since safetensors cannot tie two.
+    weights = {name: value for name, value in checkpoint["state_dict"].items() if isinstance(value, Tensor)}
+    data = save(
+        {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}, {"format": "pt"}
+    )
+    destination = storage.place(out)
+    with _naming_the_path(destination), destination.replacement() as new, new.writing() as file:
+        file.write(data)
 
 
 def read_hparams_file(path: PathLike) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from fulmen.dealing import DealtFeed
+from fulmen import randomness
 from fulmen.dispatch import overrides
 from fulmen.hooks import DataHooks, ModuleHooks
 from fulmen.progress import Progress
@@ -27,7 +27,8 @@ class DataSources:
         self._streams: dict[str, list[Stream]] = {}
         self._loaded_in_epoch: dict[str, int] = {}
         #: What a checkpoint knew of the training loaders, until they are opened.
-        self.resumed: list[dict[str, Any] | None] = []
+        self._resumed: dict[str, Any] | None = None
+        self._random_at_start: randomness.RandomState | None = None
         has_step = overrides(trainer.lightning_module, "validation_step", ModuleHooks)
         has_data = self._source("validation") is not None
         self.validates = has_step and has_data and trainer.limit_val_batches > 0
@@ -68,24 +69,46 @@ class DataSources:
         """The rest of this epoch. The data set may have changed its length since the last one."""
         stream = self.training()
         self.trainer.batch_counts["train"] = [stream.measure()]
-        for feed, state in zip(stream.feeds, self.resumed, strict=False):
-            if isinstance(feed, DealtFeed) and state is not None:
-                feed.set_generator_states(state["generators"])
-                feed.drawn_from = state["drawn_from"]
-                feed.redraws = progress.position > 0 and feed.drawn_from is not None
-        self.resumed = []
-        return stream.rounds(progress.epoch, progress.position)
+        resumed, self._resumed = self._resumed, None
+        if resumed is None:
+            self._random_at_start = None if stream.is_dealt else randomness.capture()
+            return stream.rounds(progress.epoch, progress.position)
+        for feed, state in zip(stream.feeds, resumed["feeds"], strict=False):
+            feed.resume_epoch(state)
+        self._random_at_start = resumed["random_at_start"]
+        with randomness.isolated():
+            if self._random_at_start is not None:  # a stream that is replayed shuffles as it did before
+                randomness.restore(self._random_at_start)
+            return stream.rounds(progress.epoch, progress.position)
 
-    def state_dict(self) -> list[dict[str, Any] | None]:
-        """What it takes to draw the training loaders' order again."""
-        if self.resumed or "train" not in self._streams:
-            return self.resumed
-        return [
-            {"drawn_from": feed.drawn_from, "generators": feed.generator_states()}
-            if isinstance(feed, DealtFeed)
-            else None
-            for feed in self.training().feeds
-        ]
+    def restore_between_epochs(self) -> None:
+        resumed, self._resumed = self._resumed, None
+        for feed, state in zip(self.training().feeds, resumed["feeds"] if resumed else (), strict=False):
+            feed.resume_before_epoch(state)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """What it takes for this rank to go on with the training data."""
+        if self._resumed is not None or not self._streams.get("train"):
+            return self._resumed
+        return {
+            "feeds": [feed.state_dict() for feed in self.training().feeds],
+            "random_at_start": self._random_at_start,
+        }
+
+    def load_state_dict(self, state: dict[str, Any] | None, same_ranks: bool) -> None:
+        self._resumed = state
+        if state is not None and not same_ranks and state["random_at_start"] is not None:
+            rank_zero_warn(
+                "Each rank reads its own stream, and there is another number of ranks now, so this epoch may repeat or "
+                "miss samples."
+            )
+            self._resumed = {**state, "feeds": [each if "drawn_from" in each else {} for each in state["feeds"]]}
+
+    def close(self, *stages: str) -> None:
+        for stage in stages or list(self._streams):
+            for stream in self._streams.pop(stage, []):
+                for feed in stream.feeds:
+                    feed.close()
 
     def _source(self, stage: str) -> Callable[[], Any] | None:
         if self.given.get(stage) is not None:
@@ -109,6 +132,7 @@ class DataSources:
             "split": trainer.use_distributed_sampler,
             "same_batches": stage == "train" and trainer.overfit_batches > 0,
         }
+        self.close(stage)
         self._streams[stage] = [Stream(member, hook, limit, trainer.strategy.group, **options) for member in members]
         self._loaded_in_epoch[stage] = trainer.current_epoch
         trainer.loaders[stage] = loaders

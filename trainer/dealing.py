@@ -4,83 +4,38 @@ A map-style loader is dealt out like cards: rank r of W takes the loader's own b
 walks the whole order, which costs indices only, so all know without talking who has a batch in each round.
 """
 
+import copy
 import itertools
-import math
 from collections.abc import Iterable, Iterator
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
 
 from fulmen import randomness
+from fulmen.feed import NO_BATCH, Feed, Item, is_stateful, length_of, not_exact, open_loader, samplers_of, set_epoch
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.group import Group
 from fulmen.strategies.torch_private import loader_with_order
 
 #: The sampler is read this many batches at a time, under a random state that does not depend on the model's draws.
 _CHUNK = 128
-#: What `Item.batch` is on a rank that has none in this round.
-NO_BATCH: Any = object()
 
 
-class Item(NamedTuple):
-    batch: Any
-    #: The samples' indices in the data set, where the sampler tells them.
-    indices: list[Any] | None
-    #: How many of the ranks among which the loader is dealt have a batch in this round.
-    holders: int
-    is_last: bool
-
-
-def length_of(loader: Any) -> int | None:
-    try:
-        return len(loader)
-    except (TypeError, NotImplementedError):
-        return None
-
-
-def make_feed(loader: Any, group: Group, *, split: bool, is_training: bool, same_batches: bool) -> "Feed":
+def make_feed(loader: Any, group: Group, *, split: bool, is_training: bool, same_batches: bool) -> Feed:
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return Feed(loader)
-    splits = split and group.size > 1 and not any(isinstance(each, DistributedSampler) for each in _samplers(loader))
+    splits = split and group.size > 1 and not any(isinstance(each, DistributedSampler) for each in samplers_of(loader))
     # A subclass that iterates in its own way may skip or add batches, so it is followed only where it must be.
     is_plain = type(loader).__iter__ is DataLoader.__iter__
+    # torchdata's loader is as faithful, and its own state would lose the augmentation in its workers.
+    is_plain |= type(loader).__iter__.__module__.startswith("torchdata.") and not is_stateful(loader.dataset)
     if (is_plain or splits) and length_of(loader) == length_of(_index_source(loader)):
         return DealtFeed(loader, group if splits else Group(), is_training, same_batches)
     if splits:
         raise _cannot_deal(loader)
     return Feed(loader)
-
-
-class Feed:
-    """Any iterable. It is not split, and is read one batch ahead, to know the last batch before it runs."""
-
-    #: The number of ranks that share the loader's batches.
-    ranks = 1
-    rank = 0
-
-    def __init__(self, loader: Any) -> None:
-        self.loader = loader
-
-    def count(self) -> int | None:
-        """The number of batches, over the ranks that share them."""
-        return length_of(self.loader)
-
-    def items(self, epoch: int, start: int, stop: int | None) -> Iterator[Item]:
-        """The rounds that hold batches `start` to `stop`."""
-        _set_epoch(self.loader, epoch)
-        batches = itertools.islice(self.loader, start, stop)
-        return (Item(batch, None, 1, is_last) for batch, is_last in mark_last(batches))
-
-    def endless_items(self, epoch: int, start: int) -> Iterator[Item]:
-        """Batch after batch, starting over when the loader ends. Stops only if this rank gets nothing from it."""
-        passes = (self.items(epoch, 0, self.count()) for _ in itertools.count())
-        own = (itertools.chain([next(each, None)], each) for each in passes)
-        items = itertools.takewhile(lambda item: item is not None, itertools.chain.from_iterable(own))
-        return itertools.islice(
-            (item for item in items if item and item.batch is not NO_BATCH), start // self.ranks, None
-        )
 
 
 class DealtFeed(Feed):
@@ -95,16 +50,16 @@ class DealtFeed(Feed):
         self._same_batches = same_batches
         self._order = _Order(loader)
         self._copy = loader_with_order(loader, self._order)
-        #: The random state from which this epoch's order was drawn. A resume sets it, to draw the same again.
-        self.drawn_from: dict[str, Any] | None = None
-        self.redraws = False
+        #: The random state from which this epoch's order was drawn, and the first batches that it gave.
+        self._drawn_from: dict[str, Any] | None = None
+        self._first: list[Any] = []
 
     def count(self) -> int | None:
         count = length_of(_index_source(self.loader))
         return count - count % self.ranks if count is not None and self._drops_last else count
 
     def items(self, epoch: int, start: int, stop: int | None, cycle: bool = False) -> Iterator[Item]:
-        _set_epoch(self.loader, epoch)
+        set_epoch(self.loader, epoch)
         if self._same_batches and not isinstance(self._source, list):
             self._source = list(itertools.islice(_unshuffled(self.loader), stop))
         seed, order = self._draw(epoch, cycle)
@@ -116,19 +71,40 @@ class DealtFeed(Feed):
         own = (hand[self.rank] for hand in for_loader if len(hand) > self.rank)
         self._order.begin(own, seed)
         self._copy.generator = torch.Generator().manual_seed(randomness.derive_seed(seed, self.rank))
-        return self._fetch(iter(self._copy), for_items)
+        return self._fetch(open_loader(self._copy), for_items)
 
     def endless_items(self, epoch: int, start: int) -> Iterator[Item]:
         if not self.count():
             return super().endless_items(epoch, start)
         return self.items(epoch, start, None, cycle=True)
 
-    def generator_states(self) -> list[torch.Tensor]:
-        return [generator.get_state() for generator in _generators(self.loader)]
+    def close(self) -> None:
+        del self._copy
 
-    def set_generator_states(self, states: list[torch.Tensor]) -> None:
-        for generator, state in zip(_generators(self.loader), states, strict=False):
-            generator.set_state(state)
+    def state_dict(self) -> dict[str, Any]:
+        dataset = self._stateful_dataset()
+        return {
+            "drawn_from": self._drawn_from,
+            "fingerprint": _fingerprint(self._first, length_of(self.loader)),
+            "samplers": _sampler_states(self.loader),
+            "dataset": None if dataset is None else dataset.state_dict(),
+        }
+
+    def resume_epoch(self, saved: dict[str, Any]) -> None:
+        self.resume_before_epoch(saved)
+        self._resumed = saved
+        if saved.get("drawn_from") is None:
+            not_exact("the loader is of another kind than when it was saved, so its order is drawn anew")
+            self._resumed = {}
+
+    def resume_before_epoch(self, saved: dict[str, Any]) -> None:
+        _load_sampler_states(self.loader, saved.get("samplers", []))
+        dataset = self._stateful_dataset()
+        if dataset is not None and saved.get("dataset") is not None:
+            dataset.load_state_dict(saved["dataset"])
+
+    def _stateful_dataset(self) -> Any:
+        return self.loader.dataset if is_stateful(self.loader.dataset) else None
 
     def _fetch(self, batches: Iterator[Any], rounds: Iterator[list[Any]]) -> Iterator[Item]:
         for hand, is_last in mark_last(rounds):
@@ -146,21 +122,21 @@ class DealtFeed(Feed):
 
     def _draw(self, epoch: int, cycle: bool) -> tuple[int, Iterator[Any]]:
         """The epoch's seed and order, drawn from rank 0's random state just as a plain loop over the loader would."""
-        is_own_draw = self.rank == 0 and not self.redraws
-        if not self.redraws:
-            state = {"random": randomness.capture(), "generators": self.generator_states()}
-            self.drawn_from = self.group.broadcast(state, 0, "the start of an epoch")
-        self.redraws = False
-        assert self.drawn_from is not None
+        saved, self._resumed = self._resumed, {}
+        is_own_draw = self.rank == 0 and not saved
+        state = saved.get("drawn_from") or {"random": randomness.capture(), "samplers": _sampler_states(self.loader)}
+        state = self._drawn_from = self.group.broadcast(state, 0, "the start of an epoch")
         with nullcontext() if is_own_draw else randomness.isolated():
             if not is_own_draw:
-                randomness.restore(self.drawn_from["random"])
-                self.set_generator_states(self.drawn_from["generators"])
+                randomness.restore(state["random"])
+                _load_sampler_states(self.loader, state["samplers"])
             seed = randomness.derive_seed(
                 epoch, int(torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator))
             )
             source = itertools.chain.from_iterable(itertools.repeat(self._source)) if cycle else iter(self._source)
-            first = self._read_chunk(source)
+            first = self._first = self._read_chunk(source)
+        if saved and saved["fingerprint"] != _fingerprint(first, length_of(self.loader)):
+            not_exact("the loader gives other batches than when it was saved. Keep its data, batch size and sampler")
         if (
             self.ranks > 1
             and len(set(self.group.gather(_fingerprint(first, self.count()), "the start of an epoch"))) > 1
@@ -238,11 +214,6 @@ def mark_last(values: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
         current = following
 
 
-def rounds_for(batches: int, feed: Feed) -> int:
-    """How many of `batches` batches this rank gets."""
-    return math.ceil((batches - feed.rank) / feed.ranks)
-
-
 def _index_source(loader: DataLoader[Any]) -> Iterable[Any]:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
 
@@ -253,21 +224,23 @@ def _unshuffled(loader: DataLoader[Any]) -> Iterable[Any]:
     return BatchSampler(SequentialSampler(loader.dataset), loader.batch_size, loader.drop_last)  # type: ignore[arg-type]
 
 
-def _samplers(loader: Any) -> list[Any]:
-    batch_sampler = getattr(loader, "batch_sampler", None)
-    found = [getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None)]
-    return list({id(each): each for each in found if each is not None}.values())
+def _sampler_parts(loader: Any) -> list[Any]:
+    """What decides the order besides the global random state: the samplers' own generators, or their saved state."""
+    found = [loader.generator]
+    for sampler in samplers_of(loader):
+        found += [sampler] if is_stateful(sampler) else getattr(sampler, "__dict__", {}).values()
+    stateful = [each for each in samplers_of(loader) if is_stateful(each)]
+    return [each for each in found if randomness.is_generator(each) or any(each is other for other in stateful)]
 
 
-def _set_epoch(loader: Any, epoch: int) -> None:
-    for sampler in _samplers(loader):
-        if callable(getattr(sampler, "set_epoch", None)):
-            sampler.set_epoch(epoch)
+def _sampler_states(loader: Any) -> list[Any]:
+    parts = _sampler_parts(loader)
+    return [copy.deepcopy(each.state_dict()) if is_stateful(each) else randomness.state_of(each) for each in parts]
 
 
-def _generators(loader: Any) -> list[torch.Generator]:
-    found = [getattr(owner, "generator", None) for owner in (loader, *_samplers(loader))]
-    return [each for each in found if isinstance(each, torch.Generator)]
+def _load_sampler_states(loader: Any, states: list[Any]) -> None:
+    for part, state in zip(_sampler_parts(loader), states, strict=False):
+        part.load_state_dict(copy.deepcopy(state)) if is_stateful(part) else randomness.set_state_of(part, state)
 
 
 def _as_list(indices: Any, is_batched: bool) -> list[Any] | None:

@@ -14,6 +14,7 @@ from torch import Tensor
 from fulmen import metric_objects
 from fulmen.dispatch import overrides, step_arguments
 from fulmen.hooks import ModuleHooks
+from fulmen.interruption import leave_if_signalled
 from fulmen.lockstep import Lockstep
 from fulmen.metrics import Row
 from fulmen.series import Label
@@ -21,6 +22,9 @@ from fulmen.strategies.hardware import move_to_device
 
 if TYPE_CHECKING:
     from fulmen.run import Run
+
+#: During a fit's validation the ranks meet this often to look for signals, and otherwise run freely.
+_SIGNAL_INTERVAL = 8
 
 
 def evaluate(run: Run, stage: str, verbose: bool = False) -> list[dict[str, float]]:
@@ -93,6 +97,8 @@ def run_batches(run: Run, stage: str) -> Iterator[tuple[int, int, Any]]:
                     yield loader, turn.index, outputs
                 outputs = turn.batch = None
             lockstep.end()
+            if run.before_validation and (strategy.group.size == 1 or turn.index % _SIGNAL_INTERVAL == 0):
+                leave_if_signalled(run)  # a resume repeats this pass
 
 
 @contextmanager

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from fulmen import metric_objects, randomness
+from fulmen import interruption, metric_objects, randomness, resume
 from fulmen.dispatch import step_arguments
 from fulmen.eval_loop import evaluate
 from fulmen.schedulers import step_schedulers
+from fulmen.strategies import signals
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.train_step import automatic_step, closure_step, manual_step, outputs_for_hooks
 
@@ -73,8 +75,13 @@ def train_epoch(run: Run) -> None:
 
 def begin_epoch(run: Run) -> Iterator[Round]:
     progress = run.progress
+    if progress.position == 0:
+        run.data.restore_between_epochs()
+        run.restore_random_state()
+        run.groups_at_epoch_start = [len(optimizer.param_groups) for optimizer in run.trainer.optimizers]
     run.data.reload_if_due("train")
-    run.hooks.call("on_train_epoch_start")
+    with resume.repeating_epoch_start(run) if progress.position else nullcontext():
+        run.hooks.call("on_train_epoch_start")
     rounds = run.profiler.timed_iterator("training data", run.data.training_rounds(progress))
     check_validation_interval(run)
     run.restore_random_state()
@@ -110,12 +117,23 @@ def end_batch(run: Run, closes: bool) -> bool:
     run.leave_batch()
     trainer = run.trainer
     stops = agree_to_stop(run)
-    if closes and (trainer.is_logging_step or trainer.should_stop or trainer.fast_dev_run) and trainer.loggers:
-        run.write_logs(run.metrics.sync_step())
+    if closes and (trainer.is_logging_step or trainer.should_stop or trainer.fast_dev_run):
+        log_step(run)
     trainer.is_logging_step = False
+    if run.signal and closes and not stops:
+        interruption.leave(run, run.signal)
     if stops and is_validation_epoch(run):
         run.progress.validation_due = True
     return after_batch(run) or stops
+
+
+def log_step(run: Run) -> None:
+    if run.trainer.loggers:
+        run.write_logs(run.metrics.sync_step())
+    if run.trainer.loggers or run.strategy.device.type == "cpu":  # otherwise it would wait for the device
+        run.guard.check()
+    if run.saver is not None:
+        run.saver.raise_error()
 
 
 def after_batch(run: Run) -> bool:
@@ -131,6 +149,7 @@ def after_batch(run: Run) -> bool:
 
 def end_epoch(run: Run) -> None:
     progress, metrics = run.progress, run.metrics
+    run.guard.check()
     metric_objects.align_list_states(run.module, run.strategy.group, run.strategy.device)
     metrics.sync_step()
     metrics.sync_epoch()
@@ -161,12 +180,15 @@ def sanity_check(run: Run) -> None:
 def validate(run: Run) -> None:
     run.trainer.state.stage = "validate"
     run.metrics.sync_step()
+    run.guard.check()
+    resume.reduce_open_window(run)  # whether or not a save follows, so that saving changes nothing
     if run.window.rounds == 0:
         run.module.on_validation_model_zero_grad()
-    with randomness.isolated(run.strategy.device) as run.training_random_state:
+    with randomness.isolated(run.strategy.device) as random_state:
+        run.before_validation = random_state, resume.switches(run.module)
         run.data.reload_if_due("validation")
         evaluate(run, "validation")
-    run.training_random_state = None
+    run.before_validation = None
     run.trainer.state.stage = "train"
     run.validated_at = time.monotonic()
 
@@ -178,8 +200,9 @@ def agree_to_stop(run: Run) -> bool:
     progress.seconds = now - run.clock
     stop = trainer.should_stop or progress.seconds >= trainer.max_seconds
     due = now - run.validated_at >= trainer.val_check_seconds
+    run.signal = signals.received
     if group.size > 1:
-        stop, due = map(any, zip(*group.gather((stop, due), "the end of a batch"), strict=True))
+        stop, due, run.signal = map(max, zip(*group.gather((stop, due, run.signal), "the end of a batch"), strict=True))
     trainer.should_stop = stop
     if due and is_validation_epoch(run):
         progress.validation_due = True

@@ -149,6 +149,9 @@ class ModuleHooks(DataHooks, nn.Module):
     def on_before_optimizer_step(self, optimizer: Optimizer) -> None:
         """With the gradients reduced and unscaled, before they are clipped."""
 
+    def on_after_optimizer_step(self, optimizer: Optimizer) -> None:
+        """After a step that moved the weights: not one that was skipped. `global_step` does not count it yet."""
+
     def on_validation_model_zero_grad(self) -> None:
         """Free the gradients before a validation pass that follows an update."""
         self.zero_grad()

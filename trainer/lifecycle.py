@@ -3,21 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from fulmen import checkpoint, checks, randomness
+from fulmen import checkpoint, checks, randomness, resume
 from fulmen.dispatch import Hooks
 from fulmen.hparams import HasHyperparameters
+from fulmen.interruption import leave_if_signalled
+from fulmen.last_checkpoint import resolve_last
 from fulmen.loggers.base import FolderLogger
+from fulmen.nonfinite import NonFiniteError
 from fulmen.run import Run
-from fulmen.strategies import Strategy
+from fulmen.saver import BackgroundSaver
+from fulmen.strategies import Strategy, signals
 from fulmen.strategies.batchnorm import synchronized_batchnorm
 from fulmen.strategies.errors import ConfigurationError
+from fulmen.strategies.watchdog import watching
 
 if TYPE_CHECKING:
     from fulmen.request import Request
@@ -42,25 +47,33 @@ def running(trainer: Trainer, request: Request) -> Iterator[Run]:
         run.data.require(_MAIN_STAGE[name])
         strategy.connect()
         rank_zero_only.rank = trainer.global_rank if strategy.group.size > 1 else rank_zero_only.rank  # type: ignore[attr-defined]
+        resolve_last(trainer, request)
         _share_log_versions(trainer)
-        _set_up_data_and_module(run, name)
-        saved = checkpoint.find_and_load(trainer, request.ckpt_path, request.weights_only)
-        if saved is not None:
-            module.on_load_checkpoint(saved)  # before the module is placed, for it may build layers
-        trainer.published.clear_values()
-        with _placed(run):
+        _prepare_data(run)
+        with _watched(run):
+            _set_up_module(run, name)
+            saved, parts = (
+                checkpoint.load(trainer, request),
+                checkpoint.PARTS if request.restore is None else request.restore,
+            )
             if saved is not None:
-                checkpoint.restore_module_and_callbacks(run, saved)
-            _require_initialised(strategy)
-            if name == "fit":
-                run.prepare_training()
-                run.hooks.call("on_fit_start")
-            _log_hyperparameters(trainer)
-            if saved is not None:
-                checkpoint.restore_training(run, saved)
-            del saved
-            module.zero_grad()
-            yield run
+                module.on_load_checkpoint(saved)  # before the module is placed, for it may build layers
+            trainer.published.clear_values()
+            with _placed(run):
+                if saved is not None:
+                    checkpoint.restore_module_and_callbacks(run, saved, parts)
+                _require_initialised(strategy)
+                if name == "fit":
+                    run.initial_switches = resume.switches(module)
+                    run.prepare_training()
+                    run.hooks.call("on_fit_start")
+                _log_hyperparameters(trainer)
+                module.zero_grad()
+                if saved is not None and name == "fit":
+                    checkpoint.restore_training(run, saved, parts)
+                del saved
+                with _training(run) if name == "fit" else nullcontext():
+                    yield run
         if name == "fit":
             run.hooks.call("on_fit_end")
         _call_with_datamodule(run, "teardown", name)
@@ -69,14 +82,17 @@ def running(trainer: Trainer, request: Request) -> Iterator[Run]:
         strategy.group.gather(None, f"the end of {name}")
         trainer.state.status = "finished"
     except BaseException as exception:
-        trainer.state.status = "interrupted"
-        strategy.teardown(failed=True)
-        if trainer.datamodule is not None:
-            trainer.datamodule.on_exception(exception)
-        run.hooks.call("on_exception", exception)
-        _finalize_loggers(trainer, "failed")
+        trainer.state.status, trainer.has_diverged = "interrupted", isinstance(exception, NonFiniteError)
+        try:
+            if trainer.datamodule is not None:
+                trainer.datamodule.on_exception(exception)
+            run.hooks.call("on_exception", exception)
+        finally:
+            strategy.teardown(failed=True)
+            _finalize_loggers(trainer, "failed")
         raise
     finally:
+        run.data.close()
         trainer.run = trainer.state.stage = None
         module.trainer = outer_trainer
         for callback in trainer.callbacks:  # or a copy of a callback would drag the module along
@@ -84,7 +100,7 @@ def running(trainer: Trainer, request: Request) -> Iterator[Run]:
                 vars(callback).pop(method, None)
 
 
-def _set_up_data_and_module(run: Run, stage: str) -> None:
+def _prepare_data(run: Run) -> None:
     trainer, module = run.trainer, run.module
     for callback in trainer.callbacks:
         callback.log, callback.log_dict = module.log, module.log_dict
@@ -94,6 +110,10 @@ def _set_up_data_and_module(run: Run, stage: str) -> None:
             with randomness.isolated() if trainer.world_size > 1 else ExitStack():
                 owner.prepare_data()
     run.strategy.group.gather(None, "prepare_data")
+
+
+def _set_up_module(run: Run, stage: str) -> None:
+    trainer, module = run.trainer, run.module
     _call_with_datamodule(run, "setup", stage)
     with run.strategy.building():
         module.configure_model()
@@ -126,12 +146,39 @@ def _placed(run: Run) -> Iterator[None]:
             stack.enter_context(run.profiler.recording(trace))
         stack.enter_context(torch.enable_grad())
         yield
-    if trainer.state.fn == "fit":
-        trainer.resume_state = checkpoint.resume_state(run)
     if shared_random_state:
         randomness.rejoin_ranks(strategy.group, strategy.device)
     strategy.teardown(failed=False)
     run.is_placed = False
+
+
+def _watched(run: Run) -> AbstractContextManager[None]:
+    timeout = run.strategy.timeout
+    seconds = None if timeout is None else timeout.total_seconds()
+    return watching(run.strategy.group, seconds, lambda: (run.progress.total_batches, run.metrics.batch_number))
+
+
+@contextmanager
+def _training(run: Run) -> Iterator[None]:
+    """Signals are noted, and saves may go on in the background. Whatever happens, they finish before this does."""
+    trainer = run.trainer
+    run.guard.start()
+    run.is_training = True
+    with ExitStack() as stack:
+        stack.enter_context(signals.listening())
+        if trainer.save_in_background:
+            run.saver = BackgroundSaver(run.strategy.group)
+            stack.callback(setattr, run, "saver", None)
+            stack.callback(run.saver.close)
+        yield
+        leave_if_signalled(run)
+        if run.saver is not None:
+            run.saver.wait()
+    # The gradients of an unfinished update do not outlive the run, so a later save has none.
+    run.window.clear()
+    run.has_unused_gradients = False
+    trainer.resume_state = resume.capture(run)
+    run.is_training = False
 
 
 def _require_initialised(strategy: Strategy) -> None:

@@ -1,13 +1,15 @@
 """torchmetrics objects, known by their methods so that torchmetrics need not be installed."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fulmen.strategies.group import Group
+from fulmen.strategies.hardware import move_to_device
+from fulmen.utilities import rank_zero_warn
 
 
 def is_metric(value: Any) -> bool:
@@ -38,6 +40,32 @@ def states(module: nn.Module) -> dict[tuple[str, str], Any]:
 
 def copy_states(module: nn.Module) -> dict[tuple[str, str], Any]:
     return {key: value.clone() if isinstance(value, Tensor) else list(value) for key, value in states(module).items()}
+
+
+def state_dict(module: nn.Module, left_out: Collection[str]) -> dict[str, dict[str, Any]]:
+    """This rank's updates so far, by the metric's path. A module's own state_dict leaves them out."""
+    saved: dict[str, dict[str, Any]] = {}
+    for (path, name), value in copy_states(module).items():
+        if path not in left_out and getattr(module.get_submodule(path), "update_called", True):
+            saved.setdefault(path, {})[name] = value
+    return saved
+
+
+def load_state_dicts(module: nn.Module, ranks: list[dict[str, dict[str, Any]]], device: torch.device) -> None:
+    """Take over the updates of one rank, or of several if there are fewer ranks now."""
+    metrics: dict[str, Any] = {path: module.get_submodule(path) for path, _ in states(module)}
+    for path, metric in metrics.items():
+        parts = [move_to_device(saved[path], device) for saved in ranks if path in saved]
+        for name, value in parts[0].items() if parts else ():
+            setattr(metric, name, value)
+            metric._update_count = 1  # or it warns that it has had no update
+        try:
+            for other in parts[1:]:
+                metric.merge_state(other)
+        except (AttributeError, RuntimeError):
+            rank_zero_warn(
+                f"{path} cannot merge the states of several ranks, so this epoch's value misses some batches."
+            )
 
 
 def remember(module: nn.Module) -> Callable[[], None]:

@@ -214,14 +214,22 @@ class Metrics:
         self.published.names.update(*(names for _, names in messages))
         return self.publish_row([row for row, _ in messages])
 
-    def training_partials(self) -> dict[Label, Partial]:
+    def training_partials(self) -> dict[Label, Partial | None]:
         """This rank's sums of the running training epoch, for a checkpoint."""
-        return {label: part for label, part in _partials(self._training_series).items() if part is not None}
+        return _partials(self._training_series)
 
-    def resume(self, label: Label, part: Partial) -> None:
+    def about_to_reset(self, epoch_ended: bool) -> set[str]:
+        """The paths of the metric objects whose pass or epoch a resume will not go on with."""
+        if self.series is self._training_series and not epoch_ended:
+            return set()
+        labels = (*self._computed, *(series.label for series in self.series.values()))
+        return {label.metric_path for label in labels if label.metric_path is not None}
+
+    def resume(self, label: Label, part: Partial | None) -> None:
         """Go on from sums that a checkpoint held."""
         series = self.series[label.hook, label.name, None] = Series(label, (), label.names("step"))
-        series.resume(part)
+        if part is not None:
+            series.resume(part)
 
     def sync_epoch(self) -> dict[Label, Tensor]:
         """Publish the results of the epoch or pass so far, equal on all ranks."""
@@ -246,9 +254,8 @@ class Metrics:
 
     def reset(self) -> None:
         """Start the next epoch's series."""
-        for path in {label.metric_path for label in (*self._computed, *(each.label for each in self.series.values()))}:
-            if path is not None:
-                self.module.get_submodule(path).reset()  # type: ignore[operator]
+        for path in self.about_to_reset(epoch_ended=True):
+            self.module.get_submodule(path).reset()  # type: ignore[operator]
         self.series.clear()
         self._computed.clear()
 

@@ -61,6 +61,13 @@ def _read_dict(entry: Mapping[str, Any]) -> tuple[Any, SchedulerConfig | None]:
     return entry.get("optimizer"), None if scheduler is None else read_scheduler(scheduler, entry.get("monitor"))
 
 
+def built_settings(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """The numbers that a fresh optimizer was given, as they were before a scheduler changed the rate."""
+    groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in optimizer.param_groups]
+    kept = ("lr", "weight_decay", "eps", "betas", "momentum")
+    return [{key: each[key] for key in kept if isinstance(each.get(key), int | float | tuple)} for each in groups]
+
+
 def prepare_gradients(run: Run, optimizer: Optimizer) -> None:
     """All that comes between the last backward pass and the step."""
     run.strategy.finish_gradients(optimizer)
@@ -88,7 +95,7 @@ class TrackedOptimizer:
             prepare_gradients(run, self.optimizer)
             return loss
 
-        if closure is None or run.strategy.scaler is not None:
+        if closure is None or run.strategy.scaler is not None or run.guard.skips:
             evaluate()
         else:
             options["closure"] = evaluate

@@ -5,6 +5,7 @@ import sys
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import MutableSequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fulmen.hparams import AttributeDict, as_dict, is_settings_object
+from fulmen.strategies.shards import Shard
 
 #: The keys that lead to a value, and what it was before it was made plain.
 Conversion = tuple[tuple[Any, ...], str]
@@ -28,7 +30,11 @@ _REVIVE |= {f"defaultdict of {kind.__name__}": partial(defaultdict, kind) for ki
 class Plain:
     """`value` with tensors on the CPU, paths as text, NumPy as torch and config objects as dicts."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: Any, *, keeps_tensors: bool = True, copies: bool = False) -> None:
+        """Without `keeps_tensors` only Shards have values. With `copies`, later changes to `value` do not show."""
+        self._keeps_tensors, self._copies = keeps_tensors, copies
+        #: Every tensor and Shard, by the keys that lead to it.
+        self.tensors: dict[tuple[Any, ...], Any] = {}
         self.conversions: list[Conversion] = []
         #: Where objects remain that only pickle can store, and their types.
         self.unsafe: dict[tuple[Any, ...], str] = {}
@@ -39,8 +45,16 @@ class Plain:
         numpy = sys.modules.get("numpy")
         if type(value) in _SAFE:
             return value
+        if isinstance(value, Shard) and all(value.shape):
+            self.tensors[where] = replace(value, rows=None if value.rows is None else self._on_cpu(value.rows))
+            return self.tensors[where]
+        if isinstance(value, Shard):
+            return torch.empty(value.shape, dtype=value.dtype)
+        if isinstance(value, Tensor) and self._keeps_tensors:
+            self.tensors[where] = self._on_cpu(value)
+            return self.tensors[where]
         if isinstance(value, Tensor):
-            return self._on_cpu(value)
+            return None
         if numpy and isinstance(value, numpy.generic):
             return value.item()
         if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
@@ -66,7 +80,7 @@ class Plain:
             converted = as_dict(value)
         else:
             self.unsafe[where] = type(value).__qualname__
-            return value
+            return copy.deepcopy(value) if self._copies else value
         for key, item in list(converted.items()):
             if type(key) not in (*_SAFE, tuple):
                 self.unsafe[where] = f"dict with {type(key).__qualname__} keys"
@@ -74,29 +88,29 @@ class Plain:
         return converted
 
     def _on_cpu(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cpu or tensor.is_sparse:
-            return tensor.cpu()
+        if tensor.is_sparse or (tensor.is_cpu and not self._copies):
+            return tensor.to("cpu", copy=self._copies)
         # Tied weights are one tensor under two names, and stay so.
         identity = (tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)
         if identity not in self._moved:
-            self._moved[identity] = tensor.detach().cpu()
+            self._moved[identity] = tensor.detach().to("cpu", copy=True)
         return self._moved[identity]
 
 
 def revive(value: Any, conversions: list[Conversion]) -> Any:
     """Undo the `conversions` that `Plain` made."""
     for where, kind in reversed(conversions):  # the inner ones first
-        value = _replace(value, where, _REVIVE[kind])
+        value = replace_at(value, where, _REVIVE[kind])
     return value
 
 
-def _replace(container: Any, where: tuple[Any, ...], change: Any) -> Any:
+def replace_at(container: Any, where: tuple[Any, ...], change: Any) -> Any:
     if not where:
         return change(container)
     key = where[0]
     if isinstance(container, dict) and key not in container:  # removed by someone who edited the file
         return container
-    inner = _replace(container[key], where[1:], change)
+    inner = replace_at(container[key], where[1:], change)
     if isinstance(container, tuple):
         return (*container[:key], inner, *container[key + 1 :])
     container[key] = inner

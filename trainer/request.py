@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fulmen import checks, settings
+from fulmen.checkpoint import PARTS
 from fulmen.checkpoint_io import PathLike
 from fulmen.datamodule import DataModule
 from fulmen.module import Module
-from fulmen.strategies.errors import ConfigurationError
+from fulmen.strategies.errors import ConfigurationError, require_choice
 from fulmen.strategies.torch_private import unwrap_compiled
 from fulmen.utilities import rank_zero_info, rank_zero_warn
 
@@ -29,6 +30,8 @@ class Request:
     weights_only: bool | None
     #: If the module came through `torch.compile`, a function that compiles its steps likewise.
     compiler: Callable[..., Any] | None
+    #: The parts of the checkpoint that are restored, if not all.
+    restore: list[str] | None = None
 
 
 def make_request(
@@ -76,6 +79,17 @@ def make_request(
     return Request(name, loaders, ckpt_path, weights_only, compiler)
 
 
+def parts_to_restore(restore: Any, ckpt_path: PathLike | None) -> list[str] | None:
+    if restore is None:
+        return None
+    if ckpt_path is None:
+        raise ConfigurationError(f"restore={restore!r} names parts of a checkpoint. Give ckpt_path too.")
+    parts = list(restore) if isinstance(restore, Iterable) and not isinstance(restore, str) else [restore]
+    for part in parts:
+        require_choice("restore", part, PARTS)
+    return parts
+
+
 def _require_type(what: str, value: Any, base: type) -> None:
     if not isinstance(value, base):
         found = f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
@@ -92,7 +106,7 @@ def _add_module_callbacks(trainer: Trainer) -> None:
 
 
 def _prepare_fit(trainer: Trainer) -> None:
-    trainer.should_stop, trainer.optimizers_of_workers = False, {}
+    trainer.should_stop, trainer.optimizers_of_workers, trainer.has_diverged = False, {}, False
     # Without a checkpoint, another fit goes on counting but begins with a whole epoch.
     if trainer.progress.batches_done:
         trainer.progress.next_epoch()

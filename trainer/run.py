@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -14,8 +15,10 @@ from fulmen.dispatch import Hooks, accepts, overrides, step_arguments
 from fulmen.hooks import ModuleHooks
 from fulmen.lockstep import Lockstep
 from fulmen.metrics import Metrics
-from fulmen.optimizers import read_configuration
+from fulmen.nonfinite import Guard
+from fulmen.optimizers import built_settings, read_configuration
 from fulmen.profiler import Profiler
+from fulmen.saver import BackgroundSaver
 from fulmen.schedulers import SchedulerConfig, check_automatic
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.hardware import move_to_device
@@ -51,9 +54,25 @@ class Run:
         self.scheduled: list[SchedulerConfig] = []
         self.weights_moved = True
         self.clock = self.validated_at = 0.0
-        #: From a checkpoint, until training goes on; and training's own, while a validation pass draws.
+        #: The optimizers are built and restored, and training has not ended.
+        self.is_training = False
+        self.saver: BackgroundSaver | None = None
+        #: The signal that some rank has received, or 0.
+        self.signal = 0
+
+        # For an exact resume
+        #: From a checkpoint, until training goes on.
         self.resumed_random_state: randomness.RandomState | None = None
-        self.training_random_state: randomness.RandomState | None = None
+        #: Training's random state and layer modes, while a validation pass has its own.
+        self.before_validation: tuple[randomness.RandomState, dict[str, bool]] | None = None
+        self.initial_switches: dict[str, bool] = {}
+        self.initial_settings: list[Any] = []
+        self.groups_at_epoch_start: list[int] = []
+        #: Under manual optimization, the last batch stepped no optimizer.
+        self.has_unused_gradients = False
+        #: `total_batches` when the open window's gradients were last reduced.
+        self.reduced_at = -1
+
         self.backward = self.profiler.timed("backward", self.module.backward)
         self._optimizer_step = self.profiler.timed("optimizer step", self.strategy.optimizer_step)
 
@@ -69,7 +88,11 @@ class Run:
         if not is_manual:
             self._check_automatic()
             self.scheduled = trainer.lr_scheduler_configs
+        self.initial_settings = [built_settings(optimizer) for optimizer in trainer.optimizers]
         self.strategy.setup_optimizers(trainer.optimizers, is_manual)
+        self.guard = Guard(self)
+        if is_manual:
+            self.backward = partial(self._noted_backward, self.backward)
 
         def has(name: str) -> bool:
             return overrides(module, name, ModuleHooks)
@@ -85,11 +108,18 @@ class Run:
 
     def optimizer_step(self, optimizer: Optimizer, **options: Any) -> bool:
         """Step, and say whether the weights moved."""
+        if self.guard.skips and self.guard.must_skip(optimizer):
+            return False
         # With a closure, it is known only afterwards whether any batch weighed something.
         moved = self._optimizer_step(optimizer, **options) and (self.strategy.manual or self.window.weight > 0)
         if moved:
             self.hooks.call("on_after_optimizer_step", optimizer)
         return moved
+
+    def _noted_backward(self, backward: Callable[..., None], loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        if not self.trainer.is_filler_batch:
+            self.guard.note(loss)
+        backward(loss, *args, **kwargs)
 
     def prepared_step(self, name: str) -> Callable[..., Any]:
         step = getattr(self.module, name)
@@ -147,6 +177,10 @@ class Run:
             raise ConfigurationError(
                 f"{type(trainer.optimizers[0]).__name__} evaluates the loss several times a step, so it works with "
                 "neither accumulate_grad_batches nor precision='16-mixed'. Use a larger batch, or 'bf16-mixed'."
+            )
+        if needs_closure(trainer.optimizers[0]) and trainer.skip_nonfinite:
+            raise ConfigurationError(
+                "skip_nonfinite cannot stop an optimizer that evaluates the loss itself. Leave it out."
             )
         for config in trainer.lr_scheduler_configs:
             check_automatic(config)

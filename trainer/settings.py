@@ -16,6 +16,7 @@ from fulmen.strategies.errors import ConfigurationError
 
 Duration = str | timedelta | dict[str, float]
 
+_LOGGER_ATTRIBUTES = ("log_metrics", "log_hyperparams", "save", "finalize")
 #: Arguments that some version of Lightning has and Fulmen does not, and what to use instead.
 ABSENT_ARGUMENTS = {
     "gpus": "Use accelerator='gpu', devices=....",
@@ -73,12 +74,19 @@ def seconds(name: str, value: Duration | None) -> float:
         ) from None
 
 
+def timeout(value: Any) -> timedelta:
+    total = value if type(value) in (int, float) else seconds("timeout", value)
+    if not 0 < total < math.inf:
+        raise ConfigurationError(f"timeout={value!r} is not valid. Give a positive number of seconds, or a timedelta.")
+    return timedelta(seconds=total)
+
+
 def choose_loggers(logger: Any, root: str, is_trial: bool) -> list[Any]:
     if logger is None or logger is True:
         logger = TensorBoardLogger(save_dir=root)
     loggers = [] if logger is False else list(logger) if isinstance(logger, Iterable) else [logger]
     for each in loggers:
-        missing = [name for name in ("log_metrics", "log_hyperparams", "save", "finalize") if not hasattr(each, name)]
+        missing = [name for name in _LOGGER_ATTRIBUTES if not hasattr(each, name)]
         if missing or isinstance(each, type):
             raise ConfigurationError(
                 f"logger={each!r} is not a logger. Give an instance of a fulmen.loggers class, or False."
@@ -86,7 +94,9 @@ def choose_loggers(logger: Any, root: str, is_trial: bool) -> list[Any]:
     return [NullLogger()] if is_trial and loggers else loggers
 
 
-def choose_callbacks(given: Any, checkpoints: bool | None, bar: bool | None, summary: bool | None) -> list[Callback]:
+def choose_callbacks(
+    given: Any, checkpoints: bool | None, bar: bool | None, summary: bool | None, by_default: bool
+) -> list[Callback]:
     """The user's callbacks, and the default of each kind that is neither among them nor switched off."""
     callbacks = as_callbacks(given)
     defaults: list[tuple[str, bool | None, type[Callback]]] = [
@@ -98,7 +108,7 @@ def choose_callbacks(given: Any, checkpoints: bool | None, bar: bool | None, sum
         is_present = any(isinstance(callback, kind) for callback in callbacks)
         if is_present and enabled is False and kind is not ModelSummary:
             raise ConfigurationError(f"{flag}=False, but callbacks holds a {kind.__name__}. Remove one of the two.")
-        if not is_present and enabled is not False:
+        if not is_present and (by_default if enabled is None else enabled):
             callbacks.append(kind())
     return in_order(callbacks)
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from torch import Tensor
 
-from fulmen.dealing import NO_BATCH, Feed, Item, make_feed, rounds_for
+from fulmen.dealing import DealtFeed, make_feed
+from fulmen.feed import NO_BATCH, Feed, Item, rounds_for
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.group import Group
 
@@ -50,6 +51,7 @@ class Stream:
         self.loaders, self.hook, self.limit, self.group = loaders, hook, limit, group
         options = {"split": split, "is_training": hook == "train_dataloader", "same_batches": same_batches}
         self.feeds = [make_feed(loader, group, **options) for loader in flatten_loaders(loaders, hook)]
+        self.is_dealt = all(isinstance(feed, DealtFeed) for feed in self.feeds)
         self.length = self.measure()
 
     def measure(self) -> Any:

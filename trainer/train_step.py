@@ -37,6 +37,8 @@ def automatic_step(run: Run, turn: Round, closes: bool, *, update: bool = True) 
     correction = window.add(strategy.exchange(weight), accumulate, closes)
     if correction != 1:
         strategy.scale_gradients(correction)
+    if weight:
+        run.guard.note(loss)
     if window.weight:
         if weight and "on_before_backward" in hooks:
             hooks.call("on_before_backward", loss / accumulate)
@@ -91,11 +93,12 @@ def closure_step(run: Run, turn: Round) -> Any:
 
 def manual_step(run: Run, turn: Round) -> Any:
     """The module runs the backward passes and steps the optimizers itself, so every rank must take part."""
-    strategy, outputs = run.strategy, None
+    strategy, outputs, steps_before = run.strategy, None, run.progress.global_step
     strategy.exchange((turn.size or 1) if turn.has_data else 0)
     if begin_step(run, turn):
         outputs = strategy.run_step(run.step, *run.step_arguments((turn.batch, turn.index, 0)))
     run.progress.logger_step += 1
+    run.has_unused_gradients = run.progress.global_step == steps_before
     return end_step(run, turn, outputs)
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-from fulmen import checkpoint, checkpoint_io, settings
+from fulmen import checkpoint, settings, storage
 from fulmen.attributes import TrainerAttributes, TrainerState
 from fulmen.callbacks import Callback
 from fulmen.checkpoint_io import PathLike
@@ -19,9 +19,11 @@ from fulmen.fit_loop import fit_loop
 from fulmen.lifecycle import running
 from fulmen.metrics import Published
 from fulmen.module import Module
+from fulmen.nonfinite import NonFiniteError
 from fulmen.progress import Progress
-from fulmen.request import Request, make_request
+from fulmen.request import Request, make_request, parts_to_restore
 from fulmen.run import Run
+from fulmen.saver import save_now
 from fulmen.schedulers import SchedulerConfig
 from fulmen.strategies import Strategy
 from fulmen.strategies.errors import ConfigurationError, reject_unknown, require_choice, require_int
@@ -76,12 +78,18 @@ class Trainer(TrainerAttributes):
         reload_dataloaders_every_n_epochs: int = 0,
         default_root_dir: PathLike | None = None,
         enable_autolog_hparams: bool = True,
+        save_in_background: bool = False,
+        skip_nonfinite: bool = False,
+        timeout: float | settings.Duration | None = None,
         **unknown: Any,
     ) -> None:
         # A config written out by Lightning holds `plugins: null`, which asks for nothing.
         asked = [name for name, value in unknown.items() if value or name not in ("plugins", "model_registry")]
         reject_unknown(Trainer, asked, settings.ABSENT_ARGUMENTS)
         self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision)
+        if timeout is not None:
+            self.strategy.timeout = settings.timeout(timeout)
+        self.save_in_background, self.skip_nonfinite = save_in_background, skip_nonfinite
 
         self.max_epochs, self.min_epochs = max_epochs, min_epochs or 0
         self.max_steps, self.min_steps = max_steps, min_steps
@@ -113,7 +121,7 @@ class Trainer(TrainerAttributes):
             False if barebones and logger is None else logger, self.default_root_dir, bool(fast_dev_run)
         )
         switches = (enable_checkpointing, enable_progress_bar, enable_model_summary)
-        self.callbacks = settings.choose_callbacks(callbacks, *(bool(on) if barebones else on for on in switches))
+        self.callbacks = settings.choose_callbacks(callbacks, *switches, by_default=not barebones)
 
         self.state, self.progress, self.published = TrainerState(), Progress(), Published()
         self.run = None
@@ -125,6 +133,8 @@ class Trainer(TrainerAttributes):
         self.ckpt_path: str | None = None
         #: Set it, on any rank, to end training after this batch.
         self.should_stop = False
+        #: The last fit ended on non-finite weights.
+        self.has_diverged = False
         #: The running batch's metrics will go to the loggers.
         self.is_logging_step = False
         #: What the last fit left for `save_checkpoint`: its place, and the state of optimizers that lived in workers.
@@ -139,12 +149,17 @@ class Trainer(TrainerAttributes):
         datamodule: DataModule | None = None,
         ckpt_path: PathLike | None = None,
         weights_only: bool | None = None,
+        restore: str | Iterable[str] | None = None,
         **unknown: Any,
     ) -> None:
-        """Train `model`. `ckpt_path` is a checkpoint to resume, or "last"."""
+        """Train `model`. `ckpt_path` is a checkpoint to resume, or "last".
+
+        `restore` takes only some of it: "weights", "optimizer", "schedule", "progress", "callbacks".
+        """
         reject_unknown(Trainer.fit, unknown)
         loaders = {"train": train_dataloaders, "validation": val_dataloaders}
         request = make_request(self, "fit", model, loaders, datamodule, ckpt_path, weights_only)
+        request.restore = parts_to_restore(restore, ckpt_path)
         if self.strategy.worker_start_method:
             return run_in_workers(self, request, fit_loop)
         with running(self, request) as run:
@@ -197,21 +212,41 @@ class Trainer(TrainerAttributes):
         request = make_request(self, "predict", model, {"predict": dataloaders}, datamodule, ckpt_path, weights_only)
         return self._perform(request, partial(predict, keep=return_predictions is not False))
 
-    def save_checkpoint(self, filepath: PathLike, weights_only: bool | None = False) -> None:
-        """Write a checkpoint, whole or not at all. Call it on every rank. `weights_only` omits the rest."""
+    def save_checkpoint(
+        self, filepath: PathLike, weights_only: bool | None = False, *, sharded: bool | None = None
+    ) -> None:
+        """Write a checkpoint, whole or not at all. Call it on every rank.
+
+        `weights_only` omits the training state. `sharded` asks for a folder or for one file; by default it is a
+        folder under full sharding.
+        """
         if self.lightning_module is None:
             raise ConfigurationError(
                 "This Trainer has no module to save yet. Call fit, validate, test or predict first."
             )
+        if self.has_diverged and self.checkpoint_exists(filepath):
+            raise NonFiniteError(f"Training has diverged, so {filepath} is not replaced. Save under a new name.")
+        run, is_folder = self.run, self.strategy.saves_folders if sharded is None else sharded
         with checkpoint.live_weights(self):
-            content = checkpoint.build(self, bool(weights_only))
-            if self.is_global_zero:
-                checkpoint_io.write_checkpoint(content, filepath)
-        self.strategy.group.gather(None, "the end of save_checkpoint")
+            if run is not None and run.is_training and not self.interrupted:
+                run.guard.check()
+            content = checkpoint.build(self, bool(weights_only), keeps_shards=is_folder)
+            if run is not None and run.saver is not None and not self.interrupted:
+                run.saver.save(content, filepath, is_folder, moment=self.progress.total_batches)
+            else:
+                save_now(content, filepath, is_folder, self.strategy.group)
 
     def remove_checkpoint(self, filepath: PathLike) -> None:
-        if self.is_global_zero:
-            checkpoint_io.remove_checkpoint(filepath)
+        """Delete a checkpoint, once all that were saved before this call are whole."""
+        if self.is_global_zero and self.run is not None and self.run.saver is not None:
+            self.run.saver.remove(filepath)
+        elif self.is_global_zero:
+            storage.place(filepath).remove()
+
+    def checkpoint_exists(self, filepath: PathLike) -> bool:
+        """Whether something is at this path, or is being saved there in the background."""
+        place, saver = storage.place(filepath), self.run and self.run.saver
+        return place.exists() or bool(saver and place.path in saver.pending)
 
     def sync_metrics(self) -> None:
         """Make the per-step values in `callback_metrics` their means over the ranks. Call it on every rank."""

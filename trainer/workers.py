@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fulmen import checkpoint, randomness
+from fulmen.checkpoint_io import load_checkpoint
+from fulmen.last_checkpoint import resolve_last
 from fulmen.lifecycle import running
 from fulmen.loggers.base import FolderLogger
 from fulmen.plain import Plain, revive
 from fulmen.progress import Progress
-from fulmen.strategies import launch
+from fulmen.strategies import launch, signals
 from fulmen.strategies.state import load_module_state
 
 if TYPE_CHECKING:
@@ -24,12 +26,25 @@ if TYPE_CHECKING:
 
 def run_in_workers(trainer: Trainer, request: Request, loop: Callable[[Run], Any]) -> Any:
     """Weights, counters, metrics and callback state come back. Other attributes that the workers set do not."""
+    for callback in trainer.callbacks:
+        callback._attach(trainer, trainer.lightning_module)
+    resolve_last(trainer, request)
     for logger in trainer.loggers:
         if isinstance(logger, FolderLogger):
             logger.version = logger.version  # chosen here, so that this process knows the folder too
     work = partial(_work, trainer, request, loop, randomness.capture())
-    result, outcome = launch.run_in_workers(work, trainer.strategy.hardware, str(trainer.strategy.worker_start_method))
-    _take_over(trainer, revive(*outcome))
+    strategy = trainer.strategy
+    result, outcome = launch.run_in_workers(
+        work, strategy.hardware, str(strategy.worker_start_method), request.name == "fit"
+    )
+    if outcome is None:  # a signal ended it
+        code, path = result
+        if path is not None:
+            _take_over(trainer, {"checkpoint": load_checkpoint(path, weights_only=request.weights_only)})
+        trainer.state.status = "interrupted"
+        raise signals.Interrupted(128 + signals.received if signals.received else code, path)
+    if outcome:  # on another node than the first, the parent gets the result alone
+        _take_over(trainer, revive(*outcome))
     return result
 
 
@@ -37,11 +52,17 @@ def _work(trainer: Trainer, request: Request, loop: Callable[[Run], Any], random
     randomness.restore(random_state)  # a spawned process has its own, and Python reseeds a forked one
     torch.cuda.manual_seed_all(torch.initial_seed())  # that state is the CPU's alone
     trainer.strategy.configure(trainer.strategy.hardware, trainer.strategy.precision)
-    with running(trainer, request) as run:
-        result = loop(run)
+    try:
+        with running(trainer, request) as run:
+            result = loop(run)
+    except signals.Interrupted as interruption:
+        return (interruption.code, interruption.path), None
+    saved = checkpoint.build(trainer, weights_only=False)
+    if not trainer.is_global_zero:  # only rank 0 has it whole
+        return result, ()
     outcome = Plain(
         {
-            "checkpoint": checkpoint.build(trainer, weights_only=False),
+            "checkpoint": saved,
             "published": vars(trainer.published),
             "attributes": {name: getattr(trainer, name) for name in ("should_stop", "batch_counts", "ckpt_path")},
             "random": randomness.capture(),
@@ -66,6 +87,7 @@ def _take_over(trainer: Trainer, outcome: dict[str, Any]) -> None:
     trainer.resume_state = saved["fulmen"]
     trainer.optimizers_of_workers = {key: saved[key] for key in ("optimizer_states", "lr_schedulers")}
     trainer.state.status = "finished"
-    vars(trainer.published).update(outcome["published"])
-    vars(trainer).update(outcome["attributes"])
-    randomness.restore(outcome["random"])
+    vars(trainer.published).update(outcome.get("published", {}))
+    vars(trainer).update(outcome.get("attributes", {}))
+    if "random" in outcome:
+        randomness.restore(outcome["random"])

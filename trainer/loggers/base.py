@@ -135,6 +135,11 @@ class FolderLogger(Logger):
             self._version, self._experiment = version, None
 
     @property
+    def has_version(self) -> bool:
+        """Whether a version has been given or chosen."""
+        return self._version is not None
+
+    @property
     def experiment(self) -> Any:
         """The writer. On ranks other than 0 it is an object that accepts any call and does nothing."""
         if not _is_rank_zero():

@@ -1,0 +1,108 @@
+"""`ckpt_path="last"`: the newest whole checkpoint of the run, so that one command serves every start."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from fulmen import storage
+from fulmen.callbacks.model_checkpoint import ModelCheckpoint, default_folder
+from fulmen.checkpoint_io import DamagedCheckpointError, open_checkpoint
+from fulmen.loggers.base import FolderLogger
+from fulmen.storage import Place
+from fulmen.strategies.errors import ConfigurationError
+from fulmen.utilities import rank_zero_info, rank_zero_warn
+
+if TYPE_CHECKING:
+    from fulmen.request import Request
+    from fulmen.trainer import Trainer
+
+
+def slurm_job() -> str | None:
+    """This job's name for `scontrol`."""
+    if "SLURM_ARRAY_JOB_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ.get('SLURM_ARRAY_TASK_ID', '')}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def resolve_last(trainer: Trainer, request: Request) -> None:
+    """Put a path, or None, in place of "last". A requeued SLURM job goes on from its own checkpoint in any case."""
+    is_requeued = request.name == "fit" and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    if request.ckpt_path != "last" and not is_requeued:
+        return
+    own = other = None
+    if trainer.is_global_zero:
+        own = _newest(trainer, request, slurm_job()) if is_requeued else None
+        other = _newest(trainer, request, None) if own is None and request.ckpt_path == "last" else None
+        _continue_logs(trainer, own or other)
+    own, other = trainer.strategy.broadcast((own and own.path, other and other.path))
+    if own is not None:
+        request.ckpt_path, request.restore = own, None
+    elif request.ckpt_path == "last":
+        request.ckpt_path = other and str(other)
+        if other is None and request.name != "fit":
+            raise ConfigurationError('ckpt_path="last", but there is no checkpoint yet. Give a path.')
+        if other is None:
+            rank_zero_info('ckpt_path="last", but there is no checkpoint yet. Starting afresh.')
+
+
+def _newest(trainer: Trainer, request: Request, job: str | None) -> Place | None:
+    endings = tuple({".ckpt", *(callback.FILE_EXTENSION for callback in trainer.checkpoint_callbacks)})
+    tidies = request.name == "fit"  # an evaluation may run beside the fit that writes there
+    found = {each.path: each for folder in _folders(trainer) for each in _checkpoints_in(folder, endings, tidies)}
+    newest: tuple[float, Place] | None = None
+    for candidate in sorted(found.values(), key=lambda each: -each.modified()):
+        try:
+            checkpoint = open_checkpoint(candidate.path, request.weights_only, lazily=True)
+        except DamagedCheckpointError as error:
+            rank_zero_warn(f"Passing over a damaged checkpoint. {error}")
+            continue
+        own = checkpoint.get("fulmen", {})
+        if (request.name == "fit" and "optimizer_states" not in checkpoint) or job not in (None, own.get("job")):
+            continue
+        if storage.is_remote(candidate.path):  # opening them all would download them all
+            return candidate
+        saved_at = own.get("saved_at", candidate.modified() * 1e9)  # a copy of the folder has other file times
+        if newest is None or saved_at > newest[0]:
+            newest = saved_at, candidate
+    return None if newest is None else newest[1]
+
+
+def _folders(trainer: Trainer) -> Iterator[Place]:
+    logger = trainer.logger
+    for callback in trainer.checkpoint_callbacks or [ModelCheckpoint()]:
+        if callback.dirpath is not None:
+            yield storage.place(callback.dirpath)
+        elif isinstance(logger, FolderLogger) and not logger.has_version:
+            versions = (each for each in storage.place(logger.root_dir).children() if _version(each) is not None)
+            yield from (version / "checkpoints" for version in versions)
+        else:
+            yield storage.place(default_folder(trainer))
+
+
+def _checkpoints_in(folder: Place, endings: tuple[str, ...], tidies: bool) -> Iterator[Place]:
+    if tidies:
+        folder.tidy()
+    for child in folder.children():
+        if child.name.endswith(endings):
+            yield child
+        elif not child.name.startswith(".") and child.is_folder():  # a file name may have a slash in it
+            yield from _checkpoints_in(child, endings, tidies)
+
+
+def _continue_logs(trainer: Trainer, checkpoint: Place | None) -> None:
+    """The run goes on in the `version_N` folder that the checkpoint is in."""
+    first = trainer.logger
+    if checkpoint is None or not isinstance(first, FolderLogger) or first.has_version:
+        return
+    root = storage.place(first.root_dir)
+    if checkpoint.path.startswith(root.path + os.sep):
+        version = _version(root / os.path.relpath(checkpoint.path, root.path).split(os.sep)[0])
+        if version is not None:
+            first.version = version
+
+
+def _version(folder: Place) -> int | None:
+    number = folder.name.removeprefix("version_")
+    return int(number) if number.isdecimal() and number != folder.name else None
