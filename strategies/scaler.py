@@ -35,4 +35,10 @@ class LossScaler:
 def all_finite(tensors: list[Tensor]) -> Tensor:
     """A boolean tensor, which the caller reads when it can afford to wait for the device."""
     dense = [each.coalesce().values() if each.is_sparse else each for each in tensors]
+    if dense and all(each.is_cpu for each in dense):  # there a sum is many times quicker than a maximum
+        return (
+            torch.stack([each.sum(dtype=torch.promote_types(each.dtype, torch.float32)) for each in dense])
+            .isfinite()
+            .all()
+        )
     return torch.nn.utils.get_total_norm([each for each in dense if each.numel()], float("inf")).isfinite()

@@ -168,7 +168,7 @@ def export_checkpoint(
     """
     checkpoint = open_checkpoint(path, weights_only, lazily=True)
     if ema:
-        kept = {
+        kept: dict[str, Any] = {
             key: checkpoint[key]
             for key in ("epoch", "global_step", "hyper_parameters", "hparams_name")
             if key in checkpoint

@@ -155,11 +155,11 @@ class Metrics:
 
     def _infer_batch_size(self) -> int:
         """The sampler did not tell it: the length of the batch's first tensor."""
-        sizes: list[int] = []
-        apply_to_collection(
-            self.batch, Tensor, lambda each: sizes.append(len(each) if each.dim() else 1), allow_frozen=True
-        )
-        self.batch_size = sizes[0] if sizes else 1
+        first = self.batch[0] if type(self.batch) in (list, tuple) and self.batch else self.batch
+        tensors = [first] if type(first) is Tensor else []
+        if not tensors:  # the search costs as much as a small layer
+            apply_to_collection(self.batch, Tensor, tensors.append, allow_frozen=True)
+        self.batch_size = tensors[0].shape[0] if tensors and tensors[0].dim() else 1
         return self.batch_size
 
     def enter_batch(self, batch: Any, size: int | None, number: int, is_filler: bool) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from fulmen.optimizers import TrackedOptimizer, prepare_gradients
@@ -154,9 +153,9 @@ def _read_outputs(outputs: Any, default_weight: float) -> tuple[Tensor, float]:
 
 def outputs_for_hooks(run: Run, outputs: Any) -> Any:
     """As in Lightning: a dict, whose loss is detached and divided by the number of accumulated batches."""
-    outputs = {"loss": outputs} if isinstance(outputs, Tensor) else {} if outputs is None else outputs
-    if not isinstance(outputs, Mapping) or not torch.is_tensor(outputs.get("loss")):
-        return outputs
-    accumulate = run.trainer.accumulate_grad_batches
-    loss = outputs["loss"].detach()
-    return {**outputs, "loss": loss if accumulate == 1 else loss / accumulate}
+    if isinstance(outputs, Tensor):
+        accumulate = run.trainer.accumulate_grad_batches
+        return {"loss": outputs.detach() if accumulate == 1 else outputs.detach() / accumulate}
+    if isinstance(outputs, Mapping) and isinstance(outputs.get("loss"), Tensor):
+        return {**outputs, **outputs_for_hooks(run, outputs["loss"])}
+    return {} if outputs is None else outputs
