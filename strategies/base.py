@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -41,7 +42,11 @@ class Strategy:
 
     #: Whether checkpoints are sharded folders rather than single files.
     saves_folders = False
+    #: How long nothing may move before the run is ended as stuck.
+    timeout: timedelta | None = None
     keeps_module_on_device = False
+    #: Whether a rank without a batch must still run the training step, which may write to weights that only it holds.
+    needs_fillers = False
 
     def __init__(
         self,

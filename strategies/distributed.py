@@ -19,6 +19,8 @@ from fulmen.strategies.hardware import Hardware
 from fulmen.strategies.precision import Precision
 from fulmen.strategies.torch_private import persistent_buffers
 
+_TIMEOUT = timedelta(minutes=30)
+
 
 class DistributedStrategy(Strategy):
     """One process per device. Subclasses decide how gradients are reduced and who holds what."""
@@ -39,7 +41,7 @@ class DistributedStrategy(Strategy):
         if timeout is not None and not isinstance(timeout, timedelta):
             raise ConfigurationError(f"timeout={timeout!r} is not valid. Give a datetime.timedelta.")
         self.process_group_backend = process_group_backend
-        self.timeout = timeout or timedelta(minutes=30)
+        self.timeout = timeout or _TIMEOUT
         self.start_method = start_method
         self.broadcast_buffers = broadcast_buffers
 
@@ -62,8 +64,10 @@ class DistributedStrategy(Strategy):
         self._take_place(self._existing_world() or launch.start_script_copies(self.hardware))
         super().connect()
         backend = self.process_group_backend or ("cpu:gloo,cuda:nccl" if torch.cuda.device_count() else "gloo")
-        self.group = rendezvous.join(self.world, backend, self.timeout)
-        self.group.before_next, self.group.timeout = None, self.timeout
+        # The watchdog ends a stuck run, and can say who is stuck. torch's own timeout is only the last resort.
+        last_resort = max(self.timeout or _TIMEOUT, _TIMEOUT) + timedelta(minutes=1)
+        self.group = rendezvous.join(self.world, backend, last_resort)
+        self.group.before_next, self.group.timeout = None, last_resort
 
     def check_module(self) -> None:
         super().check_module()

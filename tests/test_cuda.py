@@ -1,9 +1,16 @@
 """What needs a GPU, and skips without one; and the parts of the GPU paths that a CPU can check."""
 
+from functools import partial
+
 import pytest
+import sharding
+import test_fsdp as fsdp
 import test_placement as placement
 import test_precision as precisions
+import test_sharded as sharded
+import test_sharded_options as sharded_options
 import torch
+from matrix import Setup
 from ranks import run_ranks
 from torch import nn
 
@@ -86,6 +93,32 @@ def test_nor_does_it_under_ddp():
 def test_ddp_on_two_gpus(kind, precision):
     for weights, *_ in run_ranks(2, precisions.fit, kind, precision, False, "cuda"):
         precisions.assert_near(weights, precisions.plain_loop(precision), precision)
+
+
+class OnGPUs(Setup):
+    def trainer(self, **options):
+        options = {"strategy": self.strategy, "max_epochs": 1, **QUIET, **options}
+        return L.Trainer(accelerator="cuda", devices=self.world, **options)
+
+
+def sharded_on_gpus(name):
+    setup = OnGPUs(name, 2)
+    sharding.compare(setup, partial(sharding.Net, torch.optim.AdamW, fused=True), clip=0.5, tolerance=1e-4)
+    for make in (sharding.Net, sharded.Routes, sharded.Contrasts, fsdp.CallsParts, partial(fsdp.Penalty, order=1)):
+        sharding.compare(setup, make, rounds=4, accumulate=2, clip=0.5, tolerance=1e-4)
+    sharding.compare(setup, sharded.TwoOptimizers, tolerance=1e-4)
+    sharding.compare(setup, sharded.SkipsOnRankZero, rounds=4, tolerance=1e-4)
+    sharding.compare(setup, sharded_options.Overflows, precision="16-mixed", tolerance=1e-3)
+    sharding.compare(
+        setup, sharding.Net, strategy=sharded_options.strategy(setup, reduce_dtype=torch.float16), tolerance=1e-3
+    )
+    sharded.larc_resumed_halfway(setup)
+
+
+@needs_two_gpus
+@pytest.mark.parametrize("name", sharding.SHARDED)
+def test_sharding_over_nccl(name):
+    run_ranks(2, sharded_on_gpus, name)
 
 
 def fit_with_batchnorm(accelerator, devices):

@@ -258,6 +258,9 @@ for fail, expected in [
         raise AssertionError("fit hid the failure")
 """,
         "trainer.max_epochs = 2\ncheck(trainer, model, epochs=2)",
+        "check_workers(strategy='zero2')",
+        "fsdp = L.strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear}, start_method='fork')",
+        "import torch.distributed.fsdp\ncheck_evaluation(*check_workers(strategy=fsdp))",
         "check(L.Trainer(max_epochs=1, **BARE), Model())\nassert 'RANK' not in os.environ",
     ]
     Path("notebook.py").write_text(
@@ -288,6 +291,10 @@ trainer = L.Trainer(max_epochs=1, **BARE, **json.loads(sys.argv[1]))
 check(trainer, Model())
 report(trainer)
 """
+SHARDS = """
+for strategy in ("zero1", "zero2", L.strategies.FSDPStrategy(auto_wrap_policy={torch.nn.Linear})):
+    check(L.Trainer(strategy=strategy, max_epochs=2, **BARE, **json.loads(sys.argv[1])), Model(), epochs=2)
+"""
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 
 
@@ -297,7 +304,7 @@ def test_torchrun(start):
 
 
 def test_torchrun_on_two_nodes(start):
-    options = [f"--master-port={free_port()}", "--nnodes=2", write(JOIN), '{"num_nodes": 2}']
+    options = [f"--master-port={free_port()}", "--nnodes=2", write(JOIN + SHARDS), '{"num_nodes": 2}']
     for job in [start(*TORCHRUN, f"--node-rank={node}", *options) for node in range(2)]:
         job.finish()
     reports(TWO_NODES)
