@@ -46,6 +46,8 @@ class Column:
         """A row; or for a slice or a list of rows one tensor, or a list of tensors if their shapes differ."""
         from safetensors import safe_open
 
+        if isinstance(rows, tuple) or getattr(rows, "ndim", 0) > 1:
+            raise IndexError("A column is indexed by its rows alone. Read them first, as in rows[name][:][:, 0].")
         places = self._places[list(range(len(self))[rows]) if isinstance(rows, slice) else rows]
         wanted = defaultdict(list)
         for position, (batch, row) in enumerate(places.reshape(-1, 2).tolist()):

@@ -68,6 +68,7 @@ class EMA(Averaging):
             )
         super().__init__(name, chosen, device, evaluate, average_buffers)
         self.decay, self.warmup, self.update_every, self.start_step = decay, warmup, update_every, start_step
+        self._is_from_earlier_run = False
 
     @property
     def state_key(self) -> str:
@@ -79,6 +80,19 @@ class EMA(Averaging):
 
     def _blend(self, averages: list[Tensor], weights: list[Tensor], amount: float) -> None:
         lerp_all(averages, weights, amount)
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        self._is_from_earlier_run = self._module is not None
+        super().setup(trainer, pl_module, stage)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
+        self._is_from_earlier_run = False
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if self._is_from_earlier_run and trainer.ckpt_path is not None:  # `restore` has left the callbacks out
+            self._forget()
+        super().on_fit_start(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         super().on_train_start(trainer, pl_module)

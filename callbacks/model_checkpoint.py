@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fulmen.callbacks.base import Callback
 from fulmen.callbacks.checkpoint_name import fill, names_in
+from fulmen.callbacks.checkpoint_paths import absolute, after_move, link, require_writable
 from fulmen.callbacks.monitor import NameCheck, acts_at_epoch_end
 from fulmen.strategies.errors import ConfigurationError, require_choice, require_int
 
@@ -70,7 +71,7 @@ class ModelCheckpoint(Callback):
     ) -> None:
         if every_n_train_steps is None and every_n_epochs is None and train_time_interval is None:
             every_n_epochs = 1
-        self.dirpath = None if not dirpath else _absolute(os.fspath(dirpath))
+        self.dirpath = None if not dirpath else absolute(os.fspath(dirpath))
         self.filename = filename
         self.monitor = monitor
         self.verbose = verbose
@@ -145,7 +146,7 @@ class ModelCheckpoint(Callback):
         folder = state_dict.get("dirpath") or self.dirpath
         self.dirpath = self.dirpath or folder
         self._waiting = state_dict.get("waiting_for_score", False)
-        if _absolute(folder or "") == _absolute(self.dirpath or ""):
+        if absolute(folder or "") == absolute(self.dirpath or ""):
             vars(self).update({key: state_dict[key] for key in _RECORDS if key in state_dict})
         else:  # The ranking starts afresh, so that no file of the other folder is ever replaced.
             self.best_model_path = self._inherited = state_dict["best_model_path"]
@@ -158,6 +159,15 @@ class ModelCheckpoint(Callback):
             )
         folder = (self.dirpath or default_folder(trainer)) if trainer.is_global_zero else None
         self.dirpath = trainer.strategy.broadcast(folder)
+        if folder and stage == "fit" and not trainer.fast_dev_run and (self.save_top_k or self.save_last):
+            require_writable(trainer, folder)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
+        """The records follow a folder that has been moved, for instance to another machine."""
+        state = checkpoint.get("callbacks", {}).get(self.state_key, {})
+        moved = after_move(trainer, state, self.dirpath) if trainer.is_global_zero else None
+        if moved := trainer.strategy.broadcast(moved):
+            checkpoint["callbacks"][self.state_key] = moved
 
     # When to save
 
@@ -222,6 +232,11 @@ class ModelCheckpoint(Callback):
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         fitting = trainer.state.fn == "fit" and not trainer.fast_dev_run and self._names.trained
         if self.save_on_exception and fitting and not trainer.has_diverged and trainer.global_step != self._saved_step:
+            try:
+                trainer.run.guard.check()  # type: ignore[union-attr]
+            except FloatingPointError as error:  # NaN weights often show first as some other exception
+                rank_zero_warn(str(error))
+                return
             metrics = self._metrics(trainer)
             path = self._free_path(trainer, metrics, self.filename)
             self._write(trainer, metrics, path)
@@ -316,7 +331,9 @@ class ModelCheckpoint(Callback):
         if path:
             trainer.save_checkpoint(path, self.save_weights_only)
         if self.save_last and self.last_model_path != path:
-            linked = self.save_last == "link" and path and trainer.is_global_zero and _link(self.last_model_path, path)
+            # A link to a file that is still being written would lead nowhere after a kill.
+            may_link = self.save_last == "link" and path and not trainer.save_in_background
+            linked = may_link and trainer.is_global_zero and link(self.last_model_path, path)
             if not trainer.strategy.broadcast(linked):
                 trainer.save_checkpoint(self.last_model_path, self.save_weights_only)
             if previous not in ("", path, self.last_model_path):
@@ -353,10 +370,6 @@ class ModelCheckpoint(Callback):
         target.write_text(yaml.safe_dump(scores, allow_unicode=True), encoding="utf-8")
 
 
-def _absolute(path: str) -> str:
-    return path.rstrip("/") if "://" in path else os.path.realpath(os.path.expanduser(path))
-
-
 def default_folder(trainer: Trainer) -> str:
     logger = trainer.logger
     if logger is None:
@@ -364,17 +377,3 @@ def default_folder(trainer: Trainer) -> str:
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
     root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
     return os.path.join(root, logger.name or "", version, "checkpoints")
-
-
-def _link(link: str, target: str) -> bool:
-    """Point `link` at `target` in one move. False if the file system has no links."""
-    if "://" in link:
-        return False
-    temporary = Path(f"{link}.link")
-    try:
-        temporary.unlink(missing_ok=True)
-        temporary.symlink_to(os.path.relpath(target, os.path.dirname(link)))
-        temporary.replace(link)
-    except OSError:
-        return False
-    return True

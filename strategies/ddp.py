@@ -88,6 +88,8 @@ class DDPStrategy(DistributedStrategy):
             for parameter in self._select(filled & ~used):
                 parameter.grad = None  # as on one device, so that it gets no weight decay and no momentum
             self._reduce(used & ~self._wrapped, 1 / self.group.size)
+            if self.manual:  # or the optimizer step would take these for gradients that were set by hand
+                self._reduced = {each: weakref.ref(each.grad) for each in self._bits if each.grad is not None}
         self._touched = 0 if last else touched
 
     def manual_backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
@@ -113,11 +115,37 @@ class DDPStrategy(DistributedStrategy):
         if wanted != self._wrapped:  # the first update, or a layer was unfrozen
             self._ddp, self._wrapped = None, wanted
             with requiring_gradients(self._select(wanted)) as parameters:
-                self._ddp = DistributedDataParallel(_Trigger(parameters), init_sync=False, **self._ddp_options)
-            if self._comm_hook is not None:
-                self._ddp.register_comm_hook(self._comm_state, self._comm_hook)
-        if self._ddp is not None:
+                self._ddp = self._wrap(parameters)
+        elif self._ddp is not None:
             self._ddp()
+
+    def _wrap(self, parameters: list[Tensor]) -> DistributedDataParallel:
+        """An armed DDP, whose sums round from its first update on as they will later. An exact resume needs that.
+
+        DDP lays its buckets out anew after its first backward pass, so it gets one of zeros, last parameter first.
+        """
+        gradients, touched = [parameter.grad for parameter in parameters], self._touched
+        trigger = _Trigger(parameters)
+        trigger.zero_grad()
+        ddp = DistributedDataParallel(trigger, init_sync=False, **self._ddp_options)
+        ddp()
+        with torch.random.fork_rng([self.device] if self.device.type == "cuda" else []):  # a user's hook may draw
+            for parameter in reversed(parameters):
+                parameter.backward(parameter.new_zeros(()).expand(parameter.shape))
+        trigger.zero_grad()  # or the old buckets would live on beside the new ones
+        ddp()
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        self._touched = touched
+        if self._comm_hook is not None:
+            ddp.register_comm_hook(self._comm_state, self._comm_hook)
+        elif self.group.size.bit_count() > 1:
+            # Without a hook, DDP divides a gradient that lies in its bucket, and multiplies any other, such as a
+            # resumed one, by the reciprocal. Only a power of two rounds both alike.
+            from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+            ddp.register_comm_hook(None, allreduce_hook)
+        return ddp
 
     def _complete_backward(self, reached: int) -> int:
         """DDP waits for a gradient of every parameter: give it zeros for the rest. Returns those that had none."""

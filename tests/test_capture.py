@@ -500,6 +500,8 @@ def test_rows_are_read_by_number_slice_or_list_and_only_from_their_own_chunks():
     column, expected = copy.deepcopy(load_activations("out")["logits"]), plain()["logits"]
     for rows in (0, -1, slice(1, 6, 2), slice(5, 99), slice(0), [6, 0, 0], [], torch.tensor([3, 1]), Y == 1):
         assert_close(column[rows], expected[rows])
+    with pytest.raises(IndexError, match="rows alone"):
+        column[:6, 0]
     assert_close(torch.stack(list(column)), expected)
     assert_close(column[::-1], expected.flip(0))
     assert_close(next(iter(DataLoader(pickle.loads(pickle.dumps(column)), 7))), expected)

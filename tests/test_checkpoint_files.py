@@ -50,7 +50,7 @@ def test_both_containers_hold_the_same_under_every_strategy(setup):
 
     setup.run(save_both)
     assert sorted(os.listdir()) == ["default.ckpt", "file.ckpt", "folder.ckpt"]
-    assert os.path.isdir("default.ckpt") == (setup.strategy == "fsdp")
+    assert os.path.isdir("default.ckpt") == (setup.strategy in ("fsdp", "disk"))
     reference = fitted()
     expected = torch.load("file.ckpt", weights_only=True)
     assert_close(dict(expected["state_dict"]), dict(reference.lightning_module.state_dict()))
@@ -168,7 +168,7 @@ def save_to_a_full_disk(setup, sharded):
     return caught.value.errno
 
 
-@setups(1, 2, strategies=["fsdp"])
+@setups(1, 2, strategies=["disk", "fsdp"])
 @containers
 def test_a_write_that_fails_halfway_leaves_the_earlier_checkpoint(setup, sharded):
     assert setup.run(save_to_a_full_disk, sharded)[0] == errno.EFBIG
@@ -262,7 +262,7 @@ def save_in_background(setup):
 
 
 @pytest.mark.filterwarnings("ignore:.*HoldsTheWriter")
-@setups(1, 2, strategies=["zero2", "fsdp"])
+@setups(1, 2, strategies=["disk", "zero2", "fsdp"])
 def test_a_background_save_holds_one_step_while_training_goes_on(setup):
     setup.run(save_in_background)
     found = L.load_checkpoint("background.ckpt", weights_only=False)
@@ -325,3 +325,50 @@ def test_last_does_not_start_afresh_over_a_checkpoint_that_is_merely_newer():
     torch.save({"state_dict": {}, "fulmen": {"version": 99}}, "run/last.ckpt")
     with pytest.raises(RuntimeError, match="version 99"):
         train(ONE, "last", callbacks=[ModelCheckpoint("run")])
+
+
+def test_last_takes_no_export_for_new_and_explains_why_weights_alone_will_not_do():
+    fitted(max_epochs=2, callbacks=[ModelCheckpoint("run", "{epoch}", save_top_k=-1)])
+    L.export_checkpoint("run/epoch=0.ckpt", "run/copy.ckpt")
+    assert "epoch=1" in two_epochs("last", callbacks=[ModelCheckpoint("run")]).ckpt_path
+    fitted(callbacks=[ModelCheckpoint("weights", save_weights_only=True)])
+    with pytest.warns(UserWarning, match="holds weights alone"):
+        assert two_epochs("last", callbacks=[ModelCheckpoint("weights")]).ckpt_path is None
+
+
+def two_epochs(ckpt_path, module=None, **options):
+    trainer, data = ONE.trainer(max_epochs=2, **options), DataLoader(Samples(6, False), 6)
+    trainer.fit(module or Model(is_noisy=False), data, data, ckpt_path=ckpt_path)
+    return trainer
+
+
+def folds(count, restarts):
+    os.environ.update(SLURM_JOB_ID="77", SLURM_RESTART_COUNT=str(restarts))
+    del os.environ["RANK"], os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"], os.environ["FULMEN_STORE"]
+    trainers = [two_epochs(None, callbacks=[ModelCheckpoint("run", f"fold-{fold}")]) for fold in range(count)]
+    return [each.ckpt_path and Path(each.ckpt_path).stem for each in trainers]
+
+
+def test_each_fit_of_a_requeued_job_goes_on_from_its_own_checkpoint():
+    run_ranks(1, folds, 2, 0)
+    assert run_ranks(1, folds, 3, 1) == [["fold-0", "fold-1", None]]
+
+
+def test_a_checkpoint_from_the_middle_of_a_step_is_not_passed_off_as_exact():
+    class Saves(L.Callback):
+        def on_before_optimizer_step(self, trainer, *args):
+            trainer.save_checkpoint("inside.ckpt")
+
+    fitted(callbacks=[Saves()])
+    with pytest.warns(UserWarning, match="middle of a training step"):
+        two_epochs("inside.ckpt")
+
+
+def test_another_kind_of_optimizer_is_refused_with_the_remedy():
+    class Other(Model):
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), lr=0.05)
+
+    fitted().save_checkpoint("adam.ckpt")
+    with pytest.raises(ValueError, match=r"another kind of optimizer.*restore="):
+        two_epochs("adam.ckpt", Other(is_noisy=False))

@@ -504,3 +504,12 @@ def test_the_exported_weights_load_into_a_plain_module():
     plain.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
     assert_equal([plain(batch) for batch in samples(1)], model.seen)
     assert not torch.equal(plain.second.weight, model.second.weight)
+
+
+def test_an_earlier_average_does_not_outlive_weights_that_are_restored_alone():
+    first, module, ema = trainer(), Counter(), EMA(0.5)
+    first.fit(Counter(), ones(2))
+    first.save_checkpoint("base.ckpt")
+    for _ in range(2):
+        trainer(callbacks=[ema]).fit(module, ones(1), ckpt_path="base.ckpt", restore="weights")
+        assert (averages(ema)["weight"].item(), ema.counts) == (2.5, {"": 1})

@@ -370,3 +370,30 @@ def test_ranks_agree(tmp_path):
     assert first == second
     assert (updates(first[0]), first[1], updates(first[2])) == (4, 2, 6)
     assert files(tmp_path) == ["best.ckpt", "last.ckpt", "timed-step=6.ckpt"]
+
+
+def test_the_records_follow_a_folder_that_was_moved():
+    def saver(folder):
+        return ModelCheckpoint(folder, "{epoch}", "val_loss", save_top_k=2, save_last=True)
+
+    fit(Counter([5, 3, 4]), saver("old"))
+    os.rename("old", "new")
+    trainer = fit(Counter([5, 3, 4, 3.5, 6]), saver("new"), ckpt_path="last", max_epochs=5)
+    assert files("new") == ["epoch=1.ckpt", "epoch=3.ckpt", "last.ckpt"]
+    assert (updates(trainer.checkpoint_callback.best_model_path), updates("new/last.ckpt")) == (8, 20)
+
+
+@pytest.mark.parametrize(
+    ("dirpath", "message"), [("file/run", "no folder that you can write"), ("nowhere://run", "nowhere")]
+)
+def test_a_folder_that_cannot_be_written_fails_before_the_first_step(dirpath, message):
+    Path("file").touch()
+    module = Counter()
+    with pytest.raises((ConfigurationError, ValueError), match=message):
+        fit(module, ModelCheckpoint(dirpath))
+    assert module.weight == 0
+
+
+def test_last_is_no_link_to_a_file_that_is_still_being_written():
+    fit(Counter(), ModelCheckpoint("run", save_last="link"), save_in_background=True)
+    assert (os.path.islink("run/last.ckpt"), updates("run/last.ckpt")) == (False, 12)

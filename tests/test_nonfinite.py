@@ -116,3 +116,28 @@ def test_a_weight_may_hold_an_infinity_on_purpose(setup):
     module.forbidden = nn.Parameter(torch.tensor([0, -float("inf")]))
     trainer.fit(module, data(setup, None))
     assert trainer.global_step == 8
+
+
+@setups(1)
+def test_weights_that_fail_with_another_exception_replace_no_checkpoint(setup):
+    class Validates(Spoils):
+        def on_train_batch_start(self, batch, batch_idx):
+            torch.distributions.Normal(self.blocks[0].weight, 1.0)
+
+    saver = L.callbacks.ModelCheckpoint("run", every_n_train_steps=2, save_last=True, save_on_exception=True)
+    with pytest.raises(ValueError, match="loc"), pytest.warns(UserWarning, match="gradient of step 3"):
+        setup.trainer(callbacks=[saver]).fit(Validates("gradient"), data(setup))
+    assert L.load_checkpoint("run/last.ckpt")["global_step"] == 2
+
+
+def spoils_statistics(setup):
+    with pytest.raises(FloatingPointError, match=r"running statistics of 'blocks\.2'"):
+        setup.trainer(precision="16-mixed").fit(Spoils("loss", normalises=True), DataLoader(torch.full((2,), 5.0)))
+    trainer = setup.trainer(precision="16-mixed", skip_nonfinite=True)
+    trainer.fit(Spoils("loss", normalises=True), DataLoader(torch.tensor([5.0, 5, 1, 1])))
+    return weights(trainer)["blocks.2.num_batches_tracked"].item()
+
+
+@setups(1, 2, strategies=["ddp"])
+def test_a_batch_that_the_scaler_skips_leaves_no_nan_in_batchnorm(setup):
+    assert setup.run(spoils_statistics) == [2 // setup.world] * setup.world

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
+from weakref import WeakKeyDictionary
 
 from fulmen import storage
 from fulmen.callbacks.model_checkpoint import ModelCheckpoint, default_folder
@@ -18,6 +20,10 @@ if TYPE_CHECKING:
     from fulmen.request import Request
     from fulmen.trainer import Trainer
 
+#: A job may run several fits, such as the folds of a cross-validation. This is the number of each Trainer's newest.
+_fit_numbers: WeakKeyDictionary[Trainer, int] = WeakKeyDictionary()
+_fits = itertools.count()
+
 
 def slurm_job() -> str | None:
     """This job's name for `scontrol`."""
@@ -26,8 +32,16 @@ def slurm_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
+def origin(trainer: Trainer) -> dict[str, Any]:
+    """What a requeued job knows its own checkpoints by."""
+    job = slurm_job()
+    return {"job": job} if job is None else {"job": job, "fit": _fit_numbers.get(trainer, 0)}
+
+
 def resolve_last(trainer: Trainer, request: Request) -> None:
     """Put a path, or None, in place of "last". A requeued SLURM job goes on from its own checkpoint in any case."""
+    if request.name == "fit" and not trainer.strategy.worker_start_method:  # workers count for themselves
+        _fit_numbers[trainer] = next(_fits)
     is_requeued = request.name == "fit" and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
     if request.ckpt_path != "last" and not is_requeued:
         return
@@ -51,7 +65,8 @@ def _newest(trainer: Trainer, request: Request, job: str | None) -> Place | None
     endings = tuple({".ckpt", *(callback.FILE_EXTENSION for callback in trainer.checkpoint_callbacks)})
     tidies = request.name == "fit"  # an evaluation may run beside the fit that writes there
     found = {each.path: each for folder in _folders(trainer) for each in _checkpoints_in(folder, endings, tidies)}
-    newest: tuple[float, Place] | None = None
+    newest: tuple[tuple[int, float], Place] | None = None
+    number, weights_alone = _fit_numbers.get(trainer, 0), None
     for candidate in sorted(found.values(), key=lambda each: -each.modified()):
         try:
             checkpoint = open_checkpoint(candidate.path, request.weights_only, lazily=True)
@@ -59,13 +74,20 @@ def _newest(trainer: Trainer, request: Request, job: str | None) -> Place | None
             rank_zero_warn(f"Passing over a damaged checkpoint. {error}")
             continue
         own = checkpoint.get("fulmen", {})
-        if (request.name == "fit" and "optimizer_states" not in checkpoint) or job not in (None, own.get("job")):
+        # A later fit's will do if this one has none: the script may now leave out fits that it has finished.
+        fits_later = 0 if job is None else own.get("fit", number) - number
+        if job not in (None, own.get("job")) or fits_later < 0:
             continue
-        if storage.is_remote(candidate.path):  # opening them all would download them all
+        if request.name == "fit" and "optimizer_states" not in checkpoint:
+            weights_alone = weights_alone or candidate
+            continue
+        if storage.is_remote(candidate.path) and not fits_later:  # opening them all would download them all
             return candidate
         saved_at = own.get("saved_at", candidate.modified() * 1e9)  # a copy of the folder has other file times
-        if newest is None or saved_at > newest[0]:
-            newest = saved_at, candidate
+        if newest is None or (-fits_later, saved_at) > newest[0]:
+            newest = (-fits_later, saved_at), candidate
+    if newest is None and weights_alone is not None:
+        rank_zero_warn(f"{weights_alone} holds weights alone. To resume, keep one without save_weights_only too.")
     return None if newest is None else newest[1]
 
 

@@ -9,11 +9,11 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen.strategies.scaler import all_finite
-from fulmen.strategies.state import parameters_of
+from fulmen.strategies.state import parameters_of, plain_name
 from fulmen.strategies.torch_private import persistent_buffers
 from fulmen.utilities import rank_zero_warn
 
@@ -44,8 +44,9 @@ class Guard:
         self._good_until = 0
         self._exempt: set[Tensor] = set()
         self._buffers: list[tuple[Tensor, Tensor]] = []
-        #: An overflow under loss scaling is the scaler's business.
-        self.skips = run.trainer.skip_nonfinite and run.strategy.scaler is None
+        #: Layers such as BatchNorm, by name. One bad batch spoils their statistics for good, even without an update.
+        self._norms: dict[str, nn.Module] = {}
+        self.skips = run.trainer.skip_nonfinite
 
     def start(self) -> None:
         """Weights that begin with an infinity, such as a mask of forbidden transitions, mean to have it."""
@@ -54,6 +55,9 @@ class Guard:
         parts = self._strategy.local_parts(parameters)
         if not all_finite(parts):
             self._exempt = {each for each, part in zip(parameters, parts, strict=True) if part.isinf().any()}
+        layers = {plain_name(name): layer for name, layer in self._run.module.named_modules()}
+        norms = {name: layer for name, layer in layers.items() if hasattr(layer, "running_var")}
+        self._norms = {name: layer for name, layer in norms.items() if all_finite(_statistics(layer))}
         self._good_until = self._run.progress.global_step
         self._remember_buffers()
 
@@ -71,33 +75,47 @@ class Guard:
         first_bad = _NEVER if self._first_bad is None or strategy.scaler else int(self._first_bad)
         trained = [each for optimizer in strategy.optimizers for each in parameters_of(optimizer)]
         watched = [each for each in trained if each not in self._exempt and not torch.nn.parameter.is_lazy(each)]
-        reports = strategy.group.gather((first_bad, bool(all_finite(strategy.local_parts(watched)))), "a check for NaN")
-        first_bad, rank = min((bad, rank) for rank, (bad, _) in enumerate(reports))
+        own = first_bad, bool(all_finite(strategy.local_parts(watched))), self._spoiled_norm()
+        first_bads, are_finite, norms = zip(*strategy.group.gather(own, "a check for NaN"), strict=True)
+        first_bad = min(first_bads)
         if first_bad < _NEVER:
-            where = f" on rank {rank}" if strategy.group.size > 1 else ""
+            where = f" on rank {first_bads.index(first_bad)}" if strategy.group.size > 1 else ""
             earlier = f", from its batch or from a gradient of step {first_bad - 1}" * (
                 first_bad > self._good_until + 1
             )
             raise NonFiniteError(f"The loss of step {first_bad} is not finite{where}{earlier}. {_REMEDY}")
-        if not all(is_finite for _, is_finite in reports):
+        if not all(are_finite):
             since = f", or of another since step {self._good_until + 1}," * (step > self._good_until + 1)
             raise NonFiniteError(f"A gradient of step {step}{since} made the weights non-finite. {_REMEDY}")
         if strategy.scaler is not None and strategy.scaler.get_scale() < _COLLAPSED_SCALE:
             raise NonFiniteError(f"Every update up to step {step} overflows, at any loss scale. Try 'bf16-mixed'.")
+        if any(norms):
+            raise NonFiniteError(
+                f"A batch up to step {step} made the running statistics of {max(norms)!r} non-finite. No checkpoint "
+                "was saved from them. Mend the data, or undo such batches with Trainer(skip_nonfinite=True)."
+            )
         self._good_until = step
+
+    def _spoiled_norm(self) -> str:
+        if not self._norms or all_finite(_statistics(*self._norms.values())):
+            return ""
+        return next(name for name, layer in self._norms.items() if not all_finite(_statistics(layer)))
 
     def must_skip(self, optimizer: Optimizer) -> bool:
         """Under `skip_nonfinite`: whether any rank's loss or gradient is not finite. This waits for the device."""
         strategy = self._strategy
-        is_finite = all_finite([*strategy.gradients(optimizer), *self._losses])
+        gradients = strategy.gradients(optimizer) if strategy.scaler is None else []  # else the scaler decides
+        is_finite = all_finite([*gradients, *self._losses, *_statistics(*self._norms.values())])
         self._losses, self._steps = [], []
         skips = strategy.group.any(not is_finite, "an optimizer step")
         if not skips:
             self._remember_buffers()
             return False
-        rank_zero_warn(f"Step {self._run.progress.global_step + 1} is skipped: its loss or gradient is not finite.")
         for buffer, before in self._buffers:  # or BatchNorm would keep the NaN
             buffer.data.copy_(before)
+        if strategy.scaler is not None:
+            return False
+        rank_zero_warn(f"Step {self._run.progress.global_step + 1} is skipped: its loss or gradient is not finite.")
         return True
 
     def _remember_buffers(self) -> None:
@@ -108,7 +126,12 @@ class Guard:
         if not self._losses:
             return
         losses = torch.stack([each.sum() if each.dim() else each for each in self._losses])
-        steps = torch.tensor(self._steps).to(losses.device, non_blocking=losses.is_cuda)
+        steps = torch.tensor(self._steps).to(losses.device, non_blocking=not losses.is_mps)
         first = torch.where(losses.isfinite(), _NEVER, steps).min()
         self._first_bad = first if self._first_bad is None else torch.minimum(self._first_bad, first)
         self._losses, self._steps = [], []
+
+
+def _statistics(*layers: nn.Module) -> list[Tensor]:
+    found = (getattr(layer, name, None) for layer in layers for name in ("running_mean", "running_var"))
+    return [each for each in found if isinstance(each, Tensor) and not torch.nn.parameter.is_lazy(each)]

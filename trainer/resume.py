@@ -8,11 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from fulmen import metric_objects, randomness
 from fulmen.callbacks import Callback
 from fulmen.dispatch import overrides
+from fulmen.feed import not_exact
 from fulmen.progress import Progress
 from fulmen.series import Label, Partial, merge
 from fulmen.strategies.pending_gradients import gradient_state, load_gradient_state
@@ -54,6 +56,7 @@ def capture(run: Run) -> dict[str, Any]:
         "initial_settings": run.initial_settings,
         "groups_at_epoch_start": run.groups_at_epoch_start,
         "window": _capture_window(run),
+        "inside_step": run.turn is not None and not run.before_validation and metrics.hook != "on_train_batch_end",
     }
 
 
@@ -61,7 +64,8 @@ def reduce_open_window(run: Run) -> None:
     """Bring gradients that are still each rank's own into the form in which a checkpoint holds them."""
     if run.window.weight and run.strategy.group.size > 1 and run.reduced_at != run.progress.total_batches:
         run.reduced_at = run.progress.total_batches
-        run.strategy.backward(None, 0.0, run.backward, last=True)
+        with torch.enable_grad():  # the hook that saves may have turned gradients off
+            run.strategy.backward(None, 0.0, run.backward, last=True)
 
 
 def _capture_window(run: Run) -> dict[str, Any] | None:
@@ -92,6 +96,11 @@ def restore(run: Run, checkpoint: dict[str, Any]) -> None:
         rank_zero_info("The checkpoint holds no random state and no data order, so this resume is not exact.")
         return
 
+    if own.get("inside_step"):
+        not_exact(
+            "the checkpoint was saved in the middle of a training step, so that batch or its update may be left out. "
+            "Save in on_train_batch_end or between batches"
+        )
     ranks = own["ranks"]
     if len(ranks) != size:
         rank_zero_info(

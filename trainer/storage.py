@@ -30,6 +30,12 @@ def first_cause(error: BaseException) -> BaseException:
     return error.__context__ if isinstance(error.__context__, OSError) else error
 
 
+def os_error(cause: BaseException, message: str) -> OSError:
+    """With the cause's error number, if it has one."""
+    number = getattr(cause, "errno", None)
+    return OSError(message) if number is None else OSError(number, message)
+
+
 def place(path: "str | os.PathLike[str]") -> "Place":
     path = os.fspath(path)
     return _RemotePlace(path.rstrip("/")) if is_remote(path) else Place(os.path.abspath(os.path.expanduser(path)))
