@@ -165,13 +165,20 @@ class Averaging(Callback):
             if is_other:
                 self._forget()
 
+    def _follow(self, module: Any, strategy: Strategy) -> None:
+        """Under Fabric, whenever the strategy has placed the module or given it back."""
+        if self._module not in (None, module):
+            self._forget()
+        self._module, self._strategy, self._has_guest = module, strategy, False
+        self._bind()
+
     @torch.inference_mode(False)
     def _bind(self) -> None:
         """Look the tensors up by name, for a strategy may replace them, and give the averages their layout."""
         assert self._module is not None
         self._strategy.local_parts([])  # a block that is gathered shows stand-ins for its parameters
         layout = self._layout = Layout(self._module, self.modules)
-        self._check_fit(layout, self._module.strict_loading)
+        self._check_fit(layout, getattr(self._module, "strict_loading", True))
         self._aliases = layout.aliases
         self._redivide()
         self._waiting = {}
@@ -182,7 +189,9 @@ class Averaging(Callback):
             parameters = list(own.values())
             parts = self._strategy.local_parts(parameters)
             for name, part in zip(own, parts, strict=True):
-                self._averages[name] = self._averages[name].to(self.device or part.device, _wide(part))
+                self._averages[name] = self._strategy.hold(self._averages[name]).to(
+                    self.device or part.device, _wide(part)
+                )
             are_parts = self._slicing.parts == 1 and all(map(_is_same, parts, parameters))
             self._pairs[network] = [self._averages[name] for name in own], parameters, are_parts
             for name, live in layout.live_buffers(network):
@@ -346,7 +355,7 @@ class Averaging(Callback):
             self._forget()
             self._slicing = self._strategy.slicing
             for name, whole in state_dict["parameters"].items():
-                self._averages[name] = self._copy(self._slicing.part_of(whole), _wide(whole))
+                self._averages[name] = self._strategy.hold(self._copy(self._slicing.part_of(whole), _wide(whole)))
                 self._shapes[name] = tuple(whole.shape)
             self._buffers = {name: self._copy(each, each.dtype) for name, each in state_dict["buffers"].items()}
             self._aliases = dict(state_dict["aliases"])
@@ -360,4 +369,4 @@ def _wide(tensor: Tensor) -> torch.dtype:
 
 
 def _is_same(part: Tensor, parameter: Tensor) -> bool:
-    return part.shape == parameter.shape and part.data_ptr() == parameter.data_ptr()
+    return type(part) is Tensor and part.shape == parameter.shape and part.data_ptr() == parameter.data_ptr()

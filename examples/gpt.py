@@ -3,6 +3,7 @@
 python examples/gpt.py
 python examples/gpt.py --devices 2 --strategy ddp
 python examples/gpt.py --text my_book.txt --max-steps 5000
+python examples/gpt.py --offload-to scratch --layers 48 --width 768
 """
 
 import argparse
@@ -53,9 +54,12 @@ class GPT(L.LightningModule):
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, len(alphabet), bias=False)
         self.head.weight = self.characters.weight
+        self.reset_parameters()
+
+    def reset_parameters(self):
         # The embedding is also the head, so its default scale of 1 would start with huge logits.
-        nn.init.normal_(self.characters.weight, std=width**-0.5)
-        nn.init.normal_(self.positions.weight, std=width**-0.5)
+        nn.init.normal_(self.characters.weight, std=self.hparams.width**-0.5)
+        nn.init.normal_(self.positions.weight, std=self.hparams.width**-0.5)
 
     def forward(self, tokens):
         x = self.characters(tokens) + self.positions(torch.arange(tokens.shape[1], device=tokens.device))
@@ -132,12 +136,45 @@ def read_text(path):
     return text
 
 
+class GPTOnText(GPT):
+    """The GPT together with its text, which settles the alphabet. gpt.yaml trains this."""
+
+    def __init__(
+        self,
+        text: str | None = None,
+        batch_size: int = 16,
+        layers: int = 3,
+        width: int = 96,
+        dropout: float = 0.0,
+        lr: float = 4e-3,
+    ):
+        content = read_text(text and Path(text))
+        super().__init__("".join(sorted(set(content))), layers, width, dropout, max_steps=None, lr=lr)
+        tokens = encode(content, self.hparams.alphabet)
+        split = len(tokens) - round(len(tokens) * VALIDATION_SHARE)
+        self.train_passages, self.validation_passages = Passages(tokens[:split]), Passages(tokens[split:])
+
+    def configure_optimizers(self):
+        self.hparams.max_steps = self.trainer.estimated_stepping_batches
+        return super().configure_optimizers()
+
+    def loader(self, passages, shuffle):
+        return DataLoader(passages, math.ceil(self.hparams.batch_size / self.trainer.world_size), shuffle)
+
+    def train_dataloader(self):
+        return self.loader(self.train_passages, shuffle=True)
+
+    def val_dataloader(self):
+        return self.loader(self.validation_passages, shuffle=False)
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to learn (default: Python's help pages)")
     parser.add_argument("--accelerator", default="auto", help="cpu, cuda or mps")
     parser.add_argument("--devices", default="auto", help="how many GPUs, or processes on a CPU")
     parser.add_argument("--strategy", default="auto", help="such as ddp")
+    parser.add_argument("--offload-to", type=Path, metavar="FOLDER", help="keep the model and its state on disk there")
     parser.add_argument("--precision", default="32-true", help="such as bf16-mixed")
     parser.add_argument("--max-steps", type=int, default=2000, help="updates in all (default: %(default)s)")
     parser.add_argument("--batch-size", type=int, default=16, help="over all devices together (default: %(default)s)")
@@ -148,6 +185,8 @@ def parse_arguments():
     args = parser.parse_args()
     if min(args.max_steps, args.batch_size, args.layers, args.width) < 1 or args.width % HEAD_WIDTH:
         parser.error(f"counts and sizes must be positive, and --width a multiple of {HEAD_WIDTH}")
+    if args.offload_to and args.strategy not in ("auto", "offload"):
+        parser.error("--offload-to is a strategy of its own, so leave out --strategy")
     return args
 
 
@@ -159,11 +198,15 @@ def main():
     split = len(tokens) - round(len(tokens) * VALIDATION_SHARE)
 
     L.seed_everything(0)
-    model = GPT(alphabet, args.layers, args.width, args.dropout, args.max_steps)
+    strategy = args.strategy
+    if args.offload_to:
+        strategy = L.strategies.OffloadStrategy(args.offload_to, offload_activations=True)
+    with torch.device("meta" if args.offload_to else "cpu"):  # on the meta device the weights take no memory yet
+        model = GPT(alphabet, args.layers, args.width, args.dropout, args.max_steps)
     trainer = L.Trainer(
         accelerator=args.accelerator,
         devices=args.devices,
-        strategy=args.strategy,
+        strategy=strategy,
         precision=args.precision,
         max_steps=args.max_steps,
         gradient_clip_val=1.0,
@@ -183,7 +226,8 @@ def main():
 
     if trainer.is_global_zero:
         # A checkpoint holds the whole model under every strategy, while `model` may hold only this rank's share.
-        sample = GPT.load_from_checkpoint(path).eval().write(prompt=text[:16], length=400)
+        writer = model if args.offload_to else GPT.load_from_checkpoint(path)
+        sample = writer.eval().write(prompt=text[:16], length=400)
         print(f"\n{sample}\n\nValidation loss: {metrics['val_loss']:.4f} nats a character\nSaved: {path}")
 
 

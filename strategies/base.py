@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen.strategies import blocks, deferred, state, torch_private
+from fulmen.strategies import blocks, deferred, offloaded, state, torch_private
 from fulmen.strategies.cluster import World
 from fulmen.strategies.errors import ConfigurationError, reject_unknown, require_choice
 from fulmen.strategies.group import Group
@@ -42,9 +42,12 @@ class Strategy:
 
     #: Whether checkpoints are sharded folders rather than single files.
     saves_folders = False
+    #: Whether a checkpoint's tensors must pass through memory one at a time.
+    streams_checkpoints = False
     #: How long nothing may move before the run is ended as stuck.
     timeout: timedelta | None = None
     keeps_module_on_device = False
+    takes_offloaded_weights = False
     #: Whether a rank without a batch must still run the training step, which may write to weights that only it holds.
     needs_fillers = False
 
@@ -120,6 +123,8 @@ class Strategy:
     def setup_module(self, module: nn.Module) -> None:
         """Give the module its memory, device and number format. Weights are loaded and optimizers built afterwards."""
         self.module, self.manual = module, False
+        if not self.takes_offloaded_weights:
+            offloaded.bring_back(module)
         self.check_module()
         is_meta = any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
         self.uninitialised = self.materialize() if is_meta else set()
@@ -274,6 +279,10 @@ class Strategy:
     def local_parts(self, parameters: list[Tensor]) -> list[Tensor]:
         """Views of this rank's share of the live weights. This never communicates."""
         return [self.slicing.part_of(parameter.detach()) for parameter in parameters]
+
+    def hold(self, tensor: Tensor) -> Tensor:
+        """`tensor`, which is as large as a weight's part, in the memory in which this strategy keeps such state."""
+        return offloaded.in_memory(tensor)
 
     def share_parts(self, parameters: list[Tensor]) -> None:
         """After every rank has written to its `local_parts`, make the module compute with those values."""

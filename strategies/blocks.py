@@ -88,30 +88,32 @@ def replace_method(module: nn.Module, name: str, replacement: Any, undo: ExitSta
     attributes[name] = replacement
 
 
+def outermost(module: nn.Module, policy: Policy, setting: str) -> list[nn.Module]:
+    """The blocks that lie in no other block. There must be some."""
+    blocks = find_blocks(module, policy, setting)
+    if not blocks:
+        raise ConfigurationError(f"{setting}='auto' found no repeated blocks. Give their classes, such as {{Block}}.")
+    inner = {each for block in blocks for each in block.modules() if each is not block}
+    return [block for block in blocks if block not in inner]
+
+
 def recompute_activations(module: nn.Module, policy: Policy, undo: ExitStack) -> None:
     """Each block keeps only its inputs, and runs again in the backward pass."""
-    blocks = find_blocks(module, policy, "activation_checkpointing_policy")
-    if not blocks:
-        raise ConfigurationError(
-            "activation_checkpointing_policy='auto' found no repeated blocks. Give their classes, such as {Block}."
-        )
-    inner = {each for block in blocks for each in block.modules() if each is not block}
-    for block in blocks:
-        if block not in inner:
-            replace_method(block, "forward", partial(_recomputed, block, block.forward), undo)
+    for block in outermost(module, policy, "activation_checkpointing_policy"):
+        replace_method(block, "forward", partial(recomputed, block, block.forward), undo)
 
 
-def _recomputed(block: nn.Module, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def recomputed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     options: dict[str, Any] = {}
     if not torch.compiler.is_compiling() and next(block.buffers(), None) is not None:
-        options["context_fn"] = lambda: (nullcontext(), _keeping_buffers(block))
+        options["context_fn"] = lambda: (nullcontext(), keeping_buffers(block))
     return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, **options)
 
 
 @contextmanager
-def _keeping_buffers(block: nn.Module) -> Iterator[None]:
+def keeping_buffers(block: nn.Module) -> Iterator[None]:
     """Or BatchNorm would count the batch twice."""
     saved = [(buffer, buffer.clone()) for buffer in block.buffers()]
     try:

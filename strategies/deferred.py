@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fulmen.strategies.blocks import children_first
+from fulmen.strategies.offloaded import become
 from fulmen.strategies.state import plain_name
 
 #: A model's first weights stay in memory, so that a small one never touches the disk.
-_IN_MEMORY_BYTES = 16 * 2**20
+IN_MEMORY_BYTES = 16 * 2**20
 _SMALLEST_FILE_BYTES = 2**16
 
 
@@ -38,11 +39,7 @@ class Spill(TorchFunctionMode):
 
     def empty_like(self, tensor: Tensor) -> Tensor:
         self._bytes += tensor.nbytes
-        if (
-            self._bytes <= _IN_MEMORY_BYTES
-            or tensor.nbytes < _SMALLEST_FILE_BYTES
-            or not hasattr(mmap, "MADV_DONTNEED")
-        ):
+        if self._bytes <= IN_MEMORY_BYTES or tensor.nbytes < _SMALLEST_FILE_BYTES or not hasattr(mmap, "MADV_DONTNEED"):
             return torch.empty_like(tensor, device="cpu")
         size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
         if self._newest is None or self._filled + size > len(self._newest):
@@ -93,10 +90,7 @@ def materialize(module: nn.Module, empty_like: Callable[[Tensor], Tensor], initi
         real = empty_like(tensor)
         if initialise:
             real.fill_(float("nan") if real.is_floating_point() else 0)
-        if isinstance(tensor, nn.Parameter):
-            real = nn.Parameter(real, tensor.requires_grad)
-        vars(real).update(vars(tensor))
-        torch.utils.swap_tensors(tensor, real)
+        become(tensor, real)
     if not initialise:
         return set()
     reached: set[Tensor] = set()

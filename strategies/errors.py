@@ -1,13 +1,22 @@
-"""The error for a setting that cannot work, and the hint that goes with it."""
+"""Telling the user: the error for a setting that cannot work, the hint that goes with it, and notices."""
 
 import inspect
+import logging
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any
 
+from lightning_utilities.core.rank_zero import rank_zero_only
+
 
 class ConfigurationError(ValueError):
     """A setting, hook or input that Fulmen cannot honour. The message names the cause and the remedy."""
+
+
+@rank_zero_only
+def rank_zero_info(message: object, *args: Any) -> None:
+    """Log `message` to the "fulmen" logger, on the first process only."""
+    logging.getLogger("fulmen").info(message, *args)
 
 
 def suggest(name: object, valid: Iterable[str]) -> str:

@@ -38,6 +38,7 @@ class FSDPStrategy(ShardedStrategy):
 
     `sharding_strategy` is "FULL_SHARD", "SHARD_GRAD_OP" to keep blocks gathered between forward and backward, or
     "HYBRID_SHARD" to shard within each node. `device_mesh=(replicas, shards)` sets another layout than by node.
+    With `cpu_offload`, the slices rest and are stepped on the host.
     """
 
     needs_fillers = True
@@ -115,6 +116,14 @@ class FSDPStrategy(ShardedStrategy):
             self._reducer.watch(unit, unit.gathered_parameters())
         self._point_at_slices(self.optimizers)  # those of an earlier fit, whose state a checkpoint may still take
 
+    def convert(self, module: nn.Module) -> None:
+        if not self.cpu_offload:
+            return super().convert(module)
+        for tensor in (*module.parameters(), *module.buffers()):
+            if not torch_private.is_sharded(tensor):  # the slices stay on the host
+                dtype = self.precision.weight_dtype if tensor.is_floating_point() else None
+                tensor.data = tensor.data.to(self.device, dtype)
+
     def _point_at_slices(self, optimizers: list[Optimizer]) -> None:
         sharded = {original: each for unit in self._units for each, original in unit.originals.items()}
         for optimizer in optimizers:
@@ -131,6 +140,7 @@ class FSDPStrategy(ShardedStrategy):
         ]
 
     def replicated_tensors(self) -> list[Tensor]:
+        self._after_backward()  # a block that is still gathered shows whole stand-ins
         return [tensor for tensor in super().replicated_tensors() if not torch_private.is_sharded(tensor)]
 
     def _shard_blocks(self) -> None:
@@ -152,7 +162,7 @@ class FSDPStrategy(ShardedStrategy):
             self.convert(block)
             self.group.broadcast_tensors(own)
             ignored = set(block.parameters()) - set(own) - self._rows.keys()
-            unit = Unit(block, ignored, len(self._units), mesh, self.group, reshards)
+            unit = Unit(block, ignored, len(self._units), mesh, self.group, reshards, self.cpu_offload)
             unit.follows_block = block in followers
             self._units.append(unit)
             self._rows.update(zip(unit.parameters, unit.locals, strict=True))
@@ -323,15 +333,13 @@ class FSDPStrategy(ShardedStrategy):
         return weights
 
     def load_module_state(self, weights: dict[str, Any], strict: bool) -> None:
-        from fulmen.strategies.fsdp_unit import as_dtensor
-
         self._after_backward()
-        mesh = self._units and self.group.mesh(self.device.type, *self._layout())
-        sharded = {name for name, value in state.module_state(self.module).items() if torch_private.is_sharded(value)}
-        weights = map_leaves(weights, (), lambda value: value)
+        own, weights = state.module_state(self.module), map_leaves(weights, (), lambda value: value)
         for name, whole in weights.items():
-            if state.plain_name(name) in sharded:
-                weights[name] = as_dtensor(self.slicing.part_of(whole), whole.shape, mesh)  # type: ignore[arg-type]
+            sharded: Any = own.get(state.plain_name(name))
+            if torch_private.is_sharded(sharded) and sharded.shape == whole.shape:
+                _local(sharded).copy_(self.slicing.part_of(whole))
+                weights[name] = sharded
         super().load_module_state(weights, strict)
 
     def sliced_states(self, optimizer: Optimizer) -> dict[str, Any]:

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import fully_shard, register_fsdp_forward_method
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from fulmen.strategies import torch_private
@@ -29,7 +29,7 @@ _all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_i
 _reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
-def as_dtensor(rows: Tensor, shape: torch.Size, mesh: DeviceMesh) -> DTensor:
+def _as_dtensor(rows: Tensor, shape: torch.Size, mesh: DeviceMesh) -> DTensor:
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(rows, mesh, [Replicate(), Shard(0)][-mesh.ndim :], shape=shape, stride=stride)
 
@@ -45,9 +45,11 @@ class Unit(Bucket):
         mesh: DeviceMesh,
         group: Group,
         reshard_after_forward: bool,
+        on_host: bool,
     ) -> None:
         self.block, self._number, self._mesh, self._group = block, number, mesh, group
         self._reshard_after_forward, self._is_pinned = reshard_after_forward, False
+        self._on_host = on_host
         self._shard_group = mesh.get_group(mesh.ndim - 1)
         self._ranks, self._rank = self._shard_group.size(), self._shard_group.rank()
         self.undo = ExitStack()
@@ -57,6 +59,8 @@ class Unit(Bucket):
         #: How many elements of each parameter a rank holds, with padding.
         self._sizes = [-(-len(each) // self._ranks) * each.shape[1:].numel() for each in self.parameters]
         self.locals = [each.detach().to_local() for each in self.parameters]  # type: ignore[attr-defined]
+        #: Of the type and on the device in which weights and gradients travel.
+        self._travelling = self.locals[0].new_empty(0, device=mesh.device_type)
         #: It runs straight after another block, so nothing can have written to its weights in between.
         self.follows_block = False
         self._streams = torch.get_device_module(mesh.device_type)
@@ -85,8 +89,13 @@ class Unit(Bucket):
         ]
         for _, _, parameter in slots:
             parameter.grad, parameter.data = None, parameter.data.contiguous()
+        offload = CPUOffloadPolicy(pin_memory=self._mesh.device_type == "cuda") if self._on_host else OffloadPolicy()
         fully_shard(
-            self.block, mesh=self._mesh, reshard_after_forward=self._reshard_after_forward, ignored_params=ignored
+            self.block,
+            mesh=self._mesh,
+            reshard_after_forward=self._reshard_after_forward,
+            ignored_params=ignored,
+            offload_policy=offload,
         )
         self.originals = {getattr(layer, name): parameter for layer, name, parameter in slots}
         for sharded, original in self.originals.items():
@@ -130,7 +139,7 @@ class Unit(Bucket):
         """The buffer for a gather. FSDP2 calls this on a stream of its own, which runs ahead of the computation."""
         if not self.follows_block or not any(each.requires_grad for each in self.parameters):
             self._streams.current_stream().wait_stream(self._compute_stream)  # the step may update a teacher
-        return self.scratch.take(numel, self.locals[0])
+        return self.scratch.take(numel, self._travelling)
 
     def gather(self, own: Tensor, everything: Tensor) -> None:
         gather_stream = self._streams.current_stream()
@@ -145,7 +154,7 @@ class Unit(Bucket):
 
     def serve_gather(self) -> None:
         with torch.inference_mode(False), torch.no_grad():
-            everything = self.scratch.take(self._ranks * sum(self._sizes), self.locals[0]).view(self._ranks, -1)
+            everything = self.scratch.take(self._ranks * sum(self._sizes), self._travelling).view(self._ranks, -1)
             for part, rows in zip(everything[self._rank].split(self._sizes), self.locals, strict=True):
                 part[: rows.numel()] = rows.view(-1)
             self._all_gather(everything[self._rank], everything.view(-1))
@@ -265,10 +274,13 @@ class Unit(Bucket):
             total.add_(other)
         if self._mesh.ndim == 2:
             dist.all_reduce(total, group=self._mesh.get_group(0))
-        if not self._gradients:
+        if self._on_host:  # DTensor.from_local would move them to the device
+            total = total.cpu()
+            self._gradients = self._gradients or [torch.empty_like(each) for each in self.parameters]  # type: ignore[misc]
+        elif not self._gradients:
             flat = self.locals[0].new_empty(sum(each.numel() for each in self.locals))
             parts = zip(flat.split([each.numel() for each in self.locals]), self.locals, self.parameters, strict=True)
-            self._gradients = [as_dtensor(part.view_as(rows), each.shape, self._mesh) for part, rows, each in parts]
+            self._gradients = [_as_dtensor(part.view_as(rows), each.shape, self._mesh) for part, rows, each in parts]
         for index, (parameter, part) in enumerate(zip(self.parameters, total.split(self._sizes), strict=True)):
             rows = part[: self.locals[index].numel()].view_as(self.locals[index])
             if parameter.grad is None:
@@ -294,7 +306,7 @@ class Unit(Bucket):
         """For each parameter, where its gradient is staged: one line for each rank."""
         self.finish()
         if self._staged is None:
-            self._staged = self.scratch.take(self._ranks * sum(self._sizes), self.locals[0], self.traffic_dtype)
+            self._staged = self.scratch.take(self._ranks * sum(self._sizes), self._travelling, self.traffic_dtype)
         self.is_pending = True
         return self._staged.view(self._ranks, -1).split(self._sizes, dim=1)
 

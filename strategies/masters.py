@@ -1,4 +1,4 @@
-"""float32 copies of 16-bit weights. The optimizer steps them, so that small updates are not rounded away."""
+"""Copies of weights for the optimizer to step: in float32, so that small updates survive, or on the host."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,23 +15,35 @@ from fulmen.strategies.state import plain_name
 class Masters(dict[Tensor, Tensor]):
     """The master of each parameter that this rank steps. Until there are owners, that of every parameter."""
 
+    def __init__(self, widens: bool = False, on_host: bool = False) -> None:
+        super().__init__()
+        self.widens, self.on_host = widens, on_host
+
     def remember(self, module: nn.Module) -> None:
         """Call this before the weights are rounded."""
         floats = (parameter for parameter in module.parameters() if parameter.is_floating_point())
         self.update({parameter: parameter.data.float() for parameter in floats})
 
     def add(self, parameter: Tensor) -> None:
-        if parameter not in self and parameter.is_floating_point():
-            self[parameter] = parameter.detach().to(torch.float32, copy=True)
+        if (self.widens or self.on_host) and parameter not in self and parameter.is_floating_point():
+            copy = parameter.detach().to(torch.float32 if self.widens else parameter.dtype, copy=True)
+            self[parameter] = self._placed(copy, parameter.device)
+
+    def _placed(self, master: Tensor, device: torch.device) -> Tensor:
+        if not self.on_host:
+            return master.to(device)
+        return master.cpu().pin_memory() if device.type == "cuda" else master.cpu()
 
     def keep(self, is_owned: Callable[[Tensor], bool], device: torch.device) -> None:
-        kept = {parameter: master.to(device) for parameter, master in self.items() if is_owned(parameter)}
+        kept = {parameter: self._placed(master, device) for parameter, master in self.items() if is_owned(parameter)}
         self.clear()
         self.update(kept)
 
     def current(self, parameter: Tensor) -> Tensor:
         """The master, after taking over any value that the user has written to the weight since the last step."""
         master = self[parameter]
+        if master.dtype == parameter.dtype:
+            return master.copy_(parameter.detach())
         weight = parameter.detach().to(master.device)
         return master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))
 
@@ -39,7 +51,7 @@ class Masters(dict[Tensor, Tensor]):
     def stepping(self, parameters: list[Tensor], gradient_scale: float) -> Iterator[None]:
         stepped = [(each, each.grad) for each in parameters if each in self and each.grad is not None] if self else []
         for parameter, gradient in stepped:
-            self.current(parameter).grad = gradient.float().div_(gradient_scale)
+            self.current(parameter).grad = gradient.to(self[parameter], copy=True).div_(gradient_scale)
         yield
         for parameter, _ in stepped:
             self[parameter].grad = None

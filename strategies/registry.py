@@ -12,6 +12,7 @@ from fulmen.strategies.ddp import DDPStrategy
 from fulmen.strategies.errors import ConfigurationError, require_choice
 from fulmen.strategies.fsdp import FSDPStrategy
 from fulmen.strategies.hardware import Devices, choose_hardware
+from fulmen.strategies.offload import OffloadStrategy
 from fulmen.strategies.precision import Precision
 from fulmen.strategies.sharded import ShardedStrategy
 
@@ -21,6 +22,9 @@ STRATEGIES: dict[str, Callable[[], Strategy]] = {
     "zero1": partial(ShardedStrategy, stage=1),
     **dict.fromkeys(("zero2", "ddp_sharded"), ShardedStrategy),
     **dict.fromkeys(("fsdp", "zero3"), FSDPStrategy),
+    "offload": OffloadStrategy,
+    "zero2_offload": partial(ShardedStrategy, cpu_offload=True),
+    **dict.fromkeys(("fsdp_offload", "fsdp_cpu_offload"), partial(FSDPStrategy, cpu_offload=True)),
     **{
         name + suffix: partial(DDPStrategy, start_method=start_method)
         for name, start_method in _DDP.items()
@@ -28,7 +32,8 @@ STRATEGIES: dict[str, Callable[[], Strategy]] = {
     },
 }
 #: Lightning's names that Fulmen does not have, by prefix, and what to use instead.
-_REPLACED = {"deepspeed_stage_1": "zero1", "deepspeed_stage_3": "fsdp", "deepspeed": "zero2", "fsdp_native": "fsdp"}
+_REPLACED = {"deepspeed_stage_2_offload": "zero2_offload", "deepspeed_stage_3_offload": "fsdp_offload"}
+_REPLACED |= {"deepspeed_stage_1": "zero1", "deepspeed_stage_3": "fsdp", "deepspeed": "zero2", "fsdp_native": "fsdp"}
 _REPLACED |= {"dp": "ddp", "ddp2": "ddp", "horovod": "ddp"}
 
 

@@ -1,7 +1,7 @@
 """ZeRO stages 1 and 2: each whole parameter has one owner, which alone keeps its optimizer state and steps it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from fulmen.strategies import optimizer_checks, state
 from fulmen.strategies.distributed import DistributedStrategy
-from fulmen.strategies.errors import ConfigurationError
+from fulmen.strategies.errors import ConfigurationError, rank_zero_info
 from fulmen.strategies.hardware import Hardware
 from fulmen.strategies.masters import Masters
 from fulmen.strategies.owned_bucket import OwnedBucket, divide
@@ -23,7 +23,8 @@ class ShardedStrategy(DistributedStrategy):
     """Stage 1 shards the optimizer state, and stage 2 the gradients too.
 
     `reduce_dtype` sends gradients in 16 bits. `master_weights`, with precision "bf16-true" or "16-true", keeps a
-    float32 copy of each weight at its owner, which is what the optimizer steps.
+    float32 copy of each weight at its owner, which is what the optimizer steps. With `cpu_offload`, the optimizer's
+    state and its step are on the host.
     """
 
     def __init__(
@@ -33,6 +34,7 @@ class ShardedStrategy(DistributedStrategy):
         bucket_cap_mb: float = 25,
         reduce_dtype: torch.dtype | None = None,
         master_weights: bool = False,
+        cpu_offload: Any = False,
         **options: Any,
     ) -> None:
         super().__init__(**options)
@@ -44,7 +46,8 @@ class ShardedStrategy(DistributedStrategy):
             )
         self.stage, self.bucket_cap_mb, self.reduce_dtype = stage, bucket_cap_mb, reduce_dtype
         self.master_weights = master_weights
-        self._masters = Masters()
+        self.cpu_offload = bool(getattr(cpu_offload, "offload_params", cpu_offload))  # Lightning takes a CPUOffload too
+        self._masters = Masters(widens=master_weights, on_host=self.cpu_offload)
         self._owners: dict[Tensor, OwnedBucket] = {}
         self._reducer: Reducer = None  # type: ignore[assignment]
         self._share = 1.0
@@ -88,6 +91,8 @@ class ShardedStrategy(DistributedStrategy):
         self._masters.keep(
             lambda parameter: parameter in self._owners and self._owners[parameter].is_owner, self.device
         )
+        if self.cpu_offload and self.device.type == "cpu":
+            rank_zero_info("The model computes on the CPU, so offloading to host memory saves nothing.")
         self._checked_steps = 0
         if manual:  # a step may call the bare optimizer
             bare = ExitStack()
@@ -106,6 +111,7 @@ class ShardedStrategy(DistributedStrategy):
         super().teardown(failed)
         if self.master_weights and not failed:
             self._masters.put_back(self.module, owners, self.group)
+        self._masters.clear()
 
     # Gradients
 
@@ -136,7 +142,7 @@ class ShardedStrategy(DistributedStrategy):
     def gradient_norm(self, optimizer: Optimizer) -> Tensor:
         dtype = torch.promote_types(self.precision.weight_dtype or torch.float32, torch.float32)  # equal on all ranks
         gradients = self.counted_gradients(optimizer)
-        norms = [torch.linalg.vector_norm(each, dtype=_wide(each)).to(dtype) for each in gradients]
+        norms = [torch.linalg.vector_norm(each, dtype=_wide(each)).to(self.device, dtype) for each in gradients]
         squares = torch.stack(norms).square().sum() if norms else torch.zeros((), dtype=dtype, device=self.device)
         self.group.sum_tensors([squares])
         return squares.sqrt()
@@ -217,7 +223,7 @@ class ShardedStrategy(DistributedStrategy):
             self._reducer.watch(bucket, parameters)
             self._take_gradients([(len(self._reducer.buckets) - 1, index) for index in range(len(parameters))])
             for parameter in parameters:
-                if self.master_weights and bucket.is_owner:
+                if bucket.is_owner:
                     self._masters.add(parameter)
                 for optimizer in self.optimizers:
                     self._trim_state(optimizer, parameter)
@@ -231,7 +237,7 @@ class ShardedStrategy(DistributedStrategy):
             states[parameter] = self.local_state(optimizer, parameter, states[parameter])
             for key, value in states[parameter].items():
                 if isinstance(value, Tensor) and value.dtype == parameter.dtype and key != "step":
-                    states[parameter][key] = value.to(local.dtype)
+                    states[parameter][key] = value.to(local.device, local.dtype)
 
     # The optimizer step
 
@@ -282,21 +288,10 @@ class ShardedStrategy(DistributedStrategy):
         for work in [bucket.send_weights() for bucket in buckets]:
             work.wait()
 
-    @contextmanager
-    def _showing_local(self, optimizer: Optimizer) -> Iterator[None]:
-        """Inside, the user's optimizer has only this rank's tensors. Its groups and schedulers stay as they are."""
-        lists = [(group["params"], list(group["params"])) for group in optimizer.param_groups]
-        local = {each: self.stepped_tensor(optimizer, each) for _, parameters in lists for each in parameters}
-        stand_ins = {each: tensor for each, tensor in local.items() if tensor is not None and tensor is not each}
-        for shown, parameters in lists:
-            shown[:] = [local[each] for each in parameters if local[each] is not None]
-        state.move_state(optimizer, stand_ins)
-        try:
-            yield
-        finally:
-            state.move_state(optimizer, {tensor: each for each, tensor in stand_ins.items()})
-            for shown, parameters in lists:
-                shown[:] = parameters
+    def _showing_local(self, optimizer: Optimizer) -> AbstractContextManager[None]:
+        """Inside, the user's optimizer has only this rank's tensors."""
+        parameters = state.parameters_of(optimizer)
+        return state.showing(optimizer, {each: self.stepped_tensor(optimizer, each) for each in parameters})
 
     # State
 

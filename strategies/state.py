@@ -1,7 +1,8 @@
 """Module and optimizer state keyed by parameter name, with no trace of wrappers or of parameter order."""
 
+import copy
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -44,6 +45,22 @@ def move_state(optimizer: Optimizer, replacements: dict[Any, Any]) -> None:
 
 
 @contextmanager
+def showing(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor | None]) -> Iterator[None]:
+    """Inside, the optimizer has these tensors in place of its own, or none. Its groups and schedulers stay."""
+    lists = [(group["params"], list(group["params"])) for group in optimizer.param_groups]
+    others = {each: tensor for each, tensor in stand_ins.items() if tensor is not None and tensor is not each}
+    for shown, parameters in lists:
+        shown[:] = [others.get(each, each) for each in parameters if stand_ins.get(each, each) is not None]
+    move_state(optimizer, others)
+    try:
+        yield
+    finally:
+        move_state(optimizer, {tensor: each for each, tensor in others.items()})
+        for shown, parameters in lists:
+            shown[:] = parameters
+
+
+@contextmanager
 def requiring_gradients(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
     """Autograd accepts hooks and gradients for frozen parameters only inside this."""
     frozen = [parameter for parameter in parameters if not parameter.requires_grad]
@@ -74,6 +91,16 @@ def load_module_state(module: nn.Module, state: dict[str, Any], strict: bool) ->
     saved_names = [*state, *getattr(state, "_metadata", ())]
     names = {name: own_names.get(plain_name(name), plain_name(name)) for name in saved_names}
     return module.load_state_dict(_renamed(state, names), strict=strict)
+
+
+def with_ties(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """`state` with a tied weight under each of its names. A safetensors file may have only one of them."""
+    named = [(plain_name(name), each) for name, each in module.named_parameters(remove_duplicate=False)]
+    given = {each: state[name] for name, each in named if name in state}
+    missing = {name: given[each] for name, each in named if each in given and name not in state}
+    completed = copy.copy(state)  # keeps its metadata
+    completed.update(missing if missing and missing.keys() <= module_state(module).keys() else {})
+    return completed
 
 
 def _renamed(state: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
@@ -125,5 +152,5 @@ def _describe_mismatch(own: list[list[str]], saved: list[list[str]]) -> str:
     return (
         f"The checkpoint's optimizer has {len(saved)} parameter group(s) and this one {len(own)}. Only in the "
         f"checkpoint: {sorted(placed(saved) - placed(own))[:5]}. Only here: {sorted(placed(own) - placed(saved))[:5]}. "
-        "Build the same groups in configure_optimizers, or load the weights alone with load_from_checkpoint."
+        "Build the same groups in configure_optimizers, or pass restore='weights' to fit."
     )

@@ -3,7 +3,8 @@
 import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -126,3 +127,70 @@ def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
 def default_store() -> Any:
     """The key-value store at which the ranks met."""
     return dist.distributed_c10d._get_default_store()
+
+
+# Tensors that compute through Python
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_memory(cls: type, layout: Tensor, device: torch.device) -> Any:
+    """A `cls` with the shape, strides and type of `layout`, whose operations go to `__torch_dispatch__`."""
+    shape, stride, offset = layout.shape, layout.stride(), layout.storage_offset()
+    return Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=layout.dtype, device=device)
+
+
+class Operation(NamedTuple):
+    name: str
+    #: The position and the name of each argument that it writes to.
+    writes: list[tuple[int, str]]
+    is_view: bool
+    is_composite: bool
+    is_pointwise: bool
+    reshapes_in_place: bool
+
+
+@cache
+def describe_operation(operation: Any) -> Operation:
+    name, arguments = operation.overloadpacket.__name__, enumerate(operation._schema.arguments)
+    return Operation(
+        name,
+        [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write],
+        is_view=operation.is_view or name == "_unsafe_view",
+        is_composite=operation.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd),
+        is_pointwise=torch.Tag.pointwise in operation.tags or name.startswith("_foreach_"),
+        reshapes_in_place=torch.Tag.inplace_view in operation.tags,
+    )
+
+
+def swap_contents(tensor: Tensor, other: Tensor) -> None:
+    """As `torch.utils.swap_tensors`, which refuses a tensor that an RNN or an old graph still refers to."""
+    hooks = tensor._backward_hooks, tensor._post_accumulate_grad_hooks
+    torch._C._swap_tensor_impl(tensor, other)
+    tensor.__class__, other.__class__ = other.__class__, tensor.__class__
+    tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
+    tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks  # registers them with the new contents
+
+
+def version(tensor: Tensor) -> int:
+    """A count of the changes in place."""
+    return tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def offset_in_checkpoint(tensor: Tensor) -> int | None:
+    """After `torch.load(map_location="meta")`: the byte of the file at which the tensor's storage starts."""
+    return getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if tensor.layout is torch.strided else None
+
+
+def remote_checkpoint_writer() -> Any:
+    from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+
+    return FsspecWriter

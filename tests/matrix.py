@@ -9,6 +9,10 @@ from ranks import run_ranks
 import fulmen as L
 
 DISTRIBUTED = ["ddp", "zero1", "zero2", "fsdp"]
+#: On one process. "disk" is offload to a folder with nothing kept loaded, so that every use goes through the file.
+SINGLE = ["auto", "offload", "disk"]
+#: On a CPU, offload to host memory changes little, so only the main comparisons ask for `EVERY` strategy.
+EVERY = [*SINGLE, *DISTRIBUTED, "zero2_offload", "fsdp_offload"]
 
 
 class Setup(NamedTuple):
@@ -29,7 +33,8 @@ class Setup(NamedTuple):
             "num_sanity_val_steps": 0,
             "max_epochs": 1,
         }
-        return L.Trainer(accelerator="cpu", **{"strategy": self.strategy, "devices": self.world, **quiet, **options})
+        strategy = L.strategies.OffloadStrategy(".", resident_blocks=0) if self.strategy == "disk" else self.strategy
+        return L.Trainer(accelerator="cpu", **{"strategy": strategy, "devices": self.world, **quiet, **options})
 
     def run(self, function, *args):
         """What `function(self, *args)` returns on each rank."""
@@ -38,8 +43,8 @@ class Setup(NamedTuple):
 
 def setups(*worlds, strategies=None):
     """Runs a test under every strategy, on each of these numbers of processes."""
-    names = DISTRIBUTED if strategies is None else strategies
-    chosen = [Setup(name, world) for world in worlds for name in (names if world > 1 else ["auto"])]
+    names = ["auto", "disk", *DISTRIBUTED] if strategies is None else dict.fromkeys(["auto", *strategies])
+    chosen = [Setup(name, world) for world in worlds for name in names if (name in SINGLE) == (world == 1)]
     return pytest.mark.parametrize("setup", chosen, ids=str)
 
 

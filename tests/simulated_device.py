@@ -69,6 +69,8 @@ class SimulatedTensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation, types, args=(), kwargs=None):
+        if any(kind is not cls for kind in types):  # such as an offloaded tensor, which must go first
+            return NotImplemented
         return _compute(operation, *args, **(kwargs or {}))
 
 
@@ -125,6 +127,7 @@ def register():
     """Add the backend to this process, and return its device."""
     global _library
     _setup_privateuseone_for_python_backend(NAME)
+    torch.get_device_module(NAME).get_amp_supported_dtype = lambda: [torch.float16]  # recomputation asks
     # So that `Module.to` keeps each Parameter object, as it does for a GPU.
     torch.__future__.set_swap_module_params_on_conversion(True)
     _library = torch.library.Library("aten", "IMPL")

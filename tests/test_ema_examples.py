@@ -42,7 +42,7 @@ def test_the_cascade_runs_by_the_flag_alone(setup):
     assert outcome()["counts"] == {"base": 2, "upsampler": 1}
 
 
-@setups(1)
+@setups(1, strategies=["auto"])
 def test_the_cascade_trains_one_net_after_the_other(setup):
     run(setup, "cascade_diffusion.py", *SMALL, "--max-steps=2", "--unet=1")
     resume = "--resume=lightning_logs/version_0/final.ckpt"

@@ -44,6 +44,15 @@ def test_the_gpt_learns_a_text_from_windows_and_resumes(run, capsys):
     torch.testing.assert_close(second["state_dict"], first["state_dict"], rtol=0, atol=0.01)
 
 
+def test_the_gpt_learns_the_same_when_it_is_offloaded_to_disk(run):
+    Path("text.txt").write_text("offload " * 100)
+    for flags in ([], ["--offload-to=scratch"]):
+        run("gpt.py", *TINY, "--max-steps=3", *flags)
+    plain, offloaded = (L.load_checkpoint(f"lightning_logs/version_{n}/final.ckpt")["state_dict"] for n in (0, 1))
+    torch.testing.assert_close(offloaded, plain)
+    assert Path("scratch").is_dir()
+
+
 def test_the_gpt_trains_on_the_shortest_text_that_it_accepts(run):
     Path("text.txt").write_text("ab" * 325)
     run("gpt.py", *TINY, "--max-steps=1")

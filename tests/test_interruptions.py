@@ -11,7 +11,6 @@ import pytest
 from matrix import Setup, assert_close, setups
 from ranks import RankFailure, run_ranks
 from resuming import assert_identical, train
-from test_launch import start  # noqa: F401
 
 import fulmen as L
 from fulmen.callbacks import ModelCheckpoint
@@ -168,7 +167,7 @@ fit("unbroken")
 """
 
 
-def waiting_job(start, mode):  # noqa: F811
+def waiting_job(start, mode):
     Path("script.py").write_text(SCRIPT)
     job, deadline = start("script.py", mode), time.monotonic() + 120
     while not Path("waiting").exists():
@@ -178,7 +177,7 @@ def waiting_job(start, mode):  # noqa: F811
 
 
 @pytest.mark.parametrize(("mode", "number"), [("wait", signal.SIGTERM), ("fork", signal.SIGINT)])
-def test_a_signal_to_every_process_and_loader_worker_ends_in_good_order(start, mode, number):  # noqa: F811
+def test_a_signal_to_every_process_and_loader_worker_ends_in_good_order(start, mode, number):
     job = waiting_job(start, mode)
     os.killpg(job.process.pid, number)
     time.sleep(0.5)
@@ -188,7 +187,7 @@ def test_a_signal_to_every_process_and_loader_worker_ends_in_good_order(start, m
     assert L.load_checkpoint("run/last.ckpt")["global_step"] == 6
 
 
-def test_a_second_ctrl_c_ends_at_once(start):  # noqa: F811
+def test_a_second_ctrl_c_ends_at_once(start):
     job = waiting_job(start, "stuck")
     for _ in range(2):
         os.killpg(job.process.pid, signal.SIGINT)
@@ -197,12 +196,12 @@ def test_a_second_ctrl_c_ends_at_once(start):  # noqa: F811
     assert L.load_checkpoint("run/last.ckpt")["global_step"] == 4
 
 
-def test_a_suspended_rank_is_named_and_ended(start):  # noqa: F811
+def test_a_suspended_rank_is_named_and_ended(start):
     Path("script.py").write_text(SCRIPT)
     assert "Rank 1 is stuck and does not answer" in start("script.py", "suspend").finish(succeeds=False)
 
 
-def test_torchrun_restarts_the_run_from_its_last_checkpoint(start):  # noqa: F811
+def test_torchrun_restarts_the_run_from_its_last_checkpoint(start):
     Path("script.py").write_text(SCRIPT)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -213,6 +212,6 @@ def test_torchrun_restarts_the_run_from_its_last_checkpoint(start):  # noqa: F81
     assert_close(resumed, unbroken, tolerance=0)
 
 
-def test_a_short_soak(start):  # noqa: F811
+def test_a_short_soak(start):
     soak = Path(__file__).parents[1] / "benchmarks" / "soak.py"
     assert start(str(soak), "--kills", "8").finish().count("bit-identical") == 2

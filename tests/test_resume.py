@@ -6,7 +6,7 @@ import random
 import numpy
 import pytest
 import torch
-from matrix import DISTRIBUTED, Setup, assert_close, setups, weights
+from matrix import DISTRIBUTED, EVERY, SINGLE, Setup, assert_close, setups, weights
 from resuming import Model, Samples, SavesEverywhere, assert_identical, noise, train
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Sampler
@@ -27,7 +27,7 @@ def resume_from_everywhere(setup, options, every=1):
     return unbroken["counts"]
 
 
-@setups(1, 2)
+@setups(1, 2, strategies=EVERY)
 @pytest.mark.parametrize("loader", [{}, WORKERS], ids=["no-workers", "workers"])
 def test_a_resume_from_any_step_is_bit_identical(setup, loader):
     counts = setup.run(resume_from_everywhere, {"loader": loader})
@@ -57,7 +57,8 @@ def test_a_run_that_stopped_at_max_steps_goes_on_inside_its_epoch():
 
 # Portability
 
-PLACES = [ONE, *(Setup(name, world) for name in DISTRIBUTED for world in (2, 3))]
+PLACES = [Setup(name, 1) for name in SINGLE] + [Setup(name, world) for name in DISTRIBUTED for world in (2, 3)]
+PLACES += [Setup("zero2_offload", 2), Setup("fsdp_offload", 2)]
 
 
 def at_global_batch_6(setup, ckpt_path=None, **options):

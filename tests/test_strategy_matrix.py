@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from matrix import Rows, assert_close, setups, weights
+from matrix import EVERY, Rows, assert_close, setups, weights
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -144,7 +144,7 @@ def train_all(setup, cases):
     return outcomes
 
 
-@setups(1, 2, 3)
+@setups(1, 2, 3, strategies=EVERY)
 @pytest.mark.parametrize("manual", [False, True], ids=["automatic", "manual"])
 def test_weights_metrics_and_predictions_equal_a_plain_loop(setup, manual):
     cases = [case for case in CASES if case.manual == manual]

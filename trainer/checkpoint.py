@@ -14,12 +14,12 @@ from fulmen import resume
 from fulmen.callbacks import Callback
 from fulmen.checkpoint_io import open_checkpoint
 from fulmen.hparams import HasHyperparameters
-from fulmen.last_checkpoint import slurm_job
+from fulmen.last_checkpoint import origin
 from fulmen.optimizers import built_settings
 from fulmen.plain import Plain
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.shards import consolidate
-from fulmen.strategies.state import in_own_order, plain_name
+from fulmen.strategies.state import in_own_order, plain_name, with_ties
 from fulmen.utilities import rank_zero_info
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> d
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
         "state_dict": strategy.module_state(),
-        "fulmen": {"job": slurm_job()},
+        "fulmen": origin(trainer),
     }
     if not weights_only:
         checkpoint["callbacks"] = {each.state_key: state for each in trainer.callbacks if (state := each.state_dict())}
@@ -84,7 +84,7 @@ def load(trainer: Trainer, request: Request) -> dict[str, Any] | None:
     if path is None:
         return None
     rank_zero_info(f"Loading {trainer.ckpt_path}")
-    return open_checkpoint(path, request.weights_only, lazily=True)
+    return open_checkpoint(path, request.weights_only, lazily=True, maps=not trainer.strategy.streams_checkpoints)
 
 
 def _best(trainer: Trainer) -> str:
@@ -100,7 +100,7 @@ def _best(trainer: Trainer) -> str:
 def restore_module_and_callbacks(run: Run, checkpoint: dict[str, Any], parts: Collection[str]) -> None:
     trainer, module, datamodule = run.trainer, run.module, run.trainer.datamodule
     if "weights" in parts:
-        run.strategy.load_module_state(checkpoint["state_dict"], module.strict_loading)
+        run.strategy.load_module_state(with_ties(module, checkpoint["state_dict"]), module.strict_loading)
     if "progress" in parts and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
     if "callbacks" in parts:
@@ -149,6 +149,11 @@ def _restore_optimizer(
     if "param_groups" not in saved:  # a wrapper with a layout of its own
         run.strategy.load_optimizer_state(optimizer, saved)
         return
+    if "optimizer" in parts and built_with and (built_with[0].keys() ^ built_settings(optimizer)[0].keys()) - {"lr"}:
+        raise ConfigurationError(
+            f"{run.trainer.ckpt_path} holds another kind of optimizer, with {sorted(built_with[0])}, than this "
+            f"{type(optimizer).__name__}. Put it back, or pass restore=['weights', 'progress', 'callbacks'] to fit."
+        )
     changed = _changed_settings(run, optimizer, built_with) if "schedule" in parts else []
     parameters = {plain_name(name): parameter for name, parameter in run.module.named_parameters()}
     for group in saved["param_groups"][len(optimizer.param_groups) :]:  # added during the run

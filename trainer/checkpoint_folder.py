@@ -3,6 +3,7 @@
 import io
 import pickle
 import warnings
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -12,9 +13,12 @@ from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 
-from fulmen.storage import Place, first_cause
+from fulmen.storage import Place, first_cause, os_error
+from fulmen.stored_tensors import StoredTensor
 from fulmen.strategies.group import Group
-from fulmen.strategies.shards import Shard, map_leaves
+from fulmen.strategies.offloaded import Offloaded, in_memory
+from fulmen.strategies.shards import Shard
+from fulmen.strategies.torch_private import remote_checkpoint_writer
 
 #: All that the metadata may name. torch itself would unpickle anything.
 _ALLOWED = {
@@ -26,18 +30,15 @@ _ALLOWED = {
     "torch.serialization": ("_get_layout",),
     "torch": ("Size", *(name for name, value in vars(torch).items() if isinstance(value, torch.dtype))),
 }
-#: What a StoredTensor can answer without reading.
-_DESCRIPTIONS = {Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.__len__}
-_DESCRIBING_PROPERTIES = ("shape", "dtype", "device", "ndim", "is_meta", "is_cpu", "is_sparse", "requires_grad")
 
 
 def write_tensors(shards: dict[str, Shard], folder: Place, group: Group) -> None:
     """Each rank writes its rows, and rank 0 the metadata."""
-    writer = dcp.FileSystemWriter(folder.path)
-    if "://" in folder.path:
-        from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
-
-        writer = FsspecWriter(folder.path, sync_files=False)
+    # The writer holds on to all tensors of a file, so offloaded ones get a file each.
+    one_file = not any(isinstance(shard.rows, Offloaded) for shard in shards.values())
+    is_remote = "://" in folder.path
+    writer_class = remote_checkpoint_writer() if is_remote else dcp.FileSystemWriter
+    writer = writer_class(folder.path, single_file_per_rank=one_file, sync_files=not is_remote, per_thread_copy_ahead=0)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
@@ -46,7 +47,7 @@ def write_tensors(shards: dict[str, Shard], folder: Place, group: Group) -> None
     except dcp.CheckpointException as error:  # it is no Exception, and would slip through `except Exception`
         rank, (cause, _) = next(iter(error.failures.items()))
         cause = first_cause(cause)
-        raise OSError(getattr(cause, "errno", None), f"on rank {rank}, {cause}") from None
+        raise os_error(cause, f"on rank {rank}, {cause}") from None
 
 
 class _Planner(dcp.DefaultSavePlanner):
@@ -66,7 +67,8 @@ class _Planner(dcp.DefaultSavePlanner):
         return self.plan
 
     def resolve_data(self, write_item: WriteItem) -> Any:
-        return self._shards[write_item.index.fqn].rows
+        rows = self._shards[write_item.index.fqn].rows
+        return rows if rows is None else in_memory(rows)
 
 
 class _MetadataUnpickler(pickle.Unpickler):
@@ -95,43 +97,19 @@ def open_tensors(folder: Place) -> dict[str, Tensor]:
             )
         if sum(chunk[1] for chunk in chunks) != entry.size[0]:
             raise ValueError(f"some rows of {key} are missing")
-        tensor = torch.empty((), dtype=entry.properties.dtype).expand(entry.size).as_subclass(StoredTensor)
-        tensor.chunks = chunks
-        tensors[key] = tensor
+        read_rows = partial(_read_rows, chunks, entry.size[1:], entry.properties.dtype)
+        tensors[key] = StoredTensor.of(entry.size, entry.properties.dtype, read_rows)
     return tensors
 
 
-class StoredTensor(Tensor):
-    """A tensor that stays in its files, and is read for each operation. A slice of rows reads only those."""
-
-    #: For each run of rows: the first, their number, the file, and the bytes' offset and length in it.
-    chunks: list[tuple[int, int, Place, int, int]]
-    #: Its value, once something has changed it in place.
-    edited: Tensor | None = None
-
-    def read(self, rows: slice = slice(None)) -> Tensor:
-        if self.edited is not None:
-            return self.edited[rows]
-        start, stop, _ = rows.indices(len(self))
-        result = torch.empty((max(0, stop - start), *self.shape[1:]), dtype=self.dtype)
-        for first, count, file, offset, length in self.chunks:
-            low, high = max(start, first), min(stop, first + count)
-            if low < high:
-                with file.open("rb") as stream:
-                    stream.seek(offset)
-                    chunk = torch.load(io.BytesIO(stream.read(length)), map_location="cpu", weights_only=True)
-                result[low - start : high - start] = chunk[low - first : high - first]
-        return result
-
-    @classmethod
-    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = getattr(function, "__name__", "")
-        if function in _DESCRIPTIONS or (name == "__get__" and function.__self__.__name__ in _DESCRIBING_PROPERTIES):
-            return super().__torch_function__(function, types, args, kwargs)
-        if name == "__getitem__" and isinstance(args[1], slice) and args[1].step is None:
-            return args[0].read(args[1])
-        changes = name in ("__setitem__", "__iadd__", "__isub__", "__imul__") or (name[-1:] == "_" and name[0] != "_")
-        if changes and isinstance(args[0], cls):
-            args[0].edited = args[0].read()
-        args, kwargs = map_leaves((args, kwargs or {}), cls, cls.read)
-        return function(*args, **kwargs)
+def _read_rows(chunks: list[Any], row_shape: torch.Size, dtype: torch.dtype, start: int, stop: int) -> Tensor:
+    """A chunk is its first row, the number of its rows, its file, and its bytes' offset and length there."""
+    result = torch.empty((stop - start, *row_shape), dtype=dtype)
+    for first, count, file, offset, length in chunks:
+        low, high = max(start, first), min(stop, first + count)
+        if low < high:
+            with file.open("rb") as stream:
+                stream.seek(offset)
+                chunk = torch.load(io.BytesIO(stream.read(length)), map_location="cpu", weights_only=True)
+            result[low - start : high - start] = chunk[low - first : high - first]
+    return result

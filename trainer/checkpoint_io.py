@@ -14,11 +14,14 @@ import torch
 from torch import Tensor
 
 from fulmen import storage
-from fulmen.callbacks import averaged_state_dict
+from fulmen.callbacks.averaged_weights import averaged_state_dict, averages_in
 from fulmen.plain import Plain, replace_at, revive
 from fulmen.storage import MANIFEST, Place
+from fulmen.stored_tensors import in_file, open_safetensors, read_all
 from fulmen.strategies.group import Group
-from fulmen.strategies.shards import Shard, map_leaves
+from fulmen.strategies.offloaded import Offloaded
+from fulmen.strategies.shards import Shard, leaves, map_leaves
+from fulmen.strategies.torch_private import offset_in_checkpoint
 from fulmen.utilities import rank_zero_warn
 
 FORMAT_VERSION = 1
@@ -54,7 +57,7 @@ class Snapshot:
             self.content["fulmen"]["tensors"] = [
                 (where, self._take(where, value))
                 for where, value in plain.tensors.items()
-                if isinstance(value, Shard)
+                if isinstance(value, Shard | Offloaded)
                 or (where[0] in _BULK and value.dim() and value.numel() and not value.is_sparse)
             ]
 
@@ -90,8 +93,8 @@ def _naming_the_path(destination: Place) -> Iterator[None]:
         yield
     except (OSError, RuntimeError, ValueError) as error:
         cause = storage.first_cause(error)
-        raise OSError(
-            getattr(cause, "errno", None),
+        raise storage.os_error(
+            cause,
             f"{destination} could not be written, and any earlier checkpoint is unchanged: {cause}. Check that the "
             "disk has room, that the folder is writable, and that all ranks share it.",
         ) from error
@@ -105,8 +108,13 @@ def load_checkpoint(path: PathLike | IO[bytes], *, weights_only: bool | None = T
     return open_checkpoint(path, weights_only, lazily=False)
 
 
-def open_checkpoint(path: PathLike | IO[bytes], weights_only: bool | None, *, lazily: bool) -> dict[str, Any]:
-    """`lazily`, tensors stay on disk until they are used, so that a rank reads only its share."""
+def open_checkpoint(
+    path: PathLike | IO[bytes], weights_only: bool | None, *, lazily: bool, maps: bool = True
+) -> dict[str, Any]:
+    """`lazily`, tensors stay on disk until they are used, so that a rank reads only its share.
+
+    For that it `maps` a file into memory, or else reads each tensor when it is used and keeps none.
+    """
     source = storage.place(path).readable() if isinstance(path, str | os.PathLike) else None
     if source is not None and not source.is_whole():
         if not source.exists():
@@ -114,7 +122,13 @@ def open_checkpoint(path: PathLike | IO[bytes], weights_only: bool | None, *, la
         raise DamagedCheckpointError(f"{source} is a folder without a {MANIFEST}: unfinished, or no checkpoint.")
     try:
         folder = source if source is not None and source.is_folder() else None
-        checkpoint = _load(path if source is None else source / MANIFEST if folder else source, weights_only, lazily)
+        checkpoint: Any = None
+        if source is not None and source.path.endswith(".safetensors") and not folder:
+            checkpoint = {"state_dict": open_safetensors(source) if lazily else read_all(open_safetensors(source))}
+        elif source is not None and not (folder or maps) and weights_only is not False:
+            checkpoint = _open_unmapped(source)
+        file = path if source is None else source / MANIFEST if folder else source
+        checkpoint = checkpoint or _load(file, weights_only, lazily)
         if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
             raise ValueError("it has no 'state_dict'; for bare weights, use module.load_state_dict")
         own = checkpoint.get("fulmen", {})
@@ -134,7 +148,22 @@ def open_checkpoint(path: PathLike | IO[bytes], weights_only: bool | None, *, la
         raise DamagedCheckpointError(f"{path} is empty, cut short or no checkpoint: {cause}.") from error
 
 
-def _load(source: Any, weights_only: bool | None, lazily: bool) -> Any:
+def _open_unmapped(file: Place) -> dict[str, Any] | None:
+    """None if torch does not say where each tensor lies."""
+    if storage.is_remote(file.path) or not zipfile.is_zipfile(file.path):
+        return None
+    layouts = _load(file, True, False, "meta")
+    if not isinstance(layouts, dict) or None in map(offset_in_checkpoint, leaves(layouts, Tensor)):
+        return None
+    stored = map_leaves(layouts, Tensor, lambda layout: in_file(file, offset_in_checkpoint(layout) or 0, layout))
+    # Whoever gets the rest may keep it, and it must not depend on the file.
+    averages = [id(each) for each in averages_in(stored).values()]
+    for key, state in stored.get("callbacks", {}).items():
+        stored["callbacks"][key] = state if id(state) in averages else read_all(state)
+    return {key: value if key in (*_BULK, "callbacks") else read_all(value) for key, value in stored.items()}
+
+
+def _load(source: Any, weights_only: bool | None, lazily: bool, device: str = "cpu") -> Any:
     if isinstance(source, Place) and storage.is_remote(source.path):
         with source.open("rb") as file:
             stream: Any = io.BytesIO(file.read())
@@ -142,7 +171,7 @@ def _load(source: Any, weights_only: bool | None, lazily: bool) -> Any:
         stream = source.path if isinstance(source, Place) else source
     is_mapped = lazily and isinstance(stream, str) and zipfile.is_zipfile(stream)
     try:
-        return torch.load(stream, map_location="cpu", weights_only=weights_only is not False, mmap=is_mapped)
+        return torch.load(stream, map_location=device, weights_only=weights_only is not False, mmap=is_mapped)
     except pickle.UnpicklingError as error:
         if "GLOBAL" not in str(error):
             raise ValueError("it is not in torch's format") from error
@@ -176,7 +205,10 @@ def export_checkpoint(
         checkpoint = {**kept, "state_dict": averaged_state_dict(checkpoint, None if ema is True else ema)}
     if not os.fspath(out).endswith(".safetensors"):
         whole = map_leaves(checkpoint, Tensor, lambda tensor: tensor.detach())
-        Snapshot(whole, is_folder=False, group=Group()).write(out, Group())
+        snapshot = Snapshot(whole, is_folder=False, group=Group())
+        if saved_at := checkpoint.get("fulmen", {}).get("saved_at"):  # or "last" would take it for the newest
+            snapshot.content["fulmen"]["saved_at"] = saved_at
+        snapshot.write(out, Group())
         return
     from safetensors.torch import save
 

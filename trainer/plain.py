@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from fulmen.hparams import AttributeDict, as_dict, is_settings_object
+from fulmen.strategies.offloaded import Offloaded, on_host
 from fulmen.strategies.shards import Shard
 
 #: The keys that lead to a value, and what it was before it was made plain.
@@ -88,12 +89,14 @@ class Plain:
         return converted
 
     def _on_cpu(self, tensor: Tensor) -> Tensor:
-        if tensor.is_sparse or (tensor.is_cpu and not self._copies):
+        is_offloaded = isinstance(tensor, Offloaded)
+        if tensor.is_sparse or (tensor.is_cpu and not (self._copies or is_offloaded)):
             return tensor.to("cpu", copy=self._copies)
         # Tied weights are one tensor under two names, and stay so.
-        identity = (tensor.device, tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)
+        start = (tensor.page, tensor.storage_offset()) if isinstance(tensor, Offloaded) else tensor.data_ptr()
+        identity = (tensor.device, start or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)
         if identity not in self._moved:
-            self._moved[identity] = tensor.detach().to("cpu", copy=True)
+            self._moved[identity] = on_host(tensor.detach()).to("cpu", copy=self._copies)
         return self._moved[identity]
 
 

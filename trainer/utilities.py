@@ -1,11 +1,11 @@
 """Helpers for code that should run, print or warn on the first process only."""
 
 import logging
-from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only, rank_zero_warn
 
 from fulmen.strategies.cluster import launched_world
+from fulmen.strategies.errors import rank_zero_info
 
 __all__ = ["rank_zero_info", "rank_zero_only", "rank_zero_warn"]
 
@@ -17,9 +17,3 @@ if not logging.getLogger().hasHandlers():  # a program that has set up logging k
 
 # The environment knows the rank before any Trainer exists.
 rank_zero_only.rank = getattr(launched_world(), "rank", 0)  # type: ignore[attr-defined]
-
-
-@rank_zero_only
-def rank_zero_info(message: object, *args: Any) -> None:
-    """Log `message` to the "fulmen" logger, on the first process only."""
-    _log.info(message, *args)

@@ -1,0 +1,99 @@
+"""Tensors that stay in a checkpoint until they are used, so that a model need not fit in memory to be loaded."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen.storage import Place
+from fulmen.strategies.shards import map_leaves
+
+#: What a StoredTensor can answer without reading.
+_DESCRIPTIONS = {Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.__len__}
+_DESCRIBING_PROPERTIES = ("shape", "dtype", "device", "ndim", "is_meta", "is_cpu", "is_sparse", "requires_grad")
+_SAFETENSORS_TYPES = {
+    **{"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16},
+    **{"I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8},
+    **{"BOOL": torch.bool, "C64": torch.complex64, "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2},
+}
+
+
+class StoredTensor(Tensor):
+    """It is read for each operation. A slice of rows reads only those."""
+
+    read_rows: Callable[[int, int], Tensor]
+    #: Its value, once something has changed it in place.
+    edited: Tensor | None = None
+
+    @classmethod
+    def of(cls, shape: torch.Size, dtype: torch.dtype, read_rows: Callable[[int, int], Tensor]) -> "StoredTensor":
+        tensor = torch.empty((), dtype=dtype).expand(shape).as_subclass(cls)
+        tensor.read_rows = read_rows
+        return tensor
+
+    def read(self, rows: slice = slice(None)) -> Tensor:
+        if self.edited is not None:
+            return self.edited[rows]
+        start, stop, _ = rows.indices(len(self))
+        return self.read_rows(start, max(start, stop))
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        if function in _DESCRIPTIONS or (name == "__get__" and function.__self__.__name__ in _DESCRIBING_PROPERTIES):
+            return super().__torch_function__(function, types, args, kwargs)
+        if name == "__getitem__" and isinstance(args[1], slice) and args[1].step is None:
+            return args[0].read(args[1])
+        changes = name in ("__setitem__", "__iadd__", "__isub__", "__imul__") or (name[-1:] == "_" and name[0] != "_")
+        if changes and isinstance(args[0], cls):
+            args[0].edited = args[0].read()
+        args, kwargs = map_leaves((args, kwargs or {}), cls, cls.read)
+        return function(*args, **kwargs)
+
+
+def in_file(file: Place, offset: int, layout: Tensor) -> Tensor:
+    """The tensor whose storage starts at byte `offset`, and which is laid out as the meta tensor `layout` is."""
+    if not (layout.dim() and layout.numel()):
+        return _read(file, offset, layout)
+    return StoredTensor.of(layout.shape, layout.dtype, partial(_read_rows, file, offset, layout))
+
+
+def read_all(tree: Any) -> Any:
+    return map_leaves(tree, StoredTensor, StoredTensor.read)
+
+
+def _read_rows(file: Place, offset: int, layout: Tensor, start: int, stop: int) -> Tensor:
+    return _read(file, offset, layout[start:stop])
+
+
+def _read(file: Place, offset: int, layout: Tensor) -> Tensor:
+    if not layout.numel():
+        return torch.empty_like(layout, device="cpu")
+    span = 1 + sum((size - 1) * stride for size, stride in zip(layout.shape, layout.stride(), strict=True))
+    data = bytearray(span * layout.itemsize)
+    with file.open("rb") as stream:
+        stream.seek(offset + int(layout.storage_offset()) * layout.itemsize)
+        if stream.readinto(data) != len(data):  # type: ignore[attr-defined]
+            raise OSError(f"{file} is cut short.")
+    return torch.frombuffer(data, dtype=layout.dtype).as_strided(layout.shape, layout.stride())
+
+
+def open_safetensors(file: Place) -> dict[str, Tensor]:
+    """The library would map the whole file, and a mapping counts toward the memory limits that offload must keep."""
+    with file.open("rb") as stream:
+        length = int.from_bytes(stream.read(8), "little")
+        if length > file.size():
+            raise ValueError("its header is longer than it is")
+        header = json.loads(stream.read(length))
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        layout = torch.empty(entry["shape"], dtype=_SAFETENSORS_TYPES[entry["dtype"]], device="meta")
+        start, end = (8 + length + offset for offset in entry["data_offsets"])
+        if end - start != layout.nbytes or end > file.size():
+            raise ValueError(f"{name} is not whole")
+        tensors[name] = in_file(file, start, layout)
+    return tensors
