@@ -1,8 +1,10 @@
 """`save_hyperparameters` and `load_from_checkpoint`."""
 
 import collections
+import copy
 import dataclasses
 import io
+import pickle
 from argparse import Namespace
 from pathlib import Path
 
@@ -240,3 +242,14 @@ def test_misspelt_hyperparameters():
         Misspelt(1)
     with pytest.raises(AttributeError, match="Did you mean 'width'"):
         _ = Wide(2).hparams.widht
+
+
+def test_a_namespace_that_was_saved_through_vars_comes_back():
+    class FromArguments(Regression):
+        def __init__(self, args):
+            super().__init__()
+            self.save_hyperparameters(vars(args))
+
+    hparams = FromArguments.load_from_checkpoint(saved(FromArguments(Namespace(rate=0.5, width=2)))).hparams
+    del hparams.width
+    assert hparams == copy.deepcopy(hparams) == pickle.loads(pickle.dumps(hparams)) == {"rate": 0.5}

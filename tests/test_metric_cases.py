@@ -1,5 +1,7 @@
 """Metrics and predictions count each sample once, under every strategy."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -268,3 +270,91 @@ def test_a_long_mean_does_not_lose_precision(setup):
             self.log("mean", torch.tensor(1 + batch_idx % 2, dtype=torch.bfloat16))
 
     assert validate(setup, Half(), numbers(1000)) == [{"mean": 1.5}]
+
+
+class SharesAName(Evaluated):
+    def training_step(self, batch, batch_idx):
+        self.log("loss", 10.0)
+        return self.blocks(torch.ones(1)).sum()
+
+    def validation_step(self, batch, batch_idx):
+        self.log("loss", 1.0)
+
+
+def best_of_a_shared_name(setup):
+    stopper = L.callbacks.EarlyStopping("loss")
+    setup.trainer(callbacks=[stopper], max_epochs=2).fit(SharesAName(), numbers(3), numbers(2))
+    return stopper.best_score.item()
+
+
+@setups(1, 2, strategies=["ddp"])
+def test_an_older_training_step_does_not_replace_a_validation_score(setup):
+    assert setup.run(best_of_a_shared_name) == [1] * setup.world
+
+
+class HoldsAMetric(Evaluated):
+    def __init__(self):
+        from torchmetrics import MeanSquaredError
+
+        super().__init__()
+        self.error = MeanSquaredError()
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.error.update(batch, torch.zeros_like(batch))
+        self.log("error", self.error)
+
+
+@setups(1)
+def test_a_metric_object_can_be_fitted_with_after_validate(setup):
+    module, trainer = HoldsAMetric(), setup.trainer()
+    assert trainer.validate(module, numbers(2), verbose=False) == [{"error": 0.5}]
+    trainer.fit(module, numbers(2), numbers(2))
+    assert trainer.callback_metrics["error"] == 0.5
+
+
+def validate_two_loaders(setup):
+    with pytest.warns(match="one for each loader") if setup.world == 1 else nullcontext():
+        return validate(setup, HoldsAMetric(), [numbers(1), numbers(3)])
+
+
+@setups(1, 2, strategies=["ddp"])
+def test_a_later_loader_does_not_change_an_earlier_loaders_metric_object(setup):
+    assert setup.run(validate_two_loaders)[0] == [{"error/dataloader_idx_0": 0}, {"error/dataloader_idx_1": 1.25}]
+
+
+class ComputesLate(Evaluated):
+    """It calls torch.distributed, as a metric's `compute` does, first in a round in which a rank has no batch."""
+
+    def validation_step(self, batch, batch_idx):
+        if batch_idx == 1:
+            dist.all_reduce(torch.ones(1))
+            self.log("late", batch.mean())
+
+
+def fit_and_validate_late(setup):
+    trainer = setup.trainer()
+    trainer.fit(ComputesLate(), numbers(setup.world + 1))
+    return trainer.callback_metrics["late"].item(), validate(setup, ComputesLate(), numbers(setup.world + 1))
+
+
+@setups(2, 3, strategies=["ddp"])
+def test_a_first_call_of_torch_distributed_in_an_incomplete_round(setup):
+    assert setup.run(fit_and_validate_late) == [(setup.world, [{"late": setup.world}])] * setup.world
+
+
+class GathersOtherKinds(Evaluated):
+    def on_validation_epoch_start(self):
+        self.outputs = []
+
+    def validation_step(self, batch, batch_idx):
+        self.outputs.append(batch.numpy())
+
+    def on_validation_epoch_end(self):
+        self.log("sum", sum(part.sum() for part in self.all_gather(self.outputs)))
+
+
+@setups(2, strategies=["ddp"])
+def test_all_gather_of_a_list_of_arrays(setup):
+    assert setup.run(validate, GathersOtherKinds(), numbers(4)) == [[{"sum": 6}]] * 2
+    with pytest.raises(RankFailure, match=r"collections of \[2, 1\] values.*torch.cat"):
+        setup.run(validate, GathersOtherKinds(), numbers(3))

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fulmen.module import Module
     from fulmen.progress import Progress
     from fulmen.run import Run
+    from fulmen.schedulers import SchedulerConfig
     from fulmen.strategies import Strategy
 
 T = TypeVar("T")
@@ -49,7 +50,7 @@ class _Absent:
 
 
 class TrainerAttributes:
-    """The read-only half of the Trainer. Reading never communicates, apart from `estimated_stepping_batches`."""
+    """The Trainer's attributes. Reading never communicates, apart from `estimated_stepping_batches`."""
 
     strategy: Strategy
     progress: Progress
@@ -183,6 +184,28 @@ class TrainerAttributes:
             return self.max_steps
         updates = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(self.max_epochs or 1, 1)
         return updates if self.max_steps == -1 else min(updates, self.max_steps)
+
+    # Optimizers and schedulers, which a hook may replace
+
+    @property
+    def optimizers(self) -> list[Any]:
+        return self._optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Any]) -> None:
+        self._optimizers = optimizers
+        if self.run is not None:
+            self.strategy.optimizers = optimizers
+
+    @property
+    def lr_scheduler_configs(self) -> list[SchedulerConfig]:
+        return self._scheduler_configs
+
+    @lr_scheduler_configs.setter
+    def lr_scheduler_configs(self, configs: list[SchedulerConfig]) -> None:
+        self._scheduler_configs = configs
+        if self.run is not None and self.lightning_module.automatic_optimization:
+            self.run.scheduled = configs
 
     # Data
 

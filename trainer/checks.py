@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from fulmen.callbacks import Callback
 from fulmen.checkpoint import unstorable_hyperparameters
 from fulmen.datamodule import DataModule
-from fulmen.dispatch import accepts, hook_names, overrides
+from fulmen.dispatch import STAGE_HOOKS, accepts, hook_names, overrides
 from fulmen.hooks import DataHooks, ModuleHooks
 from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.optimizer_checks import names_in
@@ -151,6 +151,8 @@ def _fits(function: Any, base: type, hook: str) -> bool:
         return any(accepts(function, count + 1) for count in range(_STEP_ARGUMENTS[hook]))
     parameters = list(inspect.signature(getattr(base, hook)).parameters.values())[1:]
     named = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    if hook in STAGE_HOOKS and accepts(function, len(named) - 1, "stage"):
+        return True
     is_optional = bool(named) and named[-1].name == "dataloader_idx" and named[-1].default == 0
     return accepts(function, len(named)) or (is_optional and accepts(function, len(named) - 1))
 

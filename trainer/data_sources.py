@@ -29,11 +29,18 @@ class DataSources:
         #: What a checkpoint knew of the training loaders, until they are opened.
         self._resumed: dict[str, Any] | None = None
         self._random_at_start: randomness.RandomState | None = None
-        has_step = overrides(trainer.lightning_module, "validation_step", ModuleHooks)
-        has_data = self._source("validation") is not None
-        self.validates = has_step and has_data and trainer.limit_val_batches > 0
-        if trainer.state.fn == "fit" and has_data and not has_step:
+        self._validation_is_empty = False
+        self.check_validation()
+        if trainer.state.fn == "fit" and self._source("validation") is not None and not self._has_validation_step():
             rank_zero_warn("There is a validation loader but no validation_step, so nothing is validated.")
+
+    def check_validation(self) -> None:
+        """Settle whether there is anything to validate. Hooks may have added a loader, or changed the limit."""
+        has_data = self._source("validation") is not None and not self._validation_is_empty
+        self.validates = has_data and self._has_validation_step() and self.trainer.limit_val_batches > 0
+
+    def _has_validation_step(self) -> bool:
+        return overrides(self.trainer.lightning_module, "validation_step", ModuleHooks)
 
     def hook(self, name: str, module_only: bool = False) -> Callable[..., Any] | None:
         """The DataModule's override of a data hook, or else the module's."""
@@ -62,8 +69,17 @@ class DataSources:
 
     def reload_if_due(self, stage: str) -> None:
         every = self.trainer.reload_dataloaders_every_n_epochs
-        if every and self.trainer.current_epoch - self._loaded_in_epoch[stage] >= every:
+        was_off = stage == "validation" and not self._streams[stage]
+        if was_off or (every and self.trainer.current_epoch - self._loaded_in_epoch[stage] >= every):
             self._load(stage)
+        if limit := getattr(self.trainer, f"limit_{_HOOK_PREFIX[stage]}_batches"):
+            self._set_limit(stage, limit)
+
+    def _set_limit(self, stage: str, limit: float) -> None:
+        for index, stream in enumerate(self._streams[stage]):
+            if (stream.limit, type(stream.limit)) != (limit, type(limit)):  # 1 is a count, and 1.0 is all
+                stream.limit = limit
+                self.trainer.batch_counts[stage][index] = stream.measure()
 
     def training_rounds(self, progress: Progress) -> Iterator[Round]:
         """The rest of this epoch. The data set may have changed its length since the last one."""
@@ -125,6 +141,7 @@ class DataSources:
         # A fit may do without validation data, and a hook may say so by returning nothing.
         if is_off or (trainer.state.fn == "fit" and stage == "validation" and (loaders is None or loaders == [])):
             members: list[Any] = []
+            self._validation_is_empty |= not is_off
             self.validates &= stage != "validation"
         else:
             members = [loaders] if stage == "train" else flatten_loaders(loaders, hook)

@@ -70,6 +70,7 @@ class DealtFeed(Feed):
         for_loader, for_items = itertools.tee(rounds)
         own = (hand[self.rank] for hand in for_loader if len(hand) > self.rank)
         self._order.begin(own, seed)
+        self._copy.collate_fn = self.loader.collate_fn  # a hook may have changed it
         self._copy.generator = torch.Generator().manual_seed(randomness.derive_seed(seed, self.rank))
         return self._fetch(open_loader(self._copy), for_items)
 

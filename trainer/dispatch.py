@@ -36,15 +36,21 @@ def overrides(instance: object, name: str, base: type) -> bool:
         return True
 
 
-def accepts(function: Callable[..., Any], count: int) -> bool:
-    """Whether `function` can be called with `count` positional arguments."""
+def accepts(function: Callable[..., Any], count: int, *keywords: str) -> bool:
+    """Whether `function` can be called with `count` positional arguments, and these by name."""
     try:
-        inspect.signature(function).bind(*range(count))
+        inspect.signature(function).bind(*range(count), **dict.fromkeys(keywords))
     except TypeError:
         return False
     return True
 
 
+def with_stage(hook: Callable[..., Any]) -> Callable[..., Any]:
+    """`setup` and `teardown` get `stage` by name where they can, as in Lightning: it need not come first."""
+    return (lambda stage: hook(stage=stage)) if accepts(hook, 0, "stage") else hook
+
+
+STAGE_HOOKS = {"setup", "teardown"}
 _EVENTS = {name for base in (Callback, ModuleHooks) for name in hook_names(base) if name.startswith("on_")}
 _PER_LOADER = {
     f"on_{stage}_batch_{edge}": count
@@ -58,9 +64,14 @@ class Hooks:
 
     def __init__(self, run: Run) -> None:
         self._metrics = run.metrics
+        self.collect(run)
+
+    def collect(self, run: Run) -> None:
+        """Find out who listens to what."""
         self._listeners: dict[str, list[Callable[..., Any]]] = {}
         trainer, module = run.trainer, run.module
-        for name in _EVENTS | {"setup", "teardown"}:
+        self.callbacks = list(trainer.callbacks)
+        for name in _EVENTS | STAGE_HOOKS:
             callbacks = [callback for callback in trainer.callbacks if overrides(callback, name, Callback)]
             hooks = [(callback, partial(getattr(callback, name), trainer, module)) for callback in callbacks]
             if overrides(module, name, ModuleHooks):
@@ -68,9 +79,8 @@ class Hooks:
             self._listeners[name] = []
             for owner, hook in hooks:
                 is_late = name == "on_train_epoch_end" and owner is not None and owner.runs_last
-                timed = run.profiler.timed(
-                    f"{type(owner or module).__name__}.{name}", _with_optional_loader_index(name, hook)
-                )
+                fitted = with_stage(hook) if name in STAGE_HOOKS else _with_optional_loader_index(name, hook)
+                timed = run.profiler.timed(f"{type(owner or module).__name__}.{name}", fitted)
                 self._listeners.setdefault(f"{name} (last)" if is_late else name, []).append(timed)
 
     def __contains__(self, name: str) -> bool:

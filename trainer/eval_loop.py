@@ -99,6 +99,9 @@ def run_batches(run: Run, stage: str) -> Iterator[tuple[int, int, Any]]:
             lockstep.end()
             if run.before_validation and (strategy.group.size == 1 or turn.index % _SIGNAL_INTERVAL == 0):
                 leave_if_signalled(run)  # a resume repeats this pass
+        if loader + 1 < len(streams) and stage != "predict":
+            metric_objects.align_list_states(run.module, strategy.group, strategy.device)
+            metrics.end_loader(loader)
 
 
 @contextmanager
@@ -116,6 +119,8 @@ def evaluation_mode(run: Run, stage: str) -> Iterator[None]:
         else:
             for layer, was_training in modes:
                 layer.training = was_training
+    if trainer.inference_mode and is_alone:
+        metric_objects.leave_inference_mode(module)
 
 
 def write_step_rows(run: Run, rows: list[dict[int, Row]]) -> None:

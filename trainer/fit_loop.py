@@ -28,6 +28,7 @@ def fit_loop(run: Run) -> None:
     progress.cut_short = False
     run.clock = time.monotonic() - progress.seconds
     run.validated_at = time.monotonic()
+    run.follow_settings()
     if run.data.validates and trainer.num_sanity_val_steps and not run.is_resumed:
         sanity_check(run)
     trainer.state.stage = "train"
@@ -79,9 +80,11 @@ def begin_epoch(run: Run) -> Iterator[Round]:
         run.data.restore_between_epochs()
         run.restore_random_state()
         run.groups_at_epoch_start = [len(optimizer.param_groups) for optimizer in run.trainer.optimizers]
+    run.follow_settings()
     run.data.reload_if_due("train")
     with resume.repeating_epoch_start(run) if progress.position else nullcontext():
         run.hooks.call("on_train_epoch_start")
+    run.follow_settings()
     rounds = run.profiler.timed_iterator("training data", run.data.training_rounds(progress))
     check_validation_interval(run)
     run.restore_random_state()
@@ -182,7 +185,7 @@ def validate(run: Run) -> None:
     run.metrics.sync_step()
     run.guard.check()
     resume.reduce_open_window(run)  # whether or not a save follows, so that saving changes nothing
-    if run.window.rounds == 0:
+    if run.window.rounds == 0 and not run.has_unused_gradients:
         run.module.on_validation_model_zero_grad()
     with randomness.isolated(run.strategy.device) as random_state:
         run.before_validation = random_state, resume.switches(run.module)

@@ -24,6 +24,17 @@ class AttributeDict(dict[str, Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
 
+    def __delattr__(self, name: str) -> None:
+        getattr(self, name)
+        del self[name]
+
+    @property
+    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]  # it stands in for a Namespace, as in `vars(args)`
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (), None, None, iter(self.items())
+
 
 class _Constructor(classmethod):
     """A class method that refuses an instance, which it would seem to change and leave as it is."""

@@ -11,7 +11,7 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fulmen import checkpoint, checks, randomness, resume
-from fulmen.dispatch import Hooks
+from fulmen.dispatch import with_stage
 from fulmen.hparams import HasHyperparameters
 from fulmen.interruption import leave_if_signalled
 from fulmen.last_checkpoint import resolve_last
@@ -83,6 +83,7 @@ def running(trainer: Trainer, request: Request) -> Iterator[Run]:
         trainer.state.status = "finished"
     except BaseException as exception:
         trainer.state.status, trainer.has_diverged = "interrupted", isinstance(exception, NonFiniteError)
+        strategy.group.before_next = None
         try:
             if trainer.datamodule is not None:
                 trainer.datamodule.on_exception(exception)
@@ -95,15 +96,14 @@ def running(trainer: Trainer, request: Request) -> Iterator[Run]:
         run.data.close()
         trainer.run = trainer.state.stage = None
         module.trainer = outer_trainer
-        for callback in trainer.callbacks:  # or a copy of a callback would drag the module along
+        for callback in run.borrowers:  # or a copy of a callback would drag the module along
             for method in ("log", "log_dict"):
                 vars(callback).pop(method, None)
 
 
 def _prepare_data(run: Run) -> None:
     trainer, module = run.trainer, run.module
-    for callback in trainer.callbacks:
-        callback.log, callback.log_dict = module.log, module.log_dict
+    run.lend_log()
     for owner in (trainer.datamodule, module):
         if owner is not None and (trainer.local_rank if owner.prepare_data_per_node else trainer.global_rank) == 0:
             # Only one process gets here, so its draws must not set it apart from the others.
@@ -118,13 +118,14 @@ def _set_up_module(run: Run, stage: str) -> None:
     with run.strategy.building():
         module.configure_model()
     module.trainer = trainer  # for Modules that were built just now
-    run.hooks = Hooks(run)  # and for callbacks that were added
+    run.collect_hooks()  # and for callbacks and hooks that were added
+    run.data.check_validation()
     checks.check_stored_state(trainer)
 
 
 def _call_with_datamodule(run: Run, hook: str, stage: str) -> None:
     if run.trainer.datamodule is not None:
-        getattr(run.trainer.datamodule, hook)(stage)
+        with_stage(getattr(run.trainer.datamodule, hook))(stage)
     run.hooks.call(hook, stage)
 
 

@@ -1,7 +1,11 @@
 """Whether a rank that is out of data must run a filler batch: only if the others' step communicates."""
 
+import threading
+
 from fulmen.strategies.group import Group
 from fulmen.stream import Round
+
+_SECONDS_PER_LOOK = 0.02
 
 
 class Lockstep:
@@ -14,23 +18,54 @@ class Lockstep:
         #: All ranks ran the last round's step.
         self.all_ran = True
         self._issued = 0
+        self._watcher: threading.Thread | None = None
+        self._dismissed = threading.Event()
+        self._owes_vote = False
 
     def begin(self, turn: Round) -> bool:
         """Whether this rank runs the step."""
         self.all_ran = True
-        if turn.lender is not None:
-            if self.communicates or not turn.has_data:
-                self._vote(self.communicates)
-            else:  # it may yet call `self.all_gather` for the first time
-                self.group.before_next = lambda: self._vote(True)
+        self._owes_vote = turn.lender is not None
+        if self._owes_vote and (self.communicates or not turn.has_data):
+            self._vote(self.communicates)
         self._issued = self.group.collectives_issued
+        if self._owes_vote:  # the step may yet communicate for the first time
+            self.group.before_next = lambda: self._vote(True)
+            self._start_watcher()
         return turn.has_data or self.all_ran
 
     def end(self) -> None:
         self.communicates |= self.group.collectives_issued != self._issued
         if self.group.before_next is not None:
             self.group.before_next = None
-            self._vote(False)
+            self._vote(self.communicates)
 
     def _vote(self, needs_all: bool) -> None:
-        self.all_ran = self.group.any(needs_all, "a round in which a rank has no batch")
+        if self._watcher is not None:
+            self._dismissed.set()
+            self._watcher.join()
+            self._watcher = None
+        self._cast(self.group, needs_all)
+
+    def _cast(self, group: Group, needs_all: bool) -> None:
+        if self._owes_vote:
+            self._owes_vote = False
+            self.all_ran = group.any(needs_all, "a round in which a rank has no batch")
+
+    def _start_watcher(self) -> None:
+        """A step that calls torch.distributed itself, as torchmetrics does, waits there: a thread votes for it."""
+        group, pending = self.group, self.group.before_next
+        if group.services:  # the strategy's requests use the same connection during the step
+            return
+
+        def watch() -> None:
+            # A step that has failed never ends its round, but the end of the run takes `before_next` away.
+            while not self._dismissed.wait(_SECONDS_PER_LOOK) and group.before_next is pending:
+                if group.collectives_issued != self._issued:
+                    self._cast(Group(group.rank, group.size, group.control), True)
+                    group.meetings += 1
+                    return
+
+        self._dismissed.clear()
+        self._watcher = threading.Thread(target=watch, name="fulmen-lockstep", daemon=True)
+        self._watcher.start()

@@ -82,6 +82,14 @@ def remember(module: nn.Module) -> Callable[[], None]:
     return undo
 
 
+def leave_inference_mode(module: nn.Module) -> None:
+    """A metric that was reset in inference mode holds tensors that a later fit could not update in place."""
+    copies: dict[Tensor, Tensor] = {}  # the members of a MetricCollection share their state, and must go on doing so
+    for (path, name), value in states(module).items():
+        if isinstance(value, Tensor) and value.is_inference():
+            setattr(module.get_submodule(path), name, copies.setdefault(value, value.clone()))
+
+
 def align_list_states(module: nn.Module, group: Group, device: torch.device) -> None:
     """Pad list states with empty tensors. torchmetrics gathers them entry by entry, and hangs on unequal lists."""
     if group.size == 1:

@@ -17,6 +17,7 @@ from fulmen.progress import Progress
 from fulmen.series import Label, Partial, Series, merge, partial_of, result
 from fulmen.strategies import Strategy
 from fulmen.strategies.errors import ConfigurationError, require_choice
+from fulmen.utilities import rank_zero_warn
 
 _TRAINING_BATCH_HOOKS = {
     *("training_step", "on_train_batch_start", "on_train_batch_end", "on_before_zero_grad"),
@@ -135,6 +136,8 @@ class Metrics:
             is_double=torch.float64 in (getattr(value, "dtype", None), self.strategy.precision.weight_dtype),
             metric_path=self._path_of(name, value) if metric_objects.is_metric(value) else None,
         )
+        if label.metric_path is not None and label.suffix:
+            self._warn_if_shared(label)
         series = self.series.setdefault((hook, name, self.loader), Series(label, options, label.names("step")))
         if series.label != label:
             raise ConfigurationError(f"{hook} logs {name!r} twice with different options. Use two names.")
@@ -143,6 +146,14 @@ class Metrics:
             label.names("step") if is_training else (), label.names("epoch") if on_epoch else ()
         )
         return series
+
+    def _warn_if_shared(self, label: Label) -> None:
+        others = (series.label for series in self.series.values() if series.label.loader not in (None, label.loader))
+        if label.on_epoch and any(other.metric_path == label.metric_path for other in others):
+            rank_zero_warn(
+                f"The metric object {label.metric_path!r} is logged for several loaders, and is reset only after the "
+                "last, so a loader's value includes the earlier ones. Keep one for each loader in an nn.ModuleList."
+            )
 
     def _path_of(self, name: str, metric: nn.Module) -> str:
         for path, candidate in self.module.named_modules():
@@ -202,11 +213,15 @@ class Metrics:
             newest = max(number for number, _ in entries)  # a rank that sat out still holds an older value
             value = result(merge((part for number, part in entries if number == newest), label.reduction), label)
             names = label.names("step")
-            # Once an epoch's mean has taken the plain name, it keeps it until the next step.
-            self.published.put_step(label, names[:1] if names[-1] in self.published.measured_at else names, value)
+            # A name that an epoch's or a pass's result has taken since this step stays that result's.
+            if free := tuple(name for name in names if not self._measured_since(name, label, newest)):
+                self.published.put_step(label, free, value)
             if label.logger:
                 for_loggers[names[0]] = value
         return for_loggers
+
+    def _measured_since(self, name: str, label: Label, batch: int) -> bool:
+        return label.hook in _TRAINING_BATCH_HOOKS and self.published.measured_at.get(name, -1) >= batch
 
     def sync_step(self) -> dict[str, Tensor]:
         """Make the per-step values equal on all ranks, and return those for the loggers."""
@@ -251,6 +266,13 @@ class Metrics:
             self.published.put(label, label.names("epoch"), results[label])
             self.published.measured_at |= dict.fromkeys(label.names("epoch"), self.progress.total_batches)
         return results
+
+    def end_loader(self, loader: int) -> None:
+        """Compute the metric objects that were logged under this loader's name, before the next one updates them."""
+        own = [each.label for each in self.series.values() if each.label.loader == loader and each.label.suffix]
+        ranks = self.strategy.group.gather([each for each in own if each.metric_path], "the end of a loader")
+        for label in dict.fromkeys(label for labels in ranks for label in labels if label.on_epoch):
+            self._compute(label, label.metric_path)
 
     def reset(self) -> None:
         """Start the next epoch's series."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
@@ -150,7 +151,7 @@ class Module(ModuleHooks, HasHyperparameters):
         (self._trainer.print if self._trainer else print)(*args, **kwargs)
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
-        """Each tensor or number in `data` from all ranks, as `(ranks, ...)`. On one process it is returned as it is.
+        """Each tensor, array or number in `data` from all ranks, as `(ranks, ...)`. On one process it keeps its shape.
 
         If the ranks hold different numbers of rows, the result is `(1, all rows, ...)`.
         """
@@ -162,7 +163,17 @@ class Module(ModuleHooks, HasHyperparameters):
             tensor = torch.as_tensor(value, device=strategy.device if strategy.group.size > 1 else self.device)
             return strategy.group.all_gather(tensor, is_filler=is_filler, sync_grads=sync_grads)
 
-        return apply_to_collection(data, (Tensor, int, float), gather)
+        numpy = sys.modules.get("numpy")
+        kinds = (Tensor, int, float, *((numpy.ndarray, numpy.number, numpy.bool_) if numpy else ()))
+        if not isinstance(data, kinds):
+            found: list[Any] = []
+            apply_to_collection(data, kinds, found.append)
+            if len(set(counts := strategy.group.gather(len(found), "all_gather of a collection"))) > 1:
+                raise ConfigurationError(
+                    f"all_gather got collections of {counts} values on the ranks, which may have had different numbers "
+                    "of batches. Join each rank's values with torch.cat or torch.stack, and gather that."
+                )
+        return apply_to_collection(data, kinds, gather)
 
     # Optimization by hand
 

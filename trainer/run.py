@@ -48,6 +48,8 @@ class Run:
         self.is_placed = False
         self.is_resumed = False
         self.turn: Round | None = None
+        #: The callbacks that hold the module's `log`.
+        self.borrowers: list[Any] = []
 
         # Training
         self.window = Window()
@@ -87,7 +89,6 @@ class Run:
         is_manual = not module.automatic_optimization
         if not is_manual:
             self._check_automatic()
-            self.scheduled = trainer.lr_scheduler_configs
         self.initial_settings = [built_settings(optimizer) for optimizer in trainer.optimizers]
         self.strategy.setup_optimizers(trainer.optimizers, is_manual)
         self.guard = Guard(self)
@@ -100,11 +101,29 @@ class Run:
         self.step = self.prepared_step("training_step")
         self.step_arguments = step_arguments(module.training_step, several_loaders=False)
         self.uses_closure = has("optimizer_step") or needs_closure(trainer.optimizers[0])
-        self.clips = not is_manual and (bool(trainer.gradient_clip_val) or has("configure_gradient_clipping"))
-        self.clears_late = "on_before_zero_grad" in self.hooks or has("optimizer_zero_grad")
+        self.follow_settings()
         self.may_skip_epoch = has("on_train_batch_start")
         syncs_statistics = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
-        self.lockstep = Lockstep(self.strategy.group, is_manual or syncs_statistics)
+        self.lockstep = Lockstep(self.strategy.group, is_manual or syncs_statistics or self.strategy.needs_fillers)
+
+    def follow_settings(self) -> None:
+        """Take up what hooks have changed on the Trainer. This is done around an epoch's start, not at every step."""
+        trainer, module = self.trainer, self.module
+        if self.hooks.callbacks != trainer.callbacks:
+            self.collect_hooks()
+        self.data.check_validation()
+        clips = bool(trainer.gradient_clip_val) or overrides(module, "configure_gradient_clipping", ModuleHooks)
+        self.clips = clips and module.automatic_optimization
+        self.clears_late = "on_before_zero_grad" in self.hooks or overrides(module, "optimizer_zero_grad", ModuleHooks)
+
+    def collect_hooks(self) -> None:
+        self.hooks.collect(self)
+        self.lend_log()
+
+    def lend_log(self) -> None:
+        for callback in self.trainer.callbacks:
+            callback.log, callback.log_dict = self.module.log, self.module.log_dict
+        self.borrowers += self.trainer.callbacks
 
     def optimizer_step(self, optimizer: Optimizer, **options: Any) -> bool:
         """Step, and say whether the weights moved."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from fulmen.optimizers import TrackedOptimizer, prepare_gradients
 from fulmen.schedulers import step_schedulers
 from fulmen.strategies.errors import ConfigurationError
+from fulmen.strategies.hardware import move_to_device
 
 if TYPE_CHECKING:
     from fulmen.run import Run
@@ -123,7 +124,7 @@ def end_step(run: Run, turn: Round, outputs: Any) -> Any:
         return outputs
     for own, lent in zip(groups, lent_settings, strict=True):
         own.update(lent)
-    return lent_outputs
+    return move_to_device(lent_outputs, run.strategy.device)
 
 
 def loss_and_weight(run: Run, turn: Round, outputs: Any) -> tuple[Any, float]:

@@ -24,7 +24,6 @@ from fulmen.progress import Progress
 from fulmen.request import Request, make_request, parts_to_restore
 from fulmen.run import Run
 from fulmen.saver import save_now
-from fulmen.schedulers import SchedulerConfig
 from fulmen.strategies import Strategy
 from fulmen.strategies.errors import ConfigurationError, reject_unknown, require_choice, require_int
 from fulmen.strategies.hardware import Devices
@@ -128,8 +127,7 @@ class Trainer(TrainerAttributes):
         self.lightning_module = None  # type: ignore[assignment]
         self.datamodule: DataModule | None = None
         self.loaders, self.batch_counts = {}, {}
-        self.optimizers: list[Any] = []
-        self.lr_scheduler_configs: list[SchedulerConfig] = []
+        self.optimizers, self.lr_scheduler_configs = [], []
         self.ckpt_path: str | None = None
         #: Set it, on any rank, to end training after this batch.
         self.should_stop = False

@@ -10,6 +10,7 @@ import torch
 
 from fulmen import checkpoint, randomness
 from fulmen.checkpoint_io import load_checkpoint
+from fulmen.dispatch import with_stage
 from fulmen.last_checkpoint import resolve_last
 from fulmen.lifecycle import running
 from fulmen.loggers.base import FolderLogger
@@ -78,7 +79,7 @@ def _take_over(trainer: Trainer, outcome: dict[str, Any]) -> None:
     if saved["state_dict"].keys() - trainer.strategy.module_state().keys():  # layers that `setup` builds
         for owner in (trainer.datamodule, module):
             if owner is not None:
-                owner.setup(str(trainer.state.fn))
+                with_stage(owner.setup)(str(trainer.state.fn))
     if trainer.strategy.precision.weight_dtype is not None:
         module.to(trainer.strategy.precision.weight_dtype)
     load_module_state(module, saved["state_dict"], strict=False)
