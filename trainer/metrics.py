@@ -181,9 +181,12 @@ class Metrics:
 
     def leave_batch(self) -> None:
         self.batch = self.batch_size = self.loader = None
+        self.undo_filler()
+        self._forget_filler = None
+
+    def undo_filler(self) -> None:
         if self._forget_filler is not None:
             self._forget_filler()
-            self._forget_filler = None
 
     @contextmanager
     def separate_pass(self) -> Iterator[None]:

@@ -36,6 +36,7 @@ def capture(run: Run) -> dict[str, Any]:
     """Every rank must call this."""
     strategy, metrics, progress = run.strategy, run.metrics, run.progress
     random_state, flags = run.before_validation or (randomness.capture(strategy.device), switches(run.module))
+    metrics.undo_filler()  # a hook may save before the batch has ended
     own = {
         "random": run.resumed_random_state or random_state,
         "data": run.data.state_dict(),

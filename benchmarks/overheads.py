@@ -1,0 +1,147 @@
+"""What Fulmen costs outside the step: its import, a background save, and growth with steps and with tensors."""
+
+import argparse
+import logging
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.profiler import profile
+
+import fulmen as L
+
+MIB = 2**20
+QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+IMPORT = """
+import re, time
+start = time.perf_counter()
+import {}
+print(time.perf_counter() - start, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
+
+
+def memory(label="VmRSS"):
+    return int(re.search(rf"{label}:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def spread(values):
+    low, median, high = statistics.quantiles(values)
+    return f"{median:.2f}x (quartiles {low:.2f} to {high:.2f})"
+
+
+class Layers(L.Module):
+    def __init__(self, count, width):
+        super().__init__()
+        self.net = nn.Sequential(*(nn.Linear(width, width) for _ in range(count)))
+
+    def training_step(self, batch, batch_idx):
+        loss = self.net(batch).square().mean()
+        self.log("loss", loss, on_epoch=True, prog_bar=True)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def imports(turns):
+    def run(name):
+        output = subprocess.run([sys.executable, "-c", IMPORT.format(name)], capture_output=True, check=True).stdout
+        return [float(word) for word in output.split()]
+
+    runs = [{name: run(name) for name in ("torch", "fulmen", "lightning")} for _ in range(turns)]
+    for name in ("fulmen", "lightning"):
+        extra = statistics.median(each[name][1] - each["torch"][1] for each in runs) / 1024
+        print(
+            f"import {name}, against torch: {spread([each[name][0] / each['torch'][0] for each in runs])}, +{extra:.0f} MiB"
+        )
+
+
+def tensor_memory(_):
+    def peak(work):
+        with profile(profile_memory=True) as recording:
+            work()
+        events = [each for each in recording.profiler.kineto_results.events() if each.name() == "[memory]"]
+        total = largest = 0
+        for event in sorted(events, key=lambda each: each.start_ns()):
+            total += event.nbytes()
+            largest = max(largest, total)
+        return largest
+
+    def plain():
+        module = Layers(2, 256)
+        optimizer = module.configure_optimizers()
+        for batch in batches:
+            optimizer.zero_grad()
+            module.net(batch).square().mean().backward()
+            optimizer.step()
+
+    def trainer():
+        L.Trainer(accelerator="cpu", max_epochs=1, **QUIET).fit(Layers(2, 256), batches)
+
+    batches = torch.utils.data.DataLoader(torch.ones(200 * 32, 256), 32)
+    own, base = peak(trainer), peak(plain)
+    print(f"Peak tensor memory, against a plain loop: {own / base:.3f}x, {own - base:+} bytes")
+
+
+def background_save(turns):
+    class Saves(L.Callback):
+        def on_train_batch_end(self, trainer, module, *_):
+            state = [*module.parameters(), *(t for each in trainer.optimizers[0].state.values() for t in each.values())]
+            start = time.perf_counter()
+            copies = [each.detach().clone() for each in state]
+            copying = time.perf_counter() - start
+            del copies
+            Path("/proc/self/clear_refs").write_text("5")  # VmHWM starts again
+            before, start = memory(), time.perf_counter()
+            trainer.save_checkpoint(Path(folder, "saved.ckpt"))
+            stalls.append((time.perf_counter() - start) / copying)
+            trainer.run.saver.wait()
+            peaks.append((memory("VmHWM") - before) / sum(each.nbytes for each in state))
+
+    stalls, peaks = [], []
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = L.Trainer(accelerator="cpu", max_epochs=1, save_in_background=True, callbacks=Saves(), **QUIET)
+        trainer.fit(Layers(3, 3072), torch.utils.data.DataLoader(torch.ones(turns + 1, 3072)))
+    print(f"Stall of a background save of 324 MiB, against one copy: {spread(stalls[1:])}, {max(peaks):.2f} copies")
+
+
+def growth(turns):
+    def fit(layers, steps, strategy="auto"):
+        module, batches = Layers(layers, 8), torch.utils.data.DataLoader(torch.ones(steps, 8))
+        with tempfile.TemporaryDirectory() as folder:
+            options = {**QUIET, "logger": L.loggers.CSVLogger(folder), "callbacks": L.callbacks.EMA()}
+            start = time.perf_counter()
+            L.Trainer(accelerator="cpu", strategy=strategy, max_epochs=1, **options).fit(module, batches)
+            return time.perf_counter() - start
+
+    fit(1, 1000)
+    before = memory()
+    ratios = [fit(1, 10_000) / fit(1, 1000) for _ in range(turns // 2)]
+    print(f"10,000 steps, against 1,000: {spread(ratios)}, {(memory() - before) / MIB:+.1f} MiB")
+    for strategy in ("auto", "ddp", "zero2"):
+        ratios = [fit(500, 10, strategy) / fit(50, 10, strategy) for _ in range(turns // 2)]
+        print(f"1,000 parameter tensors, against 100, under {strategy} on one process: {spread(ratios)}")
+
+
+def main():
+    parts = {each.__name__: each for each in (imports, tensor_memory, background_save, growth)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--turns", type=int, default=7)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    args = parser.parse_args()
+    if args.turns < 4:
+        parser.error("give at least 4 turns")
+    torch.set_num_threads(1)
+    logging.disable(logging.INFO)
+    for name in args.only:
+        parts[name](args.turns)
+
+
+if __name__ == "__main__":
+    main()
