@@ -2,6 +2,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+DEVICE ?= cpu
 BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find trainer strategies callbacks -name '*.py'))
 
@@ -18,8 +19,10 @@ lint: $(VENV)/installed-tools
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy -p fulmen
 
-benchmark: $(VENV)/installed-tools
-	$(BIN)/python benchmarks/step_time.py $(ARGS)
+benchmark: $(VENV)/installed-peers
+	$(BIN)/python benchmarks/step_time.py --device $(DEVICE)
+	$(BIN)/python benchmarks/overheads.py
+	$(BIN)/python benchmarks/distributed.py --device $(DEVICE) --plot docs/images/strategies.png $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -36,4 +39,9 @@ $(VENV)/installed: pyproject.toml $(SOURCES) | $(BIN)/python
 $(VENV)/installed-tools: pyproject.toml $(SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet '$(TORCH)'
 	$(INSTALL) '.[test,lint]'
+	touch $@ $(VENV)/installed
+
+$(VENV)/installed-peers: pyproject.toml $(SOURCES) | $(BIN)/python
+	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(INSTALL) '.[benchmark]'
 	touch $@ $(VENV)/installed

@@ -57,9 +57,8 @@ def imports(turns):
     runs = [{name: run(name) for name in ("torch", "fulmen", "lightning")} for _ in range(turns)]
     for name in ("fulmen", "lightning"):
         extra = statistics.median(each[name][1] - each["torch"][1] for each in runs) / 1024
-        print(
-            f"import {name}, against torch: {spread([each[name][0] / each['torch'][0] for each in runs])}, +{extra:.0f} MiB"
-        )
+        ratios = [each[name][0] / each["torch"][0] for each in runs]
+        print(f"import {name}, against torch: {spread(ratios)}, +{extra:.0f} MiB")
 
 
 def tensor_memory(_):
