@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import os
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 
 #: A job may run several fits, such as the folds of a cross-validation. This is the number of each Trainer's newest.
 _fit_numbers: WeakKeyDictionary[Trainer, int] = WeakKeyDictionary()
-_fits = itertools.count()
+#: The fits so far, by job and restart.
+_fits: Counter[tuple[str | None, str]] = Counter()
 
 
 def slurm_job() -> str | None:
@@ -40,14 +41,16 @@ def origin(trainer: Trainer) -> dict[str, Any]:
 
 def resolve_last(trainer: Trainer, request: Request) -> None:
     """Put a path, or None, in place of "last". A requeued SLURM job goes on from its own checkpoint in any case."""
+    job, restarts = slurm_job(), os.environ.get("SLURM_RESTART_COUNT", "0")
     if request.name == "fit" and not trainer.strategy.worker_start_method:  # workers count for themselves
-        _fit_numbers[trainer] = next(_fits)
-    is_requeued = request.name == "fit" and os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        _fit_numbers[trainer] = _fits[job, restarts]
+        _fits[job, restarts] += 1
+    is_requeued = request.name == "fit" and restarts != "0"
     if request.ckpt_path != "last" and not is_requeued:
         return
     own = other = None
     if trainer.is_global_zero:
-        own = _newest(trainer, request, slurm_job()) if is_requeued else None
+        own = _newest(trainer, request, job) if is_requeued else None
         other = _newest(trainer, request, None) if own is None and request.ckpt_path == "last" else None
         _continue_logs(trainer, own or other)
     own, other = trainer.strategy.broadcast((own and own.path, other and other.path))
