@@ -11,6 +11,7 @@ from fulmen.callbacks.model_checkpoint import ModelCheckpoint
 from fulmen.callbacks.model_summary import ModelSummary
 from fulmen.callbacks.prediction_writer import BasePredictionWriter
 from fulmen.callbacks.progress_bar import TQDMProgressBar
+from fulmen.callbacks.throughput import ThroughputMonitor
 from fulmen.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "SaveActivations",
     "SaveLogits",
     "TQDMProgressBar",
+    "ThroughputMonitor",
     "WeightAveraging",
     "averaged_state_dict",
     "load_activations",

@@ -6,6 +6,7 @@ from fulmen import callbacks, loggers, strategies, utilities
 from fulmen.callbacks import Callback
 from fulmen.checkpoint_io import export_checkpoint, load_checkpoint
 from fulmen.datamodule import DataModule
+from fulmen.fabric import Fabric
 from fulmen.module import Module
 from fulmen.randomness import seed_everything
 from fulmen.trainer import Trainer
@@ -19,6 +20,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Callback",
     "DataModule",
+    "Fabric",
     "LightningDataModule",
     "LightningModule",
     "Module",

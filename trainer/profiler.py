@@ -13,8 +13,8 @@ from fulmen.utilities import rank_zero_info
 
 T = TypeVar("T")
 _END: Any = object()
-#: A trace grows quickly, so it skips the first step, warms up on the second and records five.
-_TRACED_STEPS = {"wait": 1, "warmup": 1, "active": 5, "repeat": 1}
+#: A trace grows quickly, so it holds five batches. The slow first two are kept only if the run has no others.
+_FIRST_BATCHES, _TRACED_BATCHES = 2, 5
 
 
 class Profiler:
@@ -25,6 +25,9 @@ class Profiler:
         self._seconds: dict[str, float] = defaultdict(float)
         self._calls: dict[str, int] = defaultdict(int)
         self._trace: Any = None
+        #: Set it to have `data_seconds`, the time spent waiting for batches, without a profile too.
+        self.times_data = kind is not None
+        self.data_seconds = 0.0
 
     def timed(self, name: str, function: Callable[..., T]) -> Callable[..., T]:
         if self.kind is None:
@@ -41,12 +44,17 @@ class Profiler:
         return call
 
     def timed_iterator(self, name: str, rounds: Iterator[T]) -> Iterator[T]:
-        if self.kind is None:
+        if not self.times_data:
             return rounds
         fetch = self.timed(name, next)
 
         def timed_rounds() -> Iterator[T]:
-            while (turn := fetch(rounds, _END)) is not _END:
+            while True:
+                start = time.perf_counter()
+                turn = fetch(rounds, _END)
+                self.data_seconds += time.perf_counter() - start
+                if turn is _END:
+                    return
                 yield turn
                 if self._trace:
                     self._trace.step()
@@ -55,20 +63,23 @@ class Profiler:
 
     @contextmanager
     def recording(self, trace_path: Path) -> Iterator[None]:
+        written: list[int] = []
+
         def write(trace: Any) -> None:
-            trace_path.parent.mkdir(parents=True, exist_ok=True)
-            trace.export_chrome_trace(str(trace_path))
-            rank_zero_info(f"Trace written to {trace_path}")
+            if trace.step_num not in written:  # or the run ended just as the second recording began
+                trace_path.parent.mkdir(parents=True, exist_ok=True)
+                trace.export_chrome_trace(str(trace_path))
+                written.append(trace.step_num)
 
         if self.kind == "pytorch":
-            self._trace = torch.profiler.profile(
-                schedule=torch.profiler.schedule(**_TRACED_STEPS), on_trace_ready=write
-            )
+            self._trace = torch.profiler.profile(schedule=_action, on_trace_ready=write)
         start = time.perf_counter()
         with self._trace or nullcontext():
             yield
         if self.kind is not None:
             rank_zero_info(self._table(time.perf_counter() - start))
+        if written:
+            rank_zero_info(f"Trace written to {trace_path}")
 
     def _table(self, total: float) -> str:
         width = max(map(len, ["Whole run", *self._seconds]))
@@ -79,3 +90,10 @@ class Profiler:
                 f"{name:{width}}  {calls:8}  {1000 * seconds / calls:10.3f}  {seconds:9.3f}  {seconds / total:6.1%}"
             )
         return "\n".join(lines)
+
+
+def _action(batch: int) -> torch.profiler.ProfilerAction:
+    actions, end = torch.profiler.ProfilerAction, _FIRST_BATCHES + _TRACED_BATCHES
+    if batch + 1 in (_FIRST_BATCHES, end):
+        return actions.RECORD_AND_SAVE
+    return actions.RECORD if batch < end else actions.NONE

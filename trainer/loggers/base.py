@@ -17,6 +17,7 @@ from fulmen.strategies.errors import ConfigurationError, require_int
 if TYPE_CHECKING:
     from fulmen import Module
     from fulmen.callbacks import ModelCheckpoint
+    from fulmen.strategies import Strategy
 
 
 class Logger(ABC):
@@ -177,6 +178,13 @@ class FolderLogger(Logger):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_experiment": None}
+
+
+def share_versions(loggers: list[Any], strategy: Strategy) -> None:
+    """Give every rank the folders that rank 0 chose."""
+    for logger in loggers:
+        if isinstance(logger, FolderLogger):
+            logger.version = strategy.broadcast(logger.version if strategy.is_global_zero else None)
 
 
 class _NoWriter:
