@@ -99,6 +99,12 @@ class EarlyStopping(Callback):
         self.stopping_reason = EarlyStoppingReason(state_dict.get("stopping_reason", 0))
         self.stopping_reason_message = state_dict.get("stopping_reason_message")
 
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        """A run that had stopped stays stopped when it is resumed, unless it now has more patience."""
+        is_exhausted = self.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED
+        if trainer.run is not None and trainer.run.is_resumed and is_exhausted and self.wait_count >= self.patience:
+            trainer.should_stop = True
+
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         self._names = NameCheck("EarlyStopping", [self.monitor] if self.strict and not trainer.fast_dev_run else [])
         self._unjudged = False

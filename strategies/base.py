@@ -92,6 +92,10 @@ class Strategy:
         return self.world.rank
 
     @property
+    def local_rank(self) -> int:
+        return self.world.local_rank
+
+    @property
     def world_size(self) -> int:
         return self.world.size
 
@@ -316,12 +320,22 @@ class Strategy:
         """The value that rank `src` passed."""
         return self.group.broadcast(obj, src, "strategy.broadcast")
 
+    def all_gather(self, tensor: Tensor, sync_grads: bool = False) -> Tensor:
+        """Every rank's `tensor`, stacked. On one process it is returned as it is."""
+        return self.group.all_gather(tensor, sync_grads=sync_grads)
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        """Whether `all` ranks say yes, or else whether any does."""
+        votes = self.group.gather(bool(decision), "strategy.reduce_boolean_decision")
+        return min(votes) if all else max(votes)
+
     def barrier(self, name: str | None = None) -> None:
         """Wait for all ranks. `name` appears in the error if they wait at different places."""
         self.group.gather(None, f"barrier {name!r}" if name else "a barrier")
 
-    def reduce(self, tensor: Tensor, reduce_op: str = "mean") -> Tensor:
+    def reduce(self, tensor: Tensor | float, reduce_op: str = "mean") -> Tensor:
         """The "mean" or the "sum" of `tensor` over the ranks."""
         require_choice("reduce_op", reduce_op, ["mean", "avg", "sum"])
+        tensor = torch.as_tensor(tensor)
         total = torch.stack([part.to(tensor.device) for part in self.group.gather(tensor, "strategy.reduce")]).sum(0)
         return total if reduce_op == "sum" else total / self.group.size

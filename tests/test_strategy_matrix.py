@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 import torch
-from matrix import EVERY, Rows, assert_close, setups, weights
+from matrix import EVERY, Rows, Setup, assert_close, setups, weights
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -158,3 +158,19 @@ def test_weights_metrics_and_predictions_equal_a_plain_loop(setup, manual):
                 assert_close(outcomes[index][1:], (last, state, predictions))
         except AssertionError as error:
             raise AssertionError(f"{case}: {error}") from None
+
+
+def use_collectives(setup):
+    class Asks(L.Callback):
+        def on_train_start(self, trainer, _):
+            strategy, rank = trainer.strategy, trainer.strategy.local_rank
+            answers.extend([strategy.reduce(float(rank)).item(), strategy.all_gather(torch.tensor(rank)).tolist()])
+            answers.extend(strategy.reduce_boolean_decision(rank == 1, all=every) for every in (True, False))
+
+    answers = []
+    setup.trainer(callbacks=[Asks()]).fit(Regression(CASES[0]), loader(8, False))
+    return answers
+
+
+def test_lightnings_collectives_on_the_strategy():
+    assert Setup("ddp", 2).run(use_collectives) == [[0.5, [0, 1], False, True]] * 2

@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING, Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen import resume
@@ -18,7 +19,8 @@ from fulmen.last_checkpoint import origin
 from fulmen.optimizers import built_settings
 from fulmen.plain import Plain
 from fulmen.strategies.errors import ConfigurationError
-from fulmen.strategies.shards import consolidate
+from fulmen.strategies.group import Group
+from fulmen.strategies.shards import Shard, consolidate, leaves
 from fulmen.strategies.state import in_own_order, plain_name, with_ties
 from fulmen.utilities import rank_zero_info
 
@@ -71,6 +73,17 @@ def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> d
         callback.on_save_checkpoint(trainer, module, checkpoint)
     module.on_save_checkpoint(checkpoint)
     return checkpoint
+
+
+def has_nan(checkpoint: dict[str, Any], group: Group) -> bool:
+    """Whether any rank's part of the weights has one. NaN often shows first as some other exception."""
+    parts = [
+        *leaves(checkpoint["state_dict"], Tensor),
+        *(each.rows for each in leaves(checkpoint["state_dict"], Shard)),
+    ]
+    return group.any(
+        any(each.isnan().any() for each in parts if each is not None and not each.is_meta), "save_checkpoint"
+    )
 
 
 def unstorable_hyperparameters(owner: HasHyperparameters) -> dict[str, str]:

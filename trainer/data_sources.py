@@ -26,6 +26,8 @@ class DataSources:
         self.trainer, self.given = trainer, given
         self._streams: dict[str, list[Stream]] = {}
         self._loaded_in_epoch: dict[str, int] = {}
+        #: If loaders are reloaded: the random state in which each stage's hook was last called.
+        self._loaded_from: dict[str, randomness.RandomState] = {}
         #: What a checkpoint knew of the training loaders, until they are opened.
         self._resumed: dict[str, Any] | None = None
         self._random_at_start: randomness.RandomState | None = None
@@ -109,10 +111,17 @@ class DataSources:
         return {
             "feeds": [feed.state_dict() for feed in self.training().feeds],
             "random_at_start": self._random_at_start,
+            "loaded": {stage: (self._loaded_in_epoch[stage], state) for stage, state in self._loaded_from.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any] | None, same_ranks: bool) -> None:
-        self._resumed = state
+        progress, now = self.trainer.progress, self.trainer.progress.epoch
+        for stage, (epoch, random_state) in (state or {}).get("loaded", {}).items():
+            progress.epoch = epoch
+            with randomness.isolated():  # the hook gives the loaders that it gave then
+                randomness.restore(random_state)
+                self._load(stage)
+        progress.epoch, self._resumed = now, state
         if state is not None and not same_ranks and state["random_at_start"] is not None:
             rank_zero_warn(
                 "Each rank reads its own stream, and there is another number of ranks now, so this epoch may repeat or "
@@ -137,6 +146,8 @@ class DataSources:
         trainer, prefix = self.trainer, _HOOK_PREFIX[stage]
         hook, limit, source = f"{prefix}_dataloader", getattr(trainer, f"limit_{prefix}_batches"), self._source(stage)
         is_off = source is None or (limit == 0 or (stage == "validation" and not self.validates))
+        if trainer.reload_dataloaders_every_n_epochs:
+            self._loaded_from[stage] = randomness.capture()
         loaders = None if is_off or source is None else source()
         # A fit may do without validation data, and a hook may say so by returning nothing.
         if is_off or (trainer.state.fn == "fit" and stage == "validation" and (loaders is None or loaders == [])):

@@ -64,6 +64,7 @@ def running(trainer: Trainer, request: Request) -> Iterator[Run]:
                     checkpoint.restore_module_and_callbacks(run, saved, parts)
                 _require_initialised(strategy)
                 if name == "fit":
+                    run.is_resumed = saved is not None and "progress" in parts
                     run.initial_switches = resume.switches(module)
                     run.prepare_training()
                     run.hooks.call("on_fit_start")

@@ -90,7 +90,6 @@ def restore(run: Run, checkpoint: dict[str, Any]) -> None:
         vars(Progress(**own["progress"]) if "progress" in own else _foreign_progress(checkpoint, size))
     )
     progress.batches_done = math.ceil(progress.position / size)
-    run.is_resumed = True
     if strategy.scaler is not None and (scaler := own.get("scaler") or checkpoint.get("MixedPrecision")):
         strategy.scaler.load_state_dict(scaler)
     if "ranks" not in own:

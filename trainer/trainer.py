@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fulmen import checkpoint, settings, storage
 from fulmen.attributes import TrainerAttributes, TrainerState
@@ -30,6 +30,9 @@ from fulmen.strategies.hardware import Devices
 from fulmen.strategies.registry import choose_strategy
 from fulmen.utilities import rank_zero_info
 from fulmen.workers import run_in_workers
+
+if TYPE_CHECKING:
+    from fulmen.plan_report import Plan
 
 
 class Trainer(TrainerAttributes):
@@ -210,6 +213,29 @@ class Trainer(TrainerAttributes):
         request = make_request(self, "predict", model, {"predict": dataloaders}, datamodule, ckpt_path, weights_only)
         return self._perform(request, partial(predict, keep=return_predictions is not False))
 
+    def plan(
+        self,
+        model: Module,
+        batch: Any = None,
+        datamodule: DataModule | None = None,
+        *,
+        devices: int | None = None,
+        budget: int | float | str | None = None,
+        accelerator: str | None = None,
+        verbose: bool = True,
+    ) -> Plan:
+        """Print the memory and the traffic to expect under each strategy, without allocating the model.
+
+        `batch` is one rank's, or a loader; by default the first of `train_dataloader`. `devices` counts all ranks.
+        It and `accelerator` default to the Trainer's, and need not exist. `budget` is a device's memory, as "80GB".
+        """
+        from fulmen.plan import make_plan  # torch's fake tensors are slow to import
+
+        plan = make_plan(self, model, batch, datamodule, devices, budget, accelerator)
+        if verbose:
+            self.print(plan)
+        return plan
+
     def save_checkpoint(
         self, filepath: PathLike, weights_only: bool | None = False, *, sharded: bool | None = None
     ) -> None:
@@ -222,13 +248,14 @@ class Trainer(TrainerAttributes):
             raise ConfigurationError(
                 "This Trainer has no module to save yet. Call fit, validate, test or predict first."
             )
-        if self.has_diverged and self.checkpoint_exists(filepath):
-            raise NonFiniteError(f"Training has diverged, so {filepath} is not replaced. Save under a new name.")
         run, is_folder = self.run, self.strategy.saves_folders if sharded is None else sharded
         with checkpoint.live_weights(self):
             if run is not None and run.is_training and not self.interrupted:
                 run.guard.check()
             content = checkpoint.build(self, bool(weights_only), keeps_shards=is_folder)
+            is_spoiled = self.has_diverged or (self.interrupted and checkpoint.has_nan(content, self.strategy.group))
+            if is_spoiled and self.checkpoint_exists(filepath):
+                raise NonFiniteError(f"Training has diverged, so {filepath} is not replaced. Save under a new name.")
             if run is not None and run.saver is not None and not self.interrupted:
                 run.saver.save(content, filepath, is_folder, moment=self.progress.total_batches)
             else:
