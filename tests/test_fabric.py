@@ -4,6 +4,8 @@ import copy
 import inspect
 import os
 import pickle
+import time
+from datetime import timedelta
 from pathlib import Path
 
 import lightning
@@ -12,7 +14,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from matrix import EVERY, Rows, Setup, assert_close, setups
-from ranks import run_ranks
+from ranks import RankFailure, run_ranks
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -173,6 +175,29 @@ def test_several_models_and_optimizers_match_a_plain_loop(setup):
     close_on_all(setup.run(gan), ([each.state_dict() for each in (generator, critic, late)], generator.state_dict()))
 
 
+def two_large_models(setup):
+    fabric, (x, y) = make(setup), samples(4)
+    with fabric.init_module():
+        first, second = Net(0), Net(1)
+        first.ballast = nn.Sequential(*(nn.Embedding(2**21, 1) for _ in range(3)))  # more than is built in memory
+    first, second = fabric.setup(first), fabric.setup(second)
+    optimizer = fabric.setup_optimizers(adam(first, second))
+    fabric.backward(F.mse_loss(second(first(x[fabric.global_rank :: 2])), y[fabric.global_rank :: 2]))
+    optimizer.step()
+    rows = [len(each.blocks[0].linear.weight.to_local()) for each in (first, second)]
+    outputs = second(first(x)).detach()
+    fabric.teardown()
+    return outputs, rows
+
+
+def test_a_model_that_joins_one_too_large_to_be_whole_is_sharded_too():
+    first, second, (x, y) = Net(0), Net(1), samples(4)
+    F.mse_loss(second(first(x)), y).backward()
+    adam(first, second).step()
+    outputs = second(first(x))
+    assert_close(Setup("fsdp", 2).run(two_large_models), [(outputs, [3, 3]), (outputs, [2, 2])])
+
+
 ROWS = [(0, 1), (1, 4), (4, 4)]  # the last rank's loss is a mean over nothing
 
 
@@ -320,7 +345,7 @@ def unbroken_and_resumed(setup):
     return [resumable(setup, True, path) for path in (None, "2.ckpt", "3.ckpt")]
 
 
-@setups(1, 2)
+@setups(1, 2, strategies=["disk", "zero2", "fsdp"])
 def test_a_resume_is_exact_in_and_after_an_epoch(setup):
     for unbroken, *resumed in setup.run(unbroken_and_resumed):
         assert_close(resumed, [unbroken] * 2, 0)
@@ -453,6 +478,21 @@ def in_forked_workers(_):
 
 def test_a_subclass_runs_in_forked_workers():
     assert run_ranks(1, in_forked_workers, None) == [30]
+
+
+def stuck_on_rank_one(setup):
+    os.dup2(os.open(f"stderr-{os.environ['RANK']}", os.O_WRONLY | os.O_CREAT), 2)
+    fabric = L.Fabric(accelerator="cpu", devices=2, strategy=L.strategies.DDPStrategy(timeout=timedelta(seconds=1)))
+    fabric.barrier()
+    if fabric.global_rank == 1:
+        time.sleep(60)
+    fabric.barrier()
+
+
+def test_the_strategys_timeout_ends_a_stuck_run():
+    with pytest.raises(RankFailure, match="Exit codes"):
+        Setup("ddp", 2).run(stuck_on_rank_one)
+    assert "Rank 1 is stuck here" in Path("stderr-0").read_text()
 
 
 def test_what_setup_returns_behaves_as_the_original():

@@ -195,3 +195,49 @@ def test_only_rank_zero_writes(tmp_path):
     assert curves(tmp_path / "board/version_0")["rank"] == [(0, 0)]
     assert len(events(tmp_path / "board/version_0").Images("picture")) == 1
     assert [row["rank"] for row in rows(tmp_path / "table/version_7") if row["rank"]] == ["0.0"]
+
+
+class Stranger:
+    """Lightning's logger methods on a class that derives from nothing."""
+
+    name, version, save_dir, log_dir = "stranger", "one", None, None
+
+    def __init__(self):
+        self.calls = []
+
+    def log_metrics(self, metrics, step=None):
+        self.calls.append((step, metrics))
+
+    def log_hyperparams(self, params):
+        self.calls.append(dict(params))
+
+    def log_graph(self, model, input_array=None):
+        self.calls.append("graph")
+
+    def after_save_checkpoint(self, checkpoint_callback):
+        self.calls.append(Path(checkpoint_callback.best_model_path).relative_to(Path.cwd()))
+
+    def save(self):
+        pass
+
+    def finalize(self, status):
+        self.calls.append(status)
+
+
+def test_any_object_with_lightnings_methods_is_a_logger():
+    results = []
+    for name in LIBRARIES:
+        trainer = fit(COUNTERS[name](), logger=Stranger(), log_every_n_steps=1, enable_checkpointing=True)
+        results.append(trainer.logger.calls)
+        os.remove(trainer.checkpoint_callback.best_model_path)
+    assert results[0] == results[1] and results[0][-1] == "success"
+    assert Path("stranger/one/checkpoints/epoch=2-step=12.ckpt") in results[0]
+
+
+def test_lightnings_own_loggers_work():
+    results = []
+    for name, library in LIBRARIES.items():
+        board, table = library.loggers.TensorBoardLogger(name, "board"), library.loggers.CSVLogger(name, "table")
+        fit(Counter(), logger=[board, table], log_every_n_steps=1)
+        results.append((curves(board.log_dir), rows(table.log_dir)))
+    assert results[0] == results[1] and results[0][1]
