@@ -103,7 +103,7 @@ class FSDPStrategy(ShardedStrategy):
     def place_module(self) -> None:
         if self.module is not self._sharded_module:
             self._forget_units()
-            self._shard_blocks()
+        self._shard_blocks()  # of a module that stayed sharded, those that it has gained since
         self.group.services["gather"] = lambda number: self._units[number].serve_gather()
         self._take_from_spill(self.replicated_tensors())
         self._stays_sharded |= self._spill is not None and self._spill.was_used
@@ -134,10 +134,16 @@ class FSDPStrategy(ShardedStrategy):
 
     def local_parts(self, parameters: list[Tensor]) -> list[Tensor]:
         self._after_backward()  # a block that is still gathered would not see what is written to them
+        self._finish_uploads()
         return [
             self._rows[each] if torch_private.is_sharded(each) else self.slicing.part_of(each.detach())
             for each in parameters
         ]
+
+    def _finish_uploads(self) -> None:
+        """The host runs ahead of the device, and must not write to slices that a gather has yet to read."""
+        if self.cpu_offload and self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
 
     def replicated_tensors(self) -> list[Tensor]:
         self._after_backward()  # a block that is still gathered shows whole stand-ins
@@ -157,7 +163,10 @@ class FSDPStrategy(ShardedStrategy):
         mesh = self.group.mesh(self.device.type, replicas, shards)
         reshards = self.sharding_strategy != "SHARD_GRAD_OP"
         followers = {b for parent in self.module.modules() for a, b in pairwise(parent.children()) if a in blocks}
+        earlier, sharded_before = len(self._units), set(self._rows)
         for block, own in _parameters_by_block(self.module, blocks):
+            if not sharded_before.isdisjoint(block.parameters()):
+                continue
             self._take_from_spill(own)
             self.convert(block)
             self.group.broadcast_tensors(own)
@@ -166,9 +175,9 @@ class FSDPStrategy(ShardedStrategy):
             unit.follows_block = block in followers
             self._units.append(unit)
             self._rows.update(zip(unit.parameters, unit.locals, strict=True))
-        if self._units:
+        if self._units[earlier:]:
             # A root of our own, without parameters, lets the blocks share streams and prefetch for each other.
-            self._root = _Root([unit.block for unit in self._units])
+            self._root = _Root([unit.block for unit in self._units[earlier:]])
             fully_shard(self._root, mesh=mesh, ignored_params=set(self._root.parameters()) - self._rows.keys())
             self._root(lambda: None)
             self._sharded_module = self.module
@@ -285,6 +294,7 @@ class FSDPStrategy(ShardedStrategy):
     @contextmanager
     def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
         self._after_backward()  # a block that is still gathered would keep its old weights
+        self._finish_uploads()
         if self.manual and not all(torch_private.is_sharded(p.grad) for p in self._rows if p.grad is not None):
             raise ConfigurationError("A sharded weight was given a whole gradient by hand. Use strategy='zero2'.")
         stepped = [each for each in state.parameters_of(optimizer) if each in self._rows and each.grad is not None]

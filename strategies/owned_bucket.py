@@ -58,15 +58,23 @@ class OwnedBucket(Bucket):
             if parameter.grad is None:
                 view.zero_()
             parameter.grad = view if self.is_owner else None
+        # gloo's reduce stages copies and passes the whole bucket both ways. Between two ranks, one message does it.
+        is_direct = flat.is_cpu and self._channel.size() == 2 and not self._everyone_keeps
         sent = flat
-        if self._traffic_dtype is not None:
+        if self._traffic_dtype is not None or (is_direct and self.is_owner):
             sent = self._scratch.take(len(flat), flat, self._traffic_dtype)
-            # What an owner has accumulated need not travel, and so stays exact.
-            sent.zero_() if self.is_owner and not self._everyone_keeps else sent.copy_(flat)
+            if self._everyone_keeps or not self.is_owner:
+                sent.copy_(flat)
+            elif not is_direct:  # what an owner has accumulated need not travel, and so stays exact
+                sent.zero_()
         if self._everyone_keeps:
             work = dist.all_reduce(sent, group=self._channel, async_op=True)
-        else:
+        elif not is_direct:
             work = dist.reduce(sent, self.owner, group=self._channel, async_op=True)
+        elif self.is_owner:
+            work = dist.irecv(sent, 1 - self.owner, group=self._channel)
+        else:
+            work = dist.isend(sent, self.owner, group=self._channel)
         self._running, self.is_pending = (work, sent), False
 
     def finish(self) -> None:

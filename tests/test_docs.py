@@ -1,6 +1,7 @@
 """The manual: its links lead somewhere, it names the whole interface, and the README's example runs."""
 
 import dataclasses
+import fnmatch
 import inspect
 import re
 import runpy
@@ -61,6 +62,14 @@ def test_the_reference_names_every_argument_method_and_property_of_the_trainer()
         if name[0] != "_" and (inspect.isfunction(value) or isinstance(value, property))
     }
     assert unnamed(arguments | public, "reference.md") == []
+
+
+def test_the_architecture_page_names_every_file_and_no_other():
+    patterns = set(re.findall(r"`([\w*]+\.py)`", prose(ROOT / "docs" / "architecture.md")))
+    files = {path.name for folder in ("trainer", "strategies") for path in (ROOT / folder).glob("*.py")}
+    matched = {pattern: set(fnmatch.filter(files, pattern)) for pattern in patterns}
+    assert files - set().union(*matched.values()) == {"__init__.py"}
+    assert [pattern for pattern, found in matched.items() if not found] == []
 
 
 def test_every_hook_is_named():

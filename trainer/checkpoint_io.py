@@ -109,11 +109,12 @@ def load_checkpoint(path: PathLike | IO[bytes], *, weights_only: bool | None = T
 
 
 def open_checkpoint(
-    path: PathLike | IO[bytes], weights_only: bool | None, *, lazily: bool, maps: bool = True
+    path: PathLike | IO[bytes], weights_only: bool | None, *, lazily: bool, maps: bool = True, any_dict: bool = False
 ) -> dict[str, Any]:
     """`lazily`, tensors stay on disk until they are used, so that a rank reads only its share.
 
-    For that it `maps` a file into memory, or else reads each tensor when it is used and keeps none.
+    For that it `maps` a file into memory, or else reads each tensor when it is used and keeps none. With `any_dict`,
+    the file need not have a `state_dict`.
     """
     source = storage.place(path).readable() if isinstance(path, str | os.PathLike) else None
     if source is not None and not source.is_whole():
@@ -129,7 +130,7 @@ def open_checkpoint(
             checkpoint = _open_unmapped(source)
         file = path if source is None else source / MANIFEST if folder else source
         checkpoint = checkpoint or _load(file, weights_only, lazily)
-        if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+        if not isinstance(checkpoint, dict) or not (any_dict or "state_dict" in checkpoint):
             raise ValueError("it has no 'state_dict'; for bare weights, use module.load_state_dict")
         own = checkpoint.get("fulmen", {})
         if own.get("version", 0) > FORMAT_VERSION:
@@ -140,6 +141,8 @@ def open_checkpoint(
         for where, key in own.pop("tensors", []):
             tensor = tensors[key] if lazily else tensors[key].read()
             replace_at(checkpoint, where, lambda _, tensor=tensor: tensor)
+        if folder and lazily:
+            checkpoint = _read_extras(checkpoint, (*_BULK, "fulmen"))
         return revive(checkpoint, own.pop("conversions", []))
     except (CheckpointError, PermissionError, MemoryError):
         raise
@@ -156,11 +159,15 @@ def _open_unmapped(file: Place) -> dict[str, Any] | None:
     if not isinstance(layouts, dict) or None in map(offset_in_checkpoint, leaves(layouts, Tensor)):
         return None
     stored = map_leaves(layouts, Tensor, lambda layout: in_file(file, offset_in_checkpoint(layout) or 0, layout))
-    # Whoever gets the rest may keep it, and it must not depend on the file.
+    return _read_extras(stored, _BULK)
+
+
+def _read_extras(stored: dict[str, Any], left: tuple[str, ...]) -> dict[str, Any]:
+    """Read all but the averages and the keys `left`. Whoever gets the rest may keep it, or change it in place."""
     averages = [id(each) for each in averages_in(stored).values()]
     for key, state in stored.get("callbacks", {}).items():
         stored["callbacks"][key] = state if id(state) in averages else read_all(state)
-    return {key: value if key in (*_BULK, "callbacks") else read_all(value) for key, value in stored.items()}
+    return {key: value if key in (*left, "callbacks") else read_all(value) for key, value in stored.items()}
 
 
 def _load(source: Any, weights_only: bool | None, lazily: bool, device: str = "cpu") -> Any:

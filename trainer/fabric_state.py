@@ -11,9 +11,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fulmen import storage
 from fulmen.callbacks import EMA
-from fulmen.checkpoint_io import DamagedCheckpointError, PathLike, _load, open_checkpoint
+from fulmen.checkpoint_io import PathLike, open_checkpoint
 from fulmen.fabric_proxies import unwrap
 from fulmen.feed import is_stateful
 from fulmen.saver import save_now
@@ -248,12 +247,8 @@ def save(models: Models, path: PathLike, state: Mapping[str, Any], filters: Mapp
 
 
 def _read(models: Models, path: PathLike, weights_only: bool | None) -> dict[str, Any]:
-    try:
-        return open_checkpoint(path, weights_only, lazily=True, maps=not models.strategy.streams_checkpoints)
-    except DamagedCheckpointError as error:
-        if "no 'state_dict'" not in str(error):
-            raise
-    return _load(storage.place(path).readable(), weights_only, lazily=True)  # written by torch.save or by Lightning
+    maps = not models.strategy.streams_checkpoints
+    return open_checkpoint(path, weights_only, lazily=True, maps=maps, any_dict=True)
 
 
 def load(models: Models, path: PathLike, state: dict[str, Any], strict: bool, weights_only: bool | None) -> Any:

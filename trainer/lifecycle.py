@@ -15,8 +15,9 @@ from fulmen.dispatch import with_stage
 from fulmen.hparams import HasHyperparameters
 from fulmen.interruption import leave_if_signalled
 from fulmen.last_checkpoint import resolve_last
-from fulmen.loggers.base import FolderLogger
+from fulmen.loggers.base import share_versions
 from fulmen.nonfinite import NonFiniteError
+from fulmen.plan_note import note_if_out_of_memory
 from fulmen.run import Run
 from fulmen.saver import BackgroundSaver
 from fulmen.strategies import Strategy, signals
@@ -48,7 +49,7 @@ def running(trainer: Trainer, request: Request) -> Iterator[Run]:
         strategy.connect()
         rank_zero_only.rank = trainer.global_rank if strategy.group.size > 1 else rank_zero_only.rank  # type: ignore[attr-defined]
         resolve_last(trainer, request)
-        _share_log_versions(trainer)
+        share_versions(trainer.loggers, strategy)
         _prepare_data(run)
         with _watched(run):
             _set_up_module(run, name)
@@ -85,6 +86,8 @@ def running(trainer: Trainer, request: Request) -> Iterator[Run]:
     except BaseException as exception:
         trainer.state.status, trainer.has_diverged = "interrupted", isinstance(exception, NonFiniteError)
         strategy.group.before_next = None
+        if name == "fit":
+            note_if_out_of_memory(exception)
         try:
             if trainer.datamodule is not None:
                 trainer.datamodule.on_exception(exception)
@@ -189,12 +192,6 @@ def _require_initialised(strategy: Strategy) -> None:
             f"{sorted(strategy.uninitialised)[:5]} came on the meta device, and nothing gives them values. "
             "Set them in a reset_parameters method of the layer that holds them, or load them with ckpt_path."
         )
-
-
-def _share_log_versions(trainer: Trainer) -> None:
-    for logger in trainer.loggers:
-        if isinstance(logger, FolderLogger):
-            logger.version = trainer.strategy.broadcast(logger.version if trainer.is_global_zero else None)
 
 
 def _log_hyperparameters(trainer: Trainer) -> None:

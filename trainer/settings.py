@@ -16,7 +16,16 @@ from fulmen.strategies.errors import ConfigurationError
 
 Duration = str | timedelta | dict[str, float]
 
-_LOGGER_ATTRIBUTES = ("log_metrics", "log_hyperparams", "save", "finalize")
+_LOGGER_ATTRIBUTES = (
+    "log_metrics",
+    "log_hyperparams",
+    "save",
+    "finalize",
+    "after_save_checkpoint",
+    "name",
+    "version",
+    "save_dir",
+)
 #: Arguments that some version of Lightning has and Fulmen does not, and what to use instead.
 ABSENT_ARGUMENTS = {
     "gpus": "Use accelerator='gpu', devices=....",
@@ -86,10 +95,11 @@ def choose_loggers(logger: Any, root: str, is_trial: bool) -> list[Any]:
         logger = TensorBoardLogger(save_dir=root)
     loggers = [] if logger is False else list(logger) if isinstance(logger, Iterable) else [logger]
     for each in loggers:
-        missing = [name for name in _LOGGER_ATTRIBUTES if not hasattr(each, name)]
+        missing = [name for name in _LOGGER_ATTRIBUTES if name not in dir(each) and not hasattr(each, name)]
         if missing or isinstance(each, type):
             raise ConfigurationError(
-                f"logger={each!r} is not a logger. Give an instance of a fulmen.loggers class, or False."
+                f"logger={each!r} is not a logger{f', for it lacks {missing}' if missing else ''}. "
+                "Give an instance of a fulmen.loggers class or of a subclass of Logger, or False."
             )
     return [NullLogger()] if is_trial and loggers else loggers
 
