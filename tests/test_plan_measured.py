@@ -1,0 +1,225 @@
+"""The plan against the peak of live tensor memory in real runs, as torch's allocator reports it to the profiler."""
+
+import gc
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from matrix import Setup
+from ranks import run_ranks
+from torch import nn
+from torch.profiler import ProfilerActivity, profile, record_function
+from torch.utils.data import DataLoader
+
+import fulmen as L
+from fulmen.callbacks import EMA
+from fulmen.strategies import DDPStrategy, FSDPStrategy, OffloadStrategy, ShardedStrategy
+
+
+class Net(L.Module):
+    def training_step(self, batch, batch_idx):
+        loss = F.cross_entropy(self(batch[0]).flatten(0, -2), batch[1].flatten())
+        self.log("loss", loss)
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+class Wide(Net):
+    """Nearly all is model state."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(*(nn.Sequential(nn.Linear(256, 256), nn.ReLU()) for _ in range(8)))
+
+    def forward(self, x):
+        return self.layers(x)
+
+    def batch(self):
+        return [torch.randn(8, 256), torch.randint(256, (8,))]
+
+
+class Block(nn.Module):
+    def __init__(self, width):
+        super().__init__()
+        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm1(x)).unflatten(-1, (3, 4, -1)).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2))
+        return x + self.down(F.gelu(self.up(self.norm2(x))))
+
+
+class GPT(Net):
+    """Model state and activations are alike in size, and the largest weight is tied and outside the blocks."""
+
+    def __init__(self, width=96, depth=4, words=1000):
+        super().__init__()
+        self.embed, self.head = nn.Embedding(words, width), nn.Linear(width, words, bias=False)
+        self.blocks = nn.Sequential(*(Block(width) for _ in range(depth)))
+        self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        return self.head(self.blocks(self.embed(tokens)))
+
+    def batch(self):
+        return [torch.randint(1000, (4, 32)), torch.randint(1000, (4, 32))]
+
+
+class Convolutions(Net):
+    """Nearly all is activations."""
+
+    def __init__(self):
+        super().__init__()
+        block = lambda inputs: nn.Sequential(nn.Conv2d(inputs, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU())  # noqa: E731
+        self.blocks, self.head = nn.Sequential(block(3), *(block(16) for _ in range(7))), nn.Linear(16, 10)
+
+    def forward(self, images):
+        return self.head(self.blocks(images).mean((2, 3)))
+
+    def batch(self):
+        return [torch.randn(8, 3, 24, 24), torch.randint(10, (8,))]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+
+
+class HalfFrozen(GPT):
+    def __init__(self):
+        super().__init__()
+        self.blocks[:2].requires_grad_(False)
+        self.embed.requires_grad_(False)
+
+
+class Factored(GPT):
+    def configure_optimizers(self):
+        return torch.optim.Adafactor(self.parameters())
+
+
+class AllAtOnce(Wide):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), foreach=True)
+
+
+class TwoOptimizers(Wide):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        for optimizer in self.optimizers():
+            with self.toggled_optimizer(optimizer):
+                self.manual_backward(super().training_step(batch, batch_idx))
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(half.parameters()) for half in (self.layers[:4], self.layers[4:])]
+
+
+class Mark(L.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        with record_function(f"after update {(batch_idx + 1) / trainer.accumulate_grad_batches:g}"):
+            pass
+
+
+def trainer_for(strategy, ranks, options):
+    options = {**options, "callbacks": [Mark(), *([EMA()] if options.get("callbacks") else [])]}
+    return Setup("", ranks).trainer(strategy=strategy if isinstance(strategy, str) else strategy(), **options)
+
+
+def train(kind, strategy, ranks, options):
+    model, count = kind(), 2 * ranks * options.get("accumulate_grad_batches", 1)
+    trainer_for(strategy, ranks, options).fit(model, DataLoader(range(count), collate_fn=lambda _: model.batch()))
+
+
+def measure(*case):
+    """The most bytes that were allocated at once during the second update."""
+    gc.freeze()  # or each collection would look at all of torch
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        train(*case)
+        gc.collect()
+    gc.unfreeze()
+    events = profiler.profiler.kineto_results.experimental_event_tree()
+    for event in events:
+        events += event.children
+    start, end = (next(each.start_time_ns for each in events if each.name == f"after update {n}") for n in (1, 2))
+    changes = sorted(
+        (each.start_time_ns, each.extra_fields.ptr, each.extra_fields.alloc_size)
+        for each in events
+        if each.name == "[memory]"
+    )
+    # The profiler misses a free on one of gloo's threads, which may be the last to let go of a collective's buffer.
+    open_at, spans = {}, []
+    for time, address, size in changes:
+        if size < 0 and address in open_at:
+            spans.append((open_at.pop(address), time, -size))
+        elif size > 0:
+            open_at[address] = time
+    level = peak = 0
+    for time, change in sorted(step for born, freed, size in spans for step in ((born, size), (freed, -size))):
+        level += change
+        peak = max(peak, level) if start <= time <= end else peak
+    return peak
+
+
+def measure_all(cases):
+    return [measure(kind, strategy, 2, options) for kind, strategy, options in cases]
+
+
+def compare(cases):
+    """For each case, its name, the planned peak and the measured one."""
+    several = [case for case in cases if case[1] not in ONE_DEVICE]
+    peaks = list(map(max, *run_ranks(2, measure_all, several)))
+    rows, plans = [], {}
+    for kind, strategy, options in cases:
+        ranks = 1 if strategy in ONE_DEVICE else 2
+        trainer, model = trainer_for(strategy, ranks, options), kind()
+        key = repr((kind, options, None if isinstance(strategy, str) else strategy))
+        plans[key] = plan = plans.get(key) or trainer.plan(model, model.batch(), devices=2, verbose=False)
+        assert plan.is_traced
+        name = strategy if isinstance(strategy, str) else plan.current
+        measured = peaks.pop(0) if ranks == 2 else measure(kind, strategy, 1, options)
+        rows.append(
+            (f"{kind.__name__} {name} {getattr(strategy, 'keywords', '')} {options}", plan[name].peak, measured)
+        )
+    return rows
+
+
+def assert_within_a_tenth(cases):
+    rows = compare(cases)
+    for name, planned, measured in rows:
+        print(f"{planned / 2**20:7.2f} {measured / 2**20:7.2f} {planned / measured:5.2f} {name}")
+    assert [row for row in rows if abs(row[1] / row[2] - 1) > 0.1] == []
+
+
+DISK = partial(OffloadStrategy, ".")
+IN_PIECES = partial(OffloadStrategy, ".", micro_batches=2, offload_activations=True)
+ONE_DEVICE = ["single_device", "offload", DISK, IN_PIECES]
+EVERY = [*ONE_DEVICE[:3], "ddp", "zero1", "zero2", "fsdp", "zero2_offload", "fsdp_offload"]
+
+
+@pytest.mark.parametrize("kind", [Wide, GPT, Convolutions])
+def test_the_peak_under_every_strategy(kind):
+    assert_within_a_tenth([(kind, strategy, {}) for strategy in EVERY])
+
+
+def test_the_peak_with_other_settings():
+    accumulating, bf16 = {"accumulate_grad_batches": 2, "callbacks": "EMA"}, {"precision": "bf16-true"}
+    assert_within_a_tenth(
+        [
+            *((Wide, strategy, accumulating) for strategy in ("ddp", "zero1", "fsdp")),
+            (Wide, partial(ShardedStrategy, master_weights=True), bf16),
+            (Wide, partial(DDPStrategy, gradient_as_bucket_view=False), {}),
+            (Wide, partial(FSDPStrategy, sharding_strategy="SHARD_GRAD_OP"), {}),
+            (GPT, partial(FSDPStrategy, activation_checkpointing_policy="auto"), {}),
+            (Wide, "fsdp", {"precision": "bf16-mixed"}),
+            (GPT, IN_PIECES, {}),
+            (HalfFrozen, "zero2", {}),
+            (Factored, "fsdp", {}),
+            (AllAtOnce, "zero1", {}),
+            *((TwoOptimizers, strategy, {}) for strategy in ("ddp", "zero2")),
+        ]
+    )
