@@ -142,6 +142,12 @@ def test_an_optimizer_and_a_scheduler_from_the_config_fit_layers_that_are_built_
     assert_close(weights(cli), plain_loop(partial(Adam, lr=0.01), 2, make_scheduler=partial(StepLR, step_size=1)))
 
 
+def test_the_plateau_scheduler_by_its_name_alone_takes_a_monitor():
+    cli = run("fit", "--optimizer=Adam", "--lr_scheduler=ReduceLROnPlateau", "--lr_scheduler.monitor=val_loss")
+    [config] = cli.trainer.lr_scheduler_configs
+    assert config.scheduler.best == pytest.approx(float(cli.trainer.callback_metrics["val_loss"]))
+
+
 def test_fixed_optimizer_and_scheduler_classes_replace_the_modules_own():
     own = with_arguments(lambda parser: (parser.add_optimizer_args(Adam), parser.add_lr_scheduler_args(ExponentialLR)))
     with pytest.warns(UserWarning, match="replaces Net.configure_optimizers"):

@@ -30,6 +30,7 @@ VARIANTS = {
     "utf-16": CLEAN.encode("utf-16"),
     "exponent": CLEAN.replace("0.001", "1e-3").encode(),
     "anchors": ANCHORS.encode(),
+    "dotted key": ("model.lr: 0.001\n" + CLEAN.replace("  lr: 0.001\n", "")).encode(),
     "empty sections": f"---\n{CLEAN}  callbacks:\n    - {{class_path: Callback, init_args: }}\ndata:\n---\n".encode(),
 }
 
@@ -111,6 +112,11 @@ FAULTS = {
     "inner type": (STOPPING + "        monitor: x\n        patience: []", "line 6: ", '"patience"'),
     "section's type": ("model: 3", 'line 1: Parser key "model": Expected a mapping'),
     "class": (STOPPING.replace("EarlyStopping", "RichProgressBar"), "line 2: ", "Did you mean 'TQDMProgressBar'?"),
+    "no init_args": (STOPPING.replace("init_args:", "monitor: x"), "line 2: ", "Move the arguments under init_args"),
+    "fixed class": ("model:\n  class_path: cli_models.Net", "line 2: ", "directly under model"),
+    "base class": (STOPPING.replace("lightning.pytorch.callbacks.EarlyStopping", "torch.nn.Tanh"), "is no Callback"),
+    "no space": ("\nmodel:\n  lr:0.3", "line 2: ", "a space after its colon"),
+    "pasted": ("model:\n\xa0\xa0lr: 1", "line 2: The line is indented with non-breaking spaces"),
     "duplicate": ("model:\n  lr: 1\n  lr: 2", "line 3: The key 'lr' is already on line 2"),
     "tab": ("model:\n\tlr: 1", "line 2: YAML cannot take a tab"),
     "latin-1": ("model:\n  note: é".encode("latin-1"), "line 2: This is not UTF-8"),

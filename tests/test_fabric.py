@@ -269,13 +269,16 @@ def evaluate(setup):
     total = fabric.all_reduce(sum(model(x).sum() for x, _ in data), reduce_op="sum")
     within = sum(fabric.all_reduce(model(x).sum(), reduce_op="sum") for x, _ in data)
     rows = torch.cat([fabric.all_gather(model(x)).flatten(0, 1) for x, _ in data])
-    return total, within, rows[:7], len(rows) == 7 or not fabric.is_global_zero
+    for _ in fabric.setup_dataloaders(loader(1, 1)):  # a validation after a step in which two ranks had fillers
+        fabric.barrier()
+        nested = fabric.all_reduce(sum(model(x).sum() for x, _ in data), reduce_op="sum")
+    return total, within, nested, rows[:7], len(rows) == 7 or not fabric.is_global_zero
 
 
 @setups(3, strategies=["ddp", "fsdp"])
 def test_evaluation_counts_each_sample_once(setup):
     outputs = Net()(samples(7)[0]).detach()
-    close_on_all(setup.run(evaluate), (outputs.sum(), outputs.sum(), outputs, True))
+    close_on_all(setup.run(evaluate), (*[outputs.sum()] * 3, outputs, True))
 
 
 def collectives(setup):
@@ -289,7 +292,12 @@ def collectives(setup):
     fabric.log_dict({"b": 2})
     own = torch.tensor(rank + 2.0, requires_grad=True)
     (fabric.all_gather(own, sync_grads=True) * (rank + 1)).sum().backward()
-    reductions = [fabric.all_reduce(own, reduce_op=name).item() for name in ("mean", "sum", "max", "min", "product")]
+    names = ("mean", "sum", "max", "min", "product")
+    reductions = [fabric.all_reduce(own.clone(), reduce_op=name).item() for name in names]
+    with torch.inference_mode():
+        count = torch.tensor(rank + 1)
+    fabric.all_reduce({"own": own, "count": count}, reduce_op="sum")
+    assert (own, count) == (5, 3)  # in place
     torch.manual_seed(0)
     data = fabric.setup_dataloaders(loader(4, 2))
     draws = [torch.rand(()).item(), *(torch.rand(()).item() for _ in data)]
@@ -356,6 +364,33 @@ def test_a_sharded_checkpoint_resumes_under_other_strategies():
     assert Path("2.ckpt").is_dir()
     for setup in (ALONE, Setup("disk", 1), Setup("zero2", 2)):
         close_on_all(setup.run(resumable, False, "2.ckpt"), expected)
+
+
+def by_state_dicts(fabric=None):
+    """Two steps, a third, and then back to after the second for another. Without a Fabric it is the plain loop."""
+    model, optimizer = (net := Net()), adam(net)
+    if fabric is not None:
+        model, optimizer = fabric.setup(model, optimizer)
+    for step in range(4):
+        if step == 2:
+            kept = copy.deepcopy({"model": model.state_dict(), "optimizer": optimizer.state_dict()})
+            kept = kept if fabric is None else saved(fabric, **kept)
+        if step == 3:
+            assert model.load_state_dict(kept["model"]) == ([], [])
+            optimizer.load_state_dict(kept["optimizer"])
+        (torch.Tensor.backward if fabric is None else fabric.backward)(model(samples(4)[0]).square().mean())
+        optimizer.step()
+        optimizer.zero_grad()
+    return copy.deepcopy((dict(model.state_dict()), optimizer.state_dict()["state"]))
+
+
+def by_state_dicts_under(setup):
+    return by_state_dicts(make(setup))
+
+
+@setups(1, 2, strategies=["disk", "zero2", "fsdp"])
+def test_state_dicts_are_whole_and_load_back(setup):
+    close_on_all(setup.run(by_state_dicts_under), by_state_dicts())
 
 
 def test_raw_weights_filters_and_strictness():

@@ -1,6 +1,7 @@
 """WandbLogger with the real client, offline, read back from the run's own file."""
 
 import json
+import operator
 import os
 import pickle
 import struct
@@ -144,7 +145,7 @@ def on_two_ranks(environment):
     logger = WandbLogger()
     trainer = Setup("ddp", 2).trainer(logger=logger, log_every_n_steps=1, enable_checkpointing=True)
     model = module_for(L)
-    model.on_fit_start = lambda: logger.experiment.config.update({"rank": trainer.global_rank})
+    model.on_fit_start = lambda: operator.setitem(logger.experiment.config, "rank", trainer.global_rank)
     trainer.fit(model, DataLoader([1, 2, 3, 4]))
     wandb.teardown()
     return trainer.checkpoint_callback.best_model_path

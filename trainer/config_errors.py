@@ -37,6 +37,10 @@ def with_remedy(message: str, known: Iterable[str]) -> str:
     siblings = [path[len(section)] for path in paths if path[: len(section)] == section and len(path) > len(section)]
     names = set(siblings) - {"help"} or {"class_path", "init_args", "dict_kwargs"}
     remedy = ABSENT_ARGUMENTS.get(name) if section[-1:] == ["trainer"] else None
+    if name in ("class_path", "init_args"):
+        if not section or "help" in siblings:  # jsonargparse took the whole mapping for arguments
+            return "Only init_args and dict_kwargs may stand beside class_path. Move the arguments under init_args."
+        remedy = f"The class is fixed, so give its arguments directly under {section[-1]}."
     return f"Unknown key {'.'.join(parts)!r}. {remedy or suggest(name, names)}"
 
 
@@ -48,6 +52,10 @@ def shortened(message: str) -> str:
             ends = (n for n in range(index + 1, len(lines)) if _indent(message, n) <= _indent(message, index))
             cause = message.splitlines()[index + 1 : next(ends, len(lines))]
             return "\n".join([lines[0], f"  {line}", "  " + shortened("\n".join(cause).strip())])
+    if other := re.search(r"Import path (\S+) does not correspond to a subclass of (\w+)", message):
+        return f"{lines[0]} {other[1]} is no {other[2]}. If it derives from Lightning's, make it import fulmen instead."
+    if text := re.search(r"Unable to load config '(.*)'", message):
+        return f"{lines[0]} {text[1]!r} is neither a mapping nor a config's path. A key needs a space after its colon."
     if absent := re.fullmatch(r"module '(fulmen\.\w+)' has no attribute '(\w+)'", message):
         names = [name for name in getattr(importlib.import_module(absent[1]), "__all__", []) if name[0].isupper()]
         return f"{absent[1]} has no {absent[2]}. {suggest(absent[2], names)}"

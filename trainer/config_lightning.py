@@ -41,6 +41,8 @@ def translate(value: Any, key: Any = None) -> Any:
 
 
 def _class_path(text: str) -> str:
+    if text == "ReduceLROnPlateau":  # torch has one too, which cannot be told its metric
+        return "fulmen.cli.ReduceLROnPlateau"
     match = _PATH.fullmatch(text)
     if match is None:
         return text

@@ -1,6 +1,6 @@
 """The argument parser: jsonargparse's, with Fulmen's YAML reader and the methods that Lightning adds."""
 
-import importlib
+import importlib.util
 import inspect
 import json
 import os
@@ -89,6 +89,8 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):
         parser_mode: str = "yaml",
         **kwargs: Any,
     ) -> None:
+        if parser_mode.startswith("omegaconf") and importlib.util.find_spec("omegaconf") is None:
+            raise ConfigurationError(f"parser_mode={parser_mode!r} needs OmegaConf. Run: pip install omegaconf")
         kwargs |= {"description": description, "env_prefix": env_prefix, "default_env": default_env}
         super().__init__(*args, parser_mode=_MODE if parser_mode == "yaml" else parser_mode, **kwargs)
         self.callback_keys: list[str] = []
@@ -245,7 +247,7 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):
         keys = self.known_keys()
         sections = {key.partition(".")[0] for key in keys if "." in key and not key.endswith(".help")}
         kept = {}
-        for key, value in config.items():
+        for key, value in sorted(config.items(), key=lambda item: str(item[0]).count(".")):  # or `a` would erase `a.b`
             if key in self.subcommand_parsers and isinstance(value, dict | None):
                 kept[key] = self.subcommand_parsers[key]._pruned(value or {})
             elif key in sections and not isinstance(value, dict | Namespace | str | None):

@@ -166,6 +166,8 @@ class _Reader:
             key = unmarked(self._value(event, (*keys, None)))
             if isinstance(key, list | dict):
                 _refuse(event, "A key cannot be a list or a mapping. If this is text, put it in quotes.")
+            if isinstance(key, str) and key.startswith("\xa0"):  # as after copying from a web page
+                _refuse(event, "The line is indented with non-breaking spaces. Use ordinary ones.")
             if key in own:
                 _refuse(event, f"The key {key!r} is already on line {self._lines[(*keys, key)]}. Remove one.")
             self._lines[(*keys, key)] = event.start_mark.line + 1

@@ -173,9 +173,9 @@ class Fabric:
             raise ConfigurationError(f"The strategy places the model on {self.device}. Leave move_to_device out.")
         self._batches.compare_random_states()
         self._models.add(module, optimizers, _as_list(ema))
-        model = FabricModule(module, self._run_step)
+        model = FabricModule(module, self._run_step, self._models)
         self.call("on_after_setup", fabric=self, module=model)
-        rest = [FabricOptimizer(each, self._optimizer_step) for each in optimizers] + _as_list(scheduler)
+        rest = [FabricOptimizer(each, self._optimizer_step, self._models) for each in optimizers] + _as_list(scheduler)
         return (model, *rest) if rest else model
 
     def setup_module(self, module: nn.Module, move_to_device: bool = True, ema: EMA | list[EMA] | None = None) -> Any:
@@ -185,7 +185,7 @@ class Fabric:
         """For optimizers that are built after `setup_module`. One may span several models."""
         self._models.check(None, optimizers, [])
         self._models.add(None, optimizers, [])
-        return _one_or_all([FabricOptimizer(each, self._optimizer_step) for each in optimizers])
+        return _one_or_all([FabricOptimizer(each, self._optimizer_step, self._models) for each in optimizers])
 
     def setup_dataloaders(
         self, *dataloaders: Any, use_distributed_sampler: bool = True, move_to_device: bool = True
@@ -323,18 +323,22 @@ class Fabric:
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Each tensor or number in `data` from all ranks, as `(ranks, ...)`. On one process it is returned as it is."""
         self.launch()
-        gather = partial(self.strategy.group.all_gather, is_filler=self.is_filler_batch, sync_grads=sync_grads)
+        gather = partial(self.strategy.group.all_gather, is_filler=self._batches.is_left_out, sync_grads=sync_grads)
         return self._for_each(data, group, gather)
 
     def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        """The "mean", "sum", "product", "max" or "min" over the ranks of each tensor or number in `data`."""
+        """The "mean", "sum", "product", "max" or "min" over the ranks of each number, and each tensor in place."""
         name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
         require_choice("reduce_op", name, ["mean", "avg", *_REDUCTIONS])
 
         def reduce(own: Tensor) -> Tensor:
-            parts = self.strategy.group.gather((own.detach(), self.is_filler_batch), "all_reduce")
+            parts = self.strategy.group.gather((own.detach(), self._batches.is_left_out), "all_reduce")
             stacked = torch.stack([part.to(self.device) for part, is_filler in parts if not is_filler])
-            return _REDUCTIONS[name](stacked, 0) if name in _REDUCTIONS else stacked.sum(0) / len(stacked)  # type: ignore[operator]
+            result = _REDUCTIONS[name](stacked, 0) if name in _REDUCTIONS else stacked.sum(0) / len(stacked)  # type: ignore[operator]
+            if self.world_size > 1:
+                with torch.inference_mode(own.is_inference()):
+                    own.data.copy_(result)  # Lightning's scripts often drop the result
+            return result
 
         return self._for_each(data, group, reduce)
 
@@ -343,8 +347,9 @@ class Fabric:
             raise ConfigurationError("Fabric's collectives work on all ranks. For a sub-group, call torch.distributed.")
         self.launch()
         numpy = sys.modules.get("numpy")
-        kinds = (Tensor, int, float, *((numpy.ndarray, numpy.number) if numpy else ()))
-        return apply_to_collection(data, kinds, lambda each: collective(torch.as_tensor(each, device=self.device)))
+        kinds = (int, float, *((numpy.ndarray, numpy.number) if numpy else ()))
+        data = apply_to_collection(data, kinds, torch.tensor)  # a copy, so that an array is never written to
+        return apply_to_collection(data, Tensor, lambda each: collective(each.to(self.device)))
 
     @contextmanager
     def rank_zero_first(self, local: bool = False) -> Iterator[None]:

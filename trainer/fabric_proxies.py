@@ -6,7 +6,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterator
 from contextlib import nullcontext
-from typing import Any, SupportsIndex
+from typing import TYPE_CHECKING, Any, NamedTuple, SupportsIndex
 
 import torch
 from torch import Tensor, nn
@@ -19,15 +19,24 @@ from fulmen.strategies.errors import ConfigurationError
 from fulmen.strategies.hardware import move_to_device
 from fulmen.stream import Round, Stream
 
+if TYPE_CHECKING:
+    from fulmen.fabric_state import Models
+
+
+class Misfits(NamedTuple):
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
 
 class _Proxy:
     """Attributes, names and `isinstance` are the inner object's, and a copy or a pickle is one of that object."""
 
     _inner: Any
     _route: Callable[..., Any]
+    _models: Models
 
-    def __init__(self, inner: Any, route: Callable[..., Any]) -> None:
-        vars(self).update(_inner=inner, _route=route)
+    def __init__(self, inner: Any, route: Callable[..., Any], models: Models) -> None:
+        vars(self).update(_inner=inner, _route=route, _models=models)
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
@@ -69,6 +78,15 @@ class FabricModule(_Proxy):
         call.__wrapped__ = value  # type: ignore[attr-defined]
         return call
 
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """The whole weights. With arguments, as a parent module gives them, it is the original's method."""
+        return self._inner.state_dict(*args, **kwargs) if args or kwargs else self._models.whole_state(self._inner)
+
+    def load_state_dict(self, state_dict: Any, strict: bool = True, **kwargs: Any) -> Any:
+        if any(kwargs.values()) or type(self._inner).load_state_dict is not nn.Module.load_state_dict:
+            return self._inner.load_state_dict(state_dict, strict, **kwargs)
+        return self._models.load_state(self._inner, state_dict, strict)
+
     def mark_forward_method(self, method: Any) -> None:
         """Lightning needs this before a method other than `forward` computes. Here it only checks the name."""
         if isinstance(method, str):
@@ -95,6 +113,12 @@ class FabricOptimizer(_Proxy):
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         return self._route(self._inner, closure, options)
 
+    def state_dict(self) -> Any:
+        return self._models.whole_state(self._inner)
+
+    def load_state_dict(self, state_dict: Any) -> None:
+        self._models.load_state(self._inner, state_dict, strict=True)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "step":  # a scheduler wraps the method that it finds, and the inner one must not lead back here
             vars(self)[name] = value
@@ -109,12 +133,19 @@ class Batches:
         self.strategy = strategy
         #: The weight of the newest batch of each running loop, the innermost last.
         self.weights: dict[object, float] = {}
+        #: The loop that began or gave a batch last. It may have ended since.
+        self.latest: object = None
         self.draws_alike = False
         self._at_forward: float | None = None
 
     @property
     def is_filler(self) -> bool:
         return self._newest() == 0
+
+    @property
+    def is_left_out(self) -> bool:
+        """Of collectives. What follows an inner loop, such as a validation, is about that loop's real batches."""
+        return self.weights.get(self.latest) == 0
 
     def _newest(self) -> float:
         return next(reversed(self.weights.values()), 1.0)
@@ -161,6 +192,7 @@ class FabricLoader(_Proxy):
         place, batches, strategy, loop = self._place, self._batches, self._batches.strategy, object()
         epoch, start = place["epoch"], place["start"]
         place.update(epoch=epoch + 1, position=start, start=0)
+        batches.latest = loop
         batches.separate_random_states()
         with randomness.isolated(strategy.device) if start else nullcontext():
             rounds: Iterator[Round] = self._stream.rounds(epoch, start)
@@ -170,7 +202,7 @@ class FabricLoader(_Proxy):
                 place["position"] += turn.advance
                 if lockstep.begin(turn):
                     batches.weights.pop(loop, None)
-                    batches.weights[loop] = (turn.size or 1) if turn.has_data else 0
+                    batches.latest, batches.weights[loop] = loop, (turn.size or 1) if turn.has_data else 0
                     yield move_to_device(turn.batch, strategy.device) if self._moves else turn.batch
                 lockstep.end()
         finally:

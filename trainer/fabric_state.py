@@ -13,12 +13,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fulmen.callbacks import EMA
 from fulmen.checkpoint_io import PathLike, open_checkpoint
-from fulmen.fabric_proxies import unwrap
+from fulmen.fabric_proxies import FabricLoader, Misfits, unwrap
 from fulmen.feed import is_stateful
 from fulmen.saver import save_now
 from fulmen.strategies import Strategy
 from fulmen.strategies.errors import ConfigurationError, require_choice, suggest
-from fulmen.strategies.shards import consolidate
+from fulmen.strategies.shards import Shard, consolidate, leaves
 from fulmen.strategies.state import (
     in_memory,
     load_module_state,
@@ -164,31 +164,44 @@ class Models:
     # State, under the names that the user's own objects have
 
     def state_of(self, value: Any) -> Any:
+        value = _original(value)
         if isinstance(value, nn.Module):
-            prefix = self.prefix_of(unwrap(value))
+            prefix = self.prefix_of(value)
             return module_state(value) if prefix is None else _renamed(self.strategy.module_state(), prefix, "")
-        if isinstance(value, Optimizer) and unwrap(value) in self.optimizers:
-            optimizer = unwrap(value)
-            return _renamed_parameters(self.strategy.optimizer_state(optimizer), self._prefix_in(optimizer), "")
+        if isinstance(value, Optimizer) and value in self.optimizers:
+            prefix = self._prefix_in(value)
+            return _with_keys(self.strategy.optimizer_state(value), lambda key: _moved(key, prefix, ""))
         return value.state_dict() if is_stateful(value) else value
 
-    def load_state(self, value: Any, saved: Any, strict: bool) -> None:
-        inner = unwrap(value)
-        if isinstance(value, nn.Module) and (prefix := self.prefix_of(inner)) is not None:
-            saved = with_ties(inner, saved)
+    def whole_state(self, value: Any) -> Any:
+        """What `value.state_dict()` would be without a strategy. It communicates only if the ranks hold shares."""
+        state, group = self.state_of(value), self.strategy.group
+        if leaves(state, Shard):
+            state = group.broadcast(in_memory(consolidate(state, group)), 0, "state_dict")
+        if isinstance(value, nn.Module):
+            return state
+        keys = [key for each in state.get("param_groups", []) for key in each["params"]]
+        positions = {key: position for position, key in enumerate(keys)}
+        return _with_keys(state, lambda key: positions.get(key, key))
+
+    def load_state(self, value: Any, saved: Any, strict: bool) -> Any:
+        value = _original(value)
+        if isinstance(value, nn.Module) and (prefix := self.prefix_of(value)) is not None:
+            saved = with_ties(value, saved)
             own, theirs = set(self.state_of(value)), set(map(plain_name, saved))
             if strict and own != theirs:
                 raise ConfigurationError(
-                    f"The saved weights do not fit this {type(inner).__name__}. Missing: {sorted(own - theirs)[:5]}. "
+                    f"The saved weights do not fit this {type(value).__name__}. Missing: {sorted(own - theirs)[:5]}. "
                     f"Unexpected: {sorted(theirs - own)[:5]}. To load the others, pass strict=False."
                 )
             self.strategy.load_module_state(_renamed(saved, "", prefix), strict=False)
-        elif isinstance(value, nn.Module):
-            load_module_state(inner, saved, strict)
-        elif isinstance(value, Optimizer) and inner in self.optimizers:
-            self.strategy.load_optimizer_state(inner, _renamed_parameters(saved, "", self._prefix_in(inner)))
-        else:
-            value.load_state_dict(in_memory(saved))
+            return Misfits(sorted(own - theirs), sorted(theirs - own))
+        if isinstance(value, nn.Module):
+            return load_module_state(value, saved, strict)
+        if isinstance(value, Optimizer) and value in self.optimizers:
+            place = self._prefix_in(value)
+            return self.strategy.load_optimizer_state(value, _with_keys(saved, lambda key: _moved(key, "", place)))
+        return value.load_state_dict(in_memory(saved))
 
     def _prefix_in(self, optimizer: Optimizer) -> str:
         """The place of the optimizer's model. If it has several, their places stay in the names."""
@@ -202,6 +215,11 @@ class Models:
         return [average for average, model in self.averages.items() if held & {id(average), id(model)}]
 
 
+def _original(value: Any) -> Any:
+    """A loader's stand-in has state of its own. The others' state is that of the original."""
+    return value if type(value) is FabricLoader else unwrap(value)
+
+
 def _renamed(state: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
     """The entries under the prefix `old`, with `new` in its place."""
     renamed: Any = OrderedDict((new + name[len(old) :], each) for name, each in state.items() if name.startswith(old))
@@ -211,10 +229,12 @@ def _renamed(state: Mapping[str, Any], old: str, new: str) -> dict[str, Any]:
     return renamed
 
 
-def _renamed_parameters(state: dict[str, Any], old: str, new: str) -> dict[str, Any]:
-    def rename(key: Any) -> Any:
-        return new + key.removeprefix(old) if isinstance(key, str) and key[0] != "#" else key
+def _moved(key: Any, old: str, new: str) -> Any:
+    return new + key.removeprefix(old) if isinstance(key, str) and key[0] != "#" else key
 
+
+def _with_keys(state: dict[str, Any], rename: Callable[[Any], Any]) -> dict[str, Any]:
+    """An optimizer's state with other keys for its parameters."""
     if "param_groups" not in state or "state" not in state:  # a wrapper with a layout of its own
         return state
     groups = [{**group, "params": list(map(rename, group["params"]))} for group in state["param_groups"]]

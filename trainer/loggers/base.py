@@ -6,7 +6,7 @@ import dataclasses
 import os
 from abc import ABC, abstractmethod
 from argparse import Namespace
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -195,6 +195,15 @@ class _NoWriter:
 
     def __call__(self, *args: Any, **kwargs: Any) -> None:
         return None
+
+    def __getitem__(self, key: Any) -> _NoWriter:
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        return None
+
+    def __iter__(self) -> Iterator[Any]:  # or Python would count up through `__getitem__` without end
+        return iter(())
 
 
 def _is_rank_zero() -> bool:
