@@ -206,6 +206,7 @@ class FSDPStrategy(ShardedStrategy):
         self.cleanup.close()
         self.keeps_module_on_device = self._stays_sharded and bool(self._units)
         if not (failed or self.keeps_module_on_device):
+            allocator.trim_heap(self.device)
             self._unshard_module()
         super().teardown(failed)
 
@@ -258,9 +259,7 @@ class FSDPStrategy(ShardedStrategy):
         for optimizer in optimizers:
             for parameter, own in list(state.states_of(optimizer).items()):
                 if parameter in self._rows:
-                    own.update(
-                        {key: value.full_tensor() for key, value in own.items() if torch_private.is_sharded(value)}
-                    )
+                    own.update({key: _gathered(value) for key, value in own.items() if torch_private.is_sharded(value)})
                     self._trim_state(optimizer, parameter)
 
     def gradients(self, *optimizers: Optimizer) -> list[Tensor]:
@@ -318,8 +317,8 @@ class FSDPStrategy(ShardedStrategy):
         for parameter in parameters:
             (owner, whole), weight, gradient = (
                 self._whole(parameter),
-                parameter.detach().full_tensor(),
-                parameter.grad.full_tensor(),
+                _gathered(parameter.detach()),
+                _gathered(parameter.grad),
             )
             if owner == self.group.rank:
                 whole.data = weight.clone()
@@ -395,6 +394,11 @@ def _parameters_by_block(module: nn.Module, blocks: list[nn.Module]) -> Iterator
 
 def _is_elementwise(optimizer: Optimizer) -> bool:
     return any(type(optimizer) is getattr(torch.optim, name) for name in _ELEMENTWISE)
+
+
+def _gathered(tensor: Any) -> Tensor:
+    """Slices on the host travel through the device, for the backend may be NCCL alone."""
+    return tensor.to(tensor.device_mesh.device_type).full_tensor().to(tensor.device)
 
 
 def _local(tensor: Any) -> Tensor:

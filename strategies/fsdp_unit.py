@@ -108,7 +108,7 @@ class Unit(Bucket):
         """Give the block back whole, on the CPU, with the user's own parameter objects."""
         self.undo.close()
         for sharded, original in self.originals.items():
-            original.data = sharded.detach().full_tensor().to("cpu", copy=True)
+            original.data = sharded.detach().to(self._mesh.device_type).full_tensor().to("cpu", copy=True)
             original.requires_grad_(sharded.requires_grad)
         for layer, name, sharded in self._slots:
             setattr(layer, name, self.originals[sharded])
@@ -262,6 +262,8 @@ class Unit(Bucket):
             received = sent.new_empty(sum(self._sizes))
             works, parts = [_reduce_scatter_flat(received, sent, group=self._shard_group, async_op=True)], [received]
         self._running = works, parts, [sent, received]
+        if sent.is_cpu:  # the next block's gather would wait behind it anyway, and can then use the same buffer
+            self.finish()
 
     @torch.no_grad()
     def finish(self) -> None:

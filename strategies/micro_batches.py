@@ -13,6 +13,8 @@ from fulmen.strategies.blocks import keeping_buffers, recomputed
 from fulmen.strategies.shards import leaves, map_leaves
 
 _SIMPLE = (Tensor, type(None), bool, int, float, str)
+_MISFITS = (AssertionError, RuntimeError, TypeError, ValueError, IndexError)
+_CHANGES_RESULT = "cutting its arguments along their first axis changes its result"
 
 
 class MicroBatched:
@@ -67,6 +69,8 @@ class MicroBatched:
                 )
                 if not is_same or not all(map(torch.equal, buffers, block.buffers())):
                     return "it keeps something of each batch, as BatchNorm does"
+                if _mixes_rows(run, arguments, size):
+                    return _CHANGES_RESULT
                 block.eval()
                 whole = run(*arguments[0], **arguments[1])
                 try:
@@ -74,12 +78,31 @@ class MicroBatched:
                     torch.testing.assert_close(
                         self._in_pieces(run, arguments, size), whole, rtol=tolerance, atol=tolerance
                     )
-                except (AssertionError, RuntimeError, TypeError, ValueError, IndexError):
-                    return "cutting its arguments along their first axis changes its result"
+                except _MISFITS:
+                    return _CHANGES_RESULT
         finally:
             for layer, old in layers.items():
                 layer.training = old["training"]
         return ""
+
+
+def _mixes_rows(run: Callable[..., Any], arguments: Any, size: int) -> bool:
+    """Whether NaN in the first or the last row reaches another one. It does so even through weights that start at 0."""
+
+    def spoiled(row: int, tensor: Tensor) -> Tensor:
+        if tensor.shape[:1] == (size,) and tensor.is_floating_point():
+            tensor = tensor.clone()
+            tensor[row] = float("nan")
+        return tensor
+
+    for row, others in ((0, slice(1, None)), (-1, slice(-1))):
+        args, kwargs = map_leaves(arguments, Tensor, partial(spoiled, row))
+        try:
+            if any(each[others].isnan().any() for each in leaves(run(*args, **kwargs), Tensor)):
+                return True
+        except _MISFITS:
+            return True
+    return False
 
 
 def _piece(size: int, rows: slice, tensor: Tensor) -> Tensor:

@@ -1,9 +1,10 @@
 """Offload: weights, gradients and optimizer state rest in host memory or on disk, and a few blocks are loaded."""
 
 import os
+import re
 import weakref
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,9 @@ from fulmen.strategies.saved_activations import offloading_activations
 from fulmen.strategies.shards import map_leaves
 from fulmen.strategies.store import LOCK, Page, Plan, Store
 from fulmen.strategies.tiers import CPU, Disk, HostMemory, footprint
+
+#: What was meant as a kind of memory or as an address, and would become a folder of that name.
+_NO_FOLDER = r"|CPU|host|disk|nvme|cuda(:\d+)?|\w+://.*"
 
 
 class OffloadStrategy(Strategy):
@@ -47,7 +51,7 @@ class OffloadStrategy(Strategy):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if not isinstance(to, str | os.PathLike) or to in ("", "disk", "nvme", "cuda"):
+        if not isinstance(to, str | os.PathLike) or (isinstance(to, str) and re.fullmatch(_NO_FOLDER, to)):
             raise ConfigurationError(f"to={to!r} is not valid. Give 'cpu' for host memory, or the path of a folder.")
         require_int("resident_blocks", resident_blocks, 0)
         require_int("micro_batches", micro_batches, 1)
@@ -65,7 +69,6 @@ class OffloadStrategy(Strategy):
         #: What the last step used, in training and in evaluation. The next one will probably use the same.
         self._last_steps: dict[bool, Plan] = {}
         self._forward_only: Container[Page] = ()
-        self._stand_ins: dict[Tensor, Tensor] = {}
 
     def configure(self, hardware: Hardware, precision: Precision) -> None:
         if hardware.world_size > 1:
@@ -152,7 +155,8 @@ class OffloadStrategy(Strategy):
 
     def setup_optimizers(self, optimizers: list[Optimizer], manual: bool) -> None:
         super().setup_optimizers(optimizers, manual)
-        offloaded: list[Tensor] = [each for each in self.module.parameters() if isinstance(each, Offloaded)]
+        floats = (each for each in self.module.parameters() if each.is_floating_point())
+        offloaded: list[Tensor] = [each for each in floats if isinstance(each, Offloaded)]
         with state.requiring_gradients(offloaded):
             for parameter in offloaded:
                 self.cleanup.enter_context(parameter.register_post_accumulate_grad_hook(self._offload_gradient))
@@ -167,11 +171,16 @@ class OffloadStrategy(Strategy):
         self.cleanup.close()
         self._forget_run()
         if store is not None and not failed:
+
+            def taken_out(tensor: Tensor, keep: Callable[[Tensor], Tensor]) -> Tensor:
+                store.tier.link.free_unused()  # or the host would hold everything twice
+                return keep(tensor)
+
             for parameter in self.module.parameters():
                 if isinstance(parameter, Offloaded):
-                    become(parameter, on_host(parameter) if stays else in_memory(parameter))
+                    become(parameter, taken_out(parameter, on_host if stays else in_memory))
             for optimizer in self.optimizers:
-                _map_state(optimizer, self.hold)
+                _map_state(optimizer, lambda each: taken_out(each, self.hold))
             with LOCK:
                 store.evict_all()
         super().teardown(failed)
@@ -276,39 +285,53 @@ class OffloadStrategy(Strategy):
         if needs_closure(optimizer):  # it runs the model between its own operations, so those stay on the device
             optimizer.step(**options)
             return
-        if options.get("closure") is not None:
-            with torch.enable_grad():
-                loss = options["closure"]()
-            options["closure"] = lambda: loss
-        states = state.states_of(optimizer)
-        stepped = [each for each in state.parameters_of(optimizer) if each.grad is not None]
-        order = pages_of([(each, each.grad, states.get(each)) for each in stepped])
-        with self.store.expecting(order), self._at_store(optimizer):
-            optimizer.step(**options)
-        torch.autograd.graph.increment_version(stepped)  # so that autograd still refuses a graph from before the step
+        closure, at_store = options.get("closure"), ExitStack()
+
+        def on_device() -> Any:
+            at_store.close()
+            loss = closure()  # type: ignore[misc]
+            at_store.enter_context(self._at_store(optimizer))
+            return loss
+
+        with at_store:
+            at_store.enter_context(self._at_store(optimizer))
+            optimizer.step(**{**options, **({} if closure is None else {"closure": on_device})})
 
     @contextmanager
     def _at_store(self, optimizer: Optimizer) -> Iterator[None]:
-        """Inside, the optimizer sees its tensors as the host's, so that its arithmetic runs where they rest."""
-        moved = [each for each in state.parameters_of(optimizer) if isinstance(each, Offloaded) and not each.is_cpu]
+        """Inside, the optimizer's tensors are the host's, so that its arithmetic runs where they rest."""
+        parameters, states = state.parameters_of(optimizer), state.states_of(optimizer)
+        moved = {each: each.device for each in parameters if isinstance(each, Offloaded) and not each.is_cpu}
+        order = pages_of([(each, each.grad, states.get(each)) for each in parameters if each.grad is not None])
         for parameter in moved:
-            stand_in = self._stand_ins.setdefault(parameter, nn.Parameter(parameter.on(CPU)))
-            stand_in.data = parameter.on(CPU)
-            stand_in.grad = None if parameter.grad is None else on_host(parameter.grad).cpu()
-        _map_state(optimizer, on_host)
+            _compute_on(CPU, parameter, states.get(parameter))
         try:
-            with state.showing(optimizer, {each: self._stand_ins[each] for each in moved}):
+            with self.store.expecting(order):
                 yield
+            _map_state(optimizer, self.hold)
         finally:
-            for parameter in moved:
-                self._stand_ins[parameter].grad = None
-        device = self.store.tier.link.device
-        _map_state(optimizer, lambda each: offload(each, self.store).on(device) if can_offload(each) else each)
+            for parameter, device in moved.items():
+                _compute_on(device, parameter, state.states_of(optimizer).get(parameter))
 
     def load_optimizer_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         saved = state.in_own_order(self.module, optimizer, saved)
         with self._at_store(optimizer):
             optimizer.load_state_dict(map_leaves(saved, Tensor, lambda each: self.hold(each.clone())))
+
+
+def _compute_on(device: torch.device, parameter: Offloaded, own_state: Any) -> None:
+    """Nothing that is offloaded is copied. The parameter stays the object that a wrapper optimizer knows."""
+    gradient, parameter.data = parameter.grad, parameter.on(device)
+    if gradient is not None:
+        parameter.grad = gradient.on(device) if isinstance(gradient, Offloaded) else gradient.to(device)
+
+    def follow(value: Tensor) -> Tensor:
+        if can_offload(value):
+            return offload(value, parameter.page.store).on(device)
+        return value.to(device if value.dim() else CPU)
+
+    if isinstance(own_state, dict):
+        own_state.update(map_leaves(own_state, Tensor, follow))
 
 
 def _map_state(optimizer: Optimizer, change: Callable[[Tensor], Tensor]) -> None:

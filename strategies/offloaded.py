@@ -37,7 +37,7 @@ class Offloaded(Tensor):
         if kind.is_view:
             return _view(operation, args, kwargs)
         if kind.reshapes_in_place:
-            raise RuntimeError(f"{kind.name} would reshape an offloaded tensor in place. Assign to its `data` instead.")
+            return _reshape(operation, kind.name, args, kwargs)
         with LOCK:
             if kind.name.startswith(("_foreach_", "_fused_ad", "_fused_sgd", "_amp_foreach_")):
                 return _compute_each(operation, kind, args, kwargs)
@@ -52,6 +52,11 @@ class Offloaded(Tensor):
         with LOCK:
             return _laid_out(self.page.store.fetch(self.page, device or self.device), self)
 
+    def _exposed(self) -> Tensor:
+        """The values where they rest, at an address that holds for as long as this tensor lives."""
+        with LOCK:
+            return _laid_out(self.page.store.expose(self.page), self)
+
     # What would otherwise look for memory that is not there
 
     @property
@@ -65,16 +70,29 @@ class Offloaded(Tensor):
         self.page = value.page
 
     def data_ptr(self) -> int:
-        return self.loaded().data_ptr()
+        return (self._exposed() if self.is_cpu else self.loaded()).data_ptr()
+
+    def untyped_storage(self) -> torch.UntypedStorage:
+        return self._exposed().untyped_storage()
+
+    def share_memory_(self) -> Offloaded:
+        raise RuntimeError("An offloaded tensor cannot be shared with another process. Send it a `state_dict` instead.")
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return (self._exposed() if self.is_cpu else self.loaded()).__dlpack__(**options)
 
     def numpy(self, *, force: bool = False) -> Any:
-        return self.loaded().clone().requires_grad_(self.requires_grad).numpy(force=force)
+        values = self._exposed() if self.is_cpu else self.loaded()
+        return values.detach().requires_grad_(self.requires_grad).numpy(force=force)
 
     def tolist(self) -> Any:
         return self.loaded(CPU).tolist()
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Offloaded({self.loaded(CPU)}, device='{self.device}')"
+
+    def __format__(self, specification: str) -> str:
+        return super().__format__(specification) if self.dim() else format(self.item(), specification)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         values = self.loaded(CPU)
@@ -91,12 +109,22 @@ def offload(tensor: Tensor, store: Store) -> Offloaded:
     """`tensor` in `store`, which may take over its memory."""
     if isinstance(tensor, Offloaded):
         return tensor if tensor.page.store is store else offload(tensor.loaded(CPU).clone(), store).on(tensor.device)
+    torch_private.check_data_assignments(_refuse_as_data)
     tensor = tensor.detach()
     layout = torch.empty_like(tensor, device="meta")
     dense = tensor if tensor.stride() == layout.stride() else tensor.clone()
     with LOCK:
         page = store.add(dense.as_strided((dense.numel(),), (1,)).view(torch.uint8))
     return Offloaded(page, layout, tensor.device)
+
+
+def _refuse_as_data(old: Tensor, new: Tensor) -> None:
+    """torch would allow it, and crash at the next use."""
+    if isinstance(new, Offloaded) and not isinstance(old, Offloaded):
+        raise RuntimeError(
+            "An offloaded tensor, such as a weight or its clone, cannot become the `data` of an ordinary one. Write "
+            "`other.data.copy_(tensor)` in place of `other.data = tensor`."
+        )
 
 
 def can_offload(tensor: Any) -> bool:
@@ -155,15 +183,29 @@ def _user_attributes(tensor: Tensor) -> dict[str, Any]:
 
 def _laid_out(data: Tensor, layout: Tensor) -> Tensor:
     typed = data.view(layout.dtype)
-    return typed.as_strided(layout.shape, layout.stride(), int(typed.storage_offset() + layout.storage_offset()))
+    offset = int(typed.storage_offset() + layout.storage_offset())
+    return torch_private.with_signs_of(layout, typed.as_strided(layout.shape, layout.stride(), offset))
+
+
+def _on_meta(tensor: Offloaded) -> Tensor:
+    return _laid_out(torch.empty(tensor.page.nbytes, dtype=torch.uint8, device="meta"), tensor)
+
+
+def _reshape(operation: Any, name: str, args: Any, kwargs: Any) -> Tensor:
+    if name not in ("squeeze_", "unsqueeze_", "t_", "transpose_"):
+        raise _cannot_resize(name)
+    torch_private.set_layout(args[0], operation(_on_meta(args[0]), *args[1:], **kwargs))
+    return args[0]
+
+
+def _cannot_resize(name: str) -> RuntimeError:
+    return RuntimeError(f"{name} would give an offloaded tensor other memory. Assign the result to its `data` instead.")
 
 
 def _view(operation: Any, args: Any, kwargs: Any) -> Any:
     """A view needs no values: the meta device works out its layout."""
     source = args[0]
-    layouts = operation(
-        _laid_out(torch.empty(source.page.nbytes, dtype=torch.uint8, device="meta"), source), *args[1:], **kwargs
-    )
+    layouts = operation(_on_meta(source), *args[1:], **kwargs)
     with torch.inference_mode(source.is_inference()):  # a view of an ordinary tensor must be ordinary too
         return map_leaves(layouts, Tensor, lambda layout: Offloaded(source.page, layout, source.device))
 
@@ -173,19 +215,26 @@ def _compute(operation: Any, kind: torch_private.Operation, args: Any, kwargs: A
     offloaded = [each for each in operands if isinstance(each, Offloaded)]
     written = leaves([args[at] if at < len(args) else kwargs.get(name) for at, name in kind.writes], Offloaded)
     is_factory = kind.name.endswith("_like") or kind.name.startswith("new_")
-    data: dict[tuple[Page, torch.device], Tensor] = {}
+    data: dict[Page, Tensor] = {}
     values: dict[int, Tensor] = {}
+    # A wrapper optimizer's own copies of weights still name the device while the weights are stepped on the host.
+    devices = {each.device for each in offloaded}
+    device = devices.pop() if len(devices) == 1 else CPU
     for each in offloaded:
         if is_factory:  # it looks only at the layout, and memory that is never touched costs nothing
             values[id(each)] = torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device=each.device)
             continue
-        if (each.page, each.device) not in data:
-            data[each.page, each.device] = each.page.store.fetch(each.page, each.device)
-        values[id(each)] = _laid_out(data[each.page, each.device], each)
+        if each.page not in data:
+            data[each.page] = each.page.store.fetch(each.page, device)
+        values[id(each)] = _laid_out(data[each.page], each)
     args, kwargs = map_leaves((args, kwargs), Offloaded, lambda each: values[id(each)])
+    if kind.name == "_to_copy":  # the store may read the result at once
+        kwargs["non_blocking"] = False
     result = operation(*args, **kwargs)
     for each in written:
-        each.page.store.mark_changed(each.page, data[each.page, each.device])
+        if values[id(each)].shape != each.shape:
+            raise _cannot_resize(f"{kind.name}(out=...)")
+        each.page.store.mark_changed(each.page, data[each.page])
     if kind.writes:
         originals = {id(values[id(each)]): each for each in written}
         return map_leaves(result, Tensor, lambda tensor: originals.get(id(tensor), tensor))

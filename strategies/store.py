@@ -85,6 +85,11 @@ class Store:
         page.data = page.device = page.arrival = None
         self._loaded.pop(page, None)
 
+    def expose(self, page: Page) -> Tensor:
+        """The page's home as host memory, with its present values, for code that reads through a pointer."""
+        self.evict(page)
+        return self.tier.expose(page.home)
+
     def evict_all(self) -> None:
         for page in list(self._loaded):
             self.evict(page)

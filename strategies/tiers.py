@@ -2,11 +2,12 @@
 
 import ctypes
 import errno
+import mmap
 import os
 import shutil
 import tempfile
 import weakref
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -21,6 +22,8 @@ from fulmen.strategies.errors import ConfigurationError
 #: Waits for a transfer that has been started, and gives its bytes.
 Arrival = Callable[[], Tensor]
 CPU = torch.device("cpu")
+#: How many bytes may have been handed to kernels that have not started.
+_RUN_AHEAD = 2**28
 
 
 class Link:
@@ -29,6 +32,13 @@ class Link:
     def __init__(self, device: torch.device) -> None:
         self.device, self.pins = device, device.type == "cuda"
         self.stream: Any = torch.cuda.Stream(device) if self.pins else None
+        self._handed: deque[tuple[Any, int]] = deque()
+        self._handed_bytes = 0
+
+    def use_on_this_thread(self) -> None:
+        """A new thread starts on the first GPU, and would take memory there."""
+        if self.pins:
+            torch.cuda.set_device(self.device)
 
     def host_buffer(self, nbytes: int) -> Tensor:
         with torch.inference_mode(False):  # training may write to what an evaluation has loaded
@@ -48,9 +58,19 @@ class Link:
             computing = torch.cuda.current_stream(device)
             computing.wait_event(done)
             data.record_stream(computing)  # or its memory could be handed out again while a kernel reads it
+            self._keep_pace(computing.record_event(), len(data))
             return data
 
         return arrive
+
+    def _keep_pace(self, reached: Any, nbytes: int) -> None:
+        """Memory is free only when its kernels have run. A host that never waited would load the whole model."""
+        while self._handed_bytes > _RUN_AHEAD:
+            event, earlier = self._handed.popleft()
+            event.synchronize()
+            self._handed_bytes -= earlier
+        self._handed.append((reached, nbytes))
+        self._handed_bytes += nbytes
 
     def download(self, data: Tensor, host: Tensor) -> Tensor:
         """The host may read the result after `settle`."""
@@ -65,6 +85,11 @@ class Link:
     def settle(self) -> None:
         if self.stream is not None:
             self.stream.synchronize()
+
+    def free_unused(self) -> None:
+        """torch keeps pinned memory that has been let go."""
+        if self.pins and hasattr(torch.accelerator, "empty_host_cache"):
+            torch.accelerator.empty_host_cache()
 
 
 class HostMemory:
@@ -81,12 +106,18 @@ class HostMemory:
     def read(self, home: Tensor, device: torch.device, is_early: bool) -> Arrival:
         return self.link.upload(home, device)
 
+    def expose(self, home: Tensor) -> Tensor:
+        self.link.settle()
+        return home
+
 
 class Extent:
     """A run of bytes in the scratch file, which is free again when this object is gone."""
 
     def __init__(self, offset: int, nbytes: int) -> None:
         self.offset, self.nbytes = offset, nbytes
+        #: A map of the file that covers it, once it has been exposed.
+        self.map: mmap.mmap | None = None
 
 
 class Disk:
@@ -102,8 +133,10 @@ class Disk:
                 f"Cannot offload to {folder}: {error.strerror}. Give a folder that you can write to."
             ) from error
         weakref.finalize(self, self._file.close)
-        self._reader = ThreadPoolExecutor(1, "fulmen-reader")
+        self._reader = ThreadPoolExecutor(1, "fulmen-reader", self.link.use_on_this_thread)
         self._end = self._reserved = 0
+        self._owner = os.getpid()
+        self._map: mmap.mmap | None = None
         #: Offsets, by the room that they have.
         self._free: defaultdict[int, list[int]] = defaultdict(list)
 
@@ -125,6 +158,11 @@ class Disk:
         self._reserved = total
 
     def write(self, data: Tensor, home: Extent | None) -> Extent:
+        if os.getpid() != self._owner:  # it would overwrite the parent's weights with old ones
+            raise ConfigurationError(
+                "A forked process, such as a DataLoader's worker, cannot use a model that is offloaded to disk. Use "
+                "num_workers=0, or use the model in the step."
+            )
         if not data.is_cpu:
             data = self.link.download(data, self.link.host_buffer(len(data)))
             self.link.settle()
@@ -140,10 +178,22 @@ class Disk:
             self._transfer(os.preadv, buffer, home)
             return (lambda: buffer) if device == CPU else self.link.upload(buffer, device)
 
-        if not is_early:
+        if not is_early or os.getpid() != self._owner:  # a fork has no reader thread
             return load()
         loading = self._reader.submit(load)
         return lambda: loading.result()()
+
+    def expose(self, home: Extent) -> Tensor:
+        """The file's own bytes, always at one address. They take no memory that the system cannot take back."""
+        if home.map is None:
+            if self._map is None or len(self._map) < home.offset + home.nbytes:
+                self._map = mmap.mmap(self._file.fileno(), 0)
+            home.map = self._map
+        home.map.madvise(mmap.MADV_DONTNEED)  # what was read before stays in the file, and no longer counts as resident
+        with torch.inference_mode(False):
+            data = torch.frombuffer(home.map, dtype=torch.uint8, count=home.nbytes, offset=home.offset)
+        vars(data.untyped_storage())["extent"] = home  # so that nothing else gets that room meanwhile
+        return data
 
     def _allocate(self, nbytes: int) -> Extent:
         room = footprint(nbytes)

@@ -137,7 +137,37 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 def tensor_without_memory(cls: type, layout: Tensor, device: torch.device) -> Any:
     """A `cls` with the shape, strides and type of `layout`, whose operations go to `__torch_dispatch__`."""
     shape, stride, offset = layout.shape, layout.stride(), layout.storage_offset()
-    return Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=layout.dtype, device=device)
+    tensor: Tensor = Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=layout.dtype, device=device)
+    return with_signs_of(layout, tensor)
+
+
+@cache
+def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> Any:
+    """From now on, `old.data = new` first calls `check(old, new)` if either computes through Python."""
+    question, key = torch.ops.aten._has_compatible_shallow_copy_type.default, torch._C.DispatchKey.PythonTLSSnapshot
+
+    def ask(keys: Any, old: Tensor, new: Tensor) -> bool:
+        check(old, new)
+        return question.redispatch(keys & torch._C._dispatch_keyset_full_after(key), old, new)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(question, ask, key.name, with_keyset=True)
+    return library  # the cache keeps it, and so the registration, alive
+
+
+def with_signs_of(layout: Tensor, tensor: Tensor) -> Tensor:
+    """A conjugate is a view that has only a mark."""
+    if layout.is_conj():
+        torch._C._set_conj(tensor, True)
+    if layout.is_neg():
+        torch._C._set_neg(tensor, True)
+    return tensor
+
+
+def set_layout(tensor: Tensor, layout: Tensor) -> None:
+    """Change the shape and strides of a tensor without memory."""
+    with torch._C._DisableTorchDispatch():
+        tensor.as_strided_(layout.shape, layout.stride(), layout.storage_offset())
 
 
 class Operation(NamedTuple):

@@ -138,4 +138,12 @@ def register():
     _library.impl(
         "_copy_from", lambda source, to, now=False: _compute(aten.copy_.default, to, source, now), "PrivateUse1"
     )
+    # As with a GPU, `tensor.data = ...` may change the device. Here the two must be of one class for that.
+    _library.impl(
+        "_has_compatible_shallow_copy_type", lambda old, new: _is_plain(old) == _is_plain(new), "AutogradPrivateUse1"
+    )
     return torch.device(NAME, 0)
+
+
+def _is_plain(tensor):
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter)

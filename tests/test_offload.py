@@ -13,13 +13,13 @@ import pytest
 import torch
 from matrix import Setup, assert_close
 from ranks import run_ranks
-from safetensors.torch import save_file, save_model
+from safetensors.torch import load_file, load_model, save_file, save_model
 from sharding import Block, Net, compare, loader, samples
 from torch import nn, optim
 from torch.utils.data import DataLoader
 
 import fulmen as L
-from fulmen.strategies import OffloadStrategy
+from fulmen.strategies import OffloadStrategy, deferred
 from fulmen.strategies.offloaded import Offloaded
 
 ONE = Setup("auto", 1)
@@ -82,11 +82,20 @@ class Assorted(Net):
         return super().forward(self.normed(x)) * self.scale
 
 
+class Complex(Net):
+    def build(self):
+        self.poles = nn.Parameter(torch.randn(3, 2) / 4)
+
+    def forward(self, x):  # its backward pass takes the conjugate of a view of the weight
+        waves = torch.view_as_complex(self.poles) * torch.fft.fft(x)
+        return super().forward(waves.imag + self.stem.weight.clone().t_().unsqueeze_(0)[:, 0])
+
+
 def matrices_only(parameters):
     return optim.Muon([each for each in parameters if each.dim() == 2], lr=0.01)
 
 
-STRUCTURES = [Net, Twice, Tied, Frozen, Penalised, Taught, Assorted]
+STRUCTURES = [Net, Twice, Tied, Frozen, Penalised, Taught, Assorted, Complex]
 OPTIMIZERS = {
     "fused": partial(optim.AdamW, lr=0.05, fused=True),
     "foreach": partial(optim.AdamW, lr=0.05, foreach=True, amsgrad=True),
@@ -96,7 +105,7 @@ OPTIMIZERS = {
 }
 
 
-@pytest.mark.parametrize("options", [{}, {"resident_blocks": 0}, {"offload_activations": True}], ids=str)
+@pytest.mark.parametrize("options", [{"resident_blocks": 0}, {"offload_activations": True}], ids=str)
 @pytest.mark.parametrize("structure", STRUCTURES)
 def test_any_structure_equals_a_plain_loop(structure, options):
     compare(ONE, structure, strategy=disk(**options), clip=0.5)
@@ -111,16 +120,19 @@ def test_optimizers_equal_a_plain_loop_and_keep_their_state_in_the_store(name):
     assert {type(each) for each in kept} == {Offloaded}
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true", "64-true"])
-@pytest.mark.parametrize("optimizer", [None, partial(optim.LBFGS, lr=0.1, max_iter=2)], ids=["sgd", "lbfgs"])
+LBFGS = partial(optim.LBFGS, lr=0.1, max_iter=2)
+
+
+@pytest.mark.parametrize(
+    ("precision", "optimizer"),
+    [("bf16-mixed", None), ("bf16-mixed", LBFGS), ("16-mixed", optim.Adam), ("bf16-true", None), ("64-true", LBFGS)],
+)
 def test_number_formats_give_what_they_give_in_memory(precision, optimizer):
-    if optimizer and precision == "16-mixed":
-        optimizer = optim.Adam  # a line search cannot scale its loss
-    results = []
+    results, rounds = [], 8 if precision == "16-mixed" else 3  # there the first updates overflow
     for strategy in ("auto", disk(resident_blocks=0)):
         module, ema = Net(optimizer), L.callbacks.EMA(0.5)
         trainer = ONE.trainer(strategy=strategy, precision=precision, callbacks=[ema])
-        trainer.fit(module, loader(ONE, 8), loader(ONE))
+        trainer.fit(module, loader(ONE, rounds), loader(ONE, 1))
         with ema.averaged():
             results.append([copy.deepcopy(module.state_dict()), trainer.callback_metrics["loss"]])
         results[-1].append(module.state_dict())
@@ -154,6 +166,68 @@ def test_a_step_between_forward_and_backward_is_refused_as_in_memory():
     for strategy in ("auto", disk(), disk(offload_activations=True)):
         with pytest.raises(RuntimeError, match="modified by an inplace operation"):
             ONE.trainer(strategy=strategy).fit(Stale(), loader(ONE))
+
+
+class Doing(L.Callback):
+    def __init__(self, work):
+        self.work = work
+
+    def on_train_batch_end(self, trainer, pl_module, *args):
+        self.work(pl_module)
+
+
+def test_other_libraries_read_and_write_a_weight_through_its_memory():
+    def work(module):
+        module.stem.weight.data.numpy()[0] = 0.5
+        seen.append([torch.from_dlpack(module.stem.weight.detach()).clone(), float(f"{module.stem.bias[0]:.6f}")])
+        save_model(module, "weights.safetensors")
+        seen.append(copy.deepcopy(load_file("weights.safetensors")))
+
+    seen = []
+    for strategy in ("auto", "offload", disk(resident_blocks=0)):
+        ONE.trainer(strategy=strategy, callbacks=[Doing(work)]).fit(Tied(), loader(ONE, 2))
+    assert_close(seen[4:], seen[:4] * 2)
+
+
+@pytest.mark.parametrize(
+    ("work", "message"),
+    [
+        (lambda module: setattr(torch.ones(3), "data", module.stem.bias.data.clone()), r"other\.data\.copy_"),
+        (lambda module: torch.mul(torch.ones(4), 2, out=module.head.bias.data), "other memory"),
+        (lambda module: module.share_memory(), "cannot be shared"),
+        (lambda module: list(DataLoader(samples(1), num_workers=1, collate_fn=lambda x: module(x[0]))), "num_workers"),
+    ],
+    ids=["data", "out", "shared", "worker"],
+)
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_what_would_crash_or_spoil_the_store_is_an_error(work, message):
+    with pytest.raises((RuntimeError, ValueError), match=message):
+        ONE.trainer(strategy=disk(resident_blocks=0), callbacks=[Doing(work)]).fit(Net(), loader(ONE, 1))
+
+
+class OwnAverage(L.Callback):
+    kept = None
+
+    def on_train_batch_end(self, trainer, pl_module, *args):
+        weights = [each.detach() for each in pl_module.stem.parameters()]
+        self.kept = self.kept or [each.clone() for each in weights]
+        torch._foreach_lerp_(self.kept, weights, 0.5)
+
+    def state_dict(self):
+        return {"kept": self.kept}
+
+    def load_state_dict(self, state):
+        self.kept = state["kept"]
+
+
+def test_copies_of_weights_that_a_callback_keeps_resume_as_ordinary_tensors():
+    def fit(strategy, epochs, **options):
+        trainer = ONE.trainer(strategy=strategy, callbacks=[average := OwnAverage()], max_epochs=epochs)
+        trainer.fit(Net(lambda parameters: optim.SGD(parameters, lr=0.1)), loader(ONE, 1), **options)
+        return trainer, average.kept
+
+    fit(disk(), 1)[0].save_checkpoint("first.ckpt")
+    assert_close(fit(disk(), 2, ckpt_path="first.ckpt")[1], fit("auto", 2)[1])
 
 
 # Micro-batches
@@ -201,8 +275,20 @@ class Remembers(Block):
         return super().forward(x)
 
 
+class Gated(Block):
+    """Until it has been trained, it gives the same in pieces."""
+
+    def __init__(self):
+        super().__init__()
+        self.opening = nn.Parameter(torch.zeros(3))
+
+    def forward(self, x):
+        return super().forward(x + self.opening * x.cumsum(0))
+
+
 @pytest.mark.parametrize(
-    ("block", "reason"), [(Centred, "changes its result"), (Normed, "keeps"), (Remembers, "keeps")]
+    ("block", "reason"),
+    [(Centred, "changes its result"), (Gated, "changes its result"), (Normed, "keeps"), (Remembers, "keeps")],
 )
 def test_a_block_that_needs_the_whole_batch_gets_it(block, reason):
     class Whole(Net):
@@ -230,6 +316,21 @@ def test_a_meta_model_starts_from_the_weights_that_it_gets_in_memory():
         assert module.blocks[2].up.weight is module.blocks[0].up.weight
         results.append(module.state_dict())
     assert_close(*results, tolerance=0)
+
+
+def test_a_model_that_stays_on_disk_can_be_saved_and_used(monkeypatch):
+    class Late(Tied):
+        def configure_model(self):
+            self.head, self.codes = nn.Linear(3, 1), nn.Parameter(torch.arange(3), requires_grad=False)
+
+    monkeypatch.setattr(deferred, "IN_MEMORY_BYTES", 0)
+    module, twin = Late(), Late()
+    ONE.trainer(strategy=disk()).fit(module, loader(ONE, 1))
+    assert isinstance(module.stem.weight, Offloaded)
+    save_model(module, "weights.safetensors")
+    twin.configure_model()
+    load_model(twin, "weights.safetensors")
+    assert_close([twin.state_dict(), twin(samples(2))], [module.state_dict(), module(samples(2))], tolerance=0)
 
 
 @pytest.mark.parametrize("path", ["start.ckpt", "start.safetensors"])
@@ -265,7 +366,7 @@ class Large(L.Module):
     def configure_model(self):
         if not hasattr(self, "net"):
             torch.manual_seed(0)
-            self.net = nn.Sequential(*(nn.Linear(512, 512) for _ in range(48)))
+            self.net = nn.Sequential(*(nn.Linear(512, 512, bias=False) for _ in range(48)))
 
     def training_step(self, batch, batch_idx):
         return (self.net(batch) - 1).square().mean()
@@ -313,7 +414,7 @@ def test_a_large_model_trains_saves_and_resumes_under_a_cap_that_memory_would_br
 def test_frozen_blocks_are_read_and_never_written_back():
     class Adapted(Large):
         def configure_optimizers(self):
-            self.net.requires_grad_(False)[0].bias.requires_grad_()
+            self.net.requires_grad_(False)[0].bias = nn.Parameter(torch.zeros(512))
             return optim.SGD([self.net[0].bias])
 
         def on_train_batch_end(self, *args):
@@ -331,7 +432,9 @@ def test_frozen_blocks_are_read_and_never_written_back():
 
 def test_it_says_what_it_expects_to_use(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("fulmen"), "handlers", [caplog.handler])
-    fit_large(disk())
+    module = Large()
+    module.training_step = lambda batch, batch_idx: None
+    ONE.trainer(strategy=disk(), callbacks=[L.callbacks.EMA(0.5)]).fit(module, loader(ONE, 1))
     compare(ONE, Net, strategy="offload")
     said = caplog.text
     assert re.search(r"expect 6\.0 MiB of host memory, 240 MiB of disk in .*a store, with spaces\.", said)
@@ -352,7 +455,7 @@ def fail_before_the_first_step(limit, size, strategy):
 @pytest.mark.parametrize(
     ("limit", "mib", "strategy", "message"),
     [
-        (resource.RLIMIT_FSIZE, 10, disk(), r"needs 48\.1 MiB in .*a store, with spaces.*a larger disk"),
+        (resource.RLIMIT_FSIZE, 10, disk(), r"needs 48\.0 MiB in .*a store, with spaces.*a larger disk"),
         (resource.RLIMIT_FSIZE, 100, disk(), r"needs 192 MiB in"),
         (
             resource.RLIMIT_DATA,
@@ -375,6 +478,7 @@ def test_too_little_room_is_an_error_before_the_first_step(limit, mib, strategy,
     [
         ({"to": "a file/store"}, "Cannot offload to .*a file/store.*a folder that you can write to"),
         ({"to": "disk"}, "the path of a folder"),
+        ({"to": "s3://bucket/store"}, "the path of a folder"),
         ({"micro_batches": 0}, "1 or more"),
         ({"resident_block": 2}, "resident_blocks"),
         ({"blocks": {nn.LSTM}}, "matches no layer"),

@@ -111,6 +111,64 @@ def test_activations_leave_the_device_or_are_recomputed():
     assert peaks[2] < 0.75 * peaks[0], peaks
 
 
+class Sharp(torch.optim.Optimizer):
+    """As SAM and Lookahead: it calls its closure twice, assigns to `data`, wraps Adam and has copies of its own."""
+
+    def __init__(self, parameters):
+        self.inner = torch.optim.Adam(parameters, lr=0.01, eps=0.1)
+        super().__init__(self.inner.param_groups, {})
+        self.slow = {each: each.detach().clone() for each in self.param_groups[0]["params"]}
+
+    def step(self, closure=None):
+        closure()
+        for each in self.slow:
+            each.data = each.data + 0.5 * each.grad
+        loss = closure()
+        self.inner.step()
+        for each, slow in self.slow.items():
+            each.data = slow.lerp_(each.data, 0.5).clone()
+        return loss
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+
+class Unusual(Deep):
+    def __init__(self):
+        super().__init__()
+        self.blocks, self.scale, self.automatic_optimization = self.blocks[:2], None, False
+
+    def training_step(self, batch, batch_idx):
+        def closure():
+            sharp.zero_grad()
+            other.zero_grad()
+            self.manual_backward(loss := (self.blocks(batch) - self.shift).square().mean())
+            return loss
+
+        sharp, other = self.optimizers()
+        sharp.step(closure=closure)
+        other.step()
+
+    def configure_optimizers(self):
+        self.shift = torch.ones(WIDTH, device=self.target.device, requires_grad=True)  # it is not offloaded
+        return Sharp(self.parameters()), torch.optim.Adam([self.shift])
+
+
+def fit_unusual(device):
+    results = []
+    for strategy in ("auto", OffloadStrategy("store"), OffloadStrategy(device=device)):
+        module = Unusual()
+        ONE.trainer(strategy=strategy).fit(module, DataLoader(torch.ones(2, WIDTH)))
+        moments = [each["exp_avg"] for each in module.trainer.optimizers[0].state_dict()["state"].values()]
+        results.append([module.state_dict(), *(torch.tensor(each.tolist()) for each in (module.shift, *moments))])
+    return results
+
+
+def test_unusual_optimizers_step_on_the_host_as_they_do_in_memory():
+    expected, *results = on_simulated_device(fit_unusual)
+    assert_close(results, [expected] * 2)
+
+
 def uploads_before_each_block(device):
     module, counts = Deep(), []
     for block in module.blocks:
@@ -148,6 +206,20 @@ def test_copies_use_pinned_memory_and_wait_for_the_right_work_on_their_own_strea
         del data
         link.settle()
         assert host.min() == host.max() == turn
+
+
+@needs_cuda
+def test_uploads_do_not_pile_up_behind_slow_kernels():
+    device = torch.device("cuda", 0)
+    link, slow = Link(device), torch.eye(4096, device=device)
+    host = link.host_buffer(2**26)
+    slow.matrix_power(8)
+    before = torch.cuda.memory_reserved(device)
+    for _ in range(64):
+        data = link.upload(host, device)()
+        slow.matrix_power(8)
+        data.add_(1)
+    assert torch.cuda.memory_reserved(device) - before < 16 * len(host)
 
 
 def fit_on_gpus(setup):

@@ -30,7 +30,8 @@ class StoredTensor(Tensor):
 
     @classmethod
     def of(cls, shape: torch.Size, dtype: torch.dtype, read_rows: Callable[[int, int], Tensor]) -> "StoredTensor":
-        tensor = torch.empty((), dtype=dtype).expand(shape).as_subclass(cls)
+        # `other.data = tensor` takes this stand-in without asking, so it must not pass for weights.
+        tensor = torch.tensor(float("nan") if dtype.is_floating_point else 0).to(dtype).expand(shape).as_subclass(cls)
         tensor.read_rows = read_rows
         return tensor
 
