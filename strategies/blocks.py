@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from fulmen.strategies.errors import ConfigurationError, suggest
@@ -76,6 +76,29 @@ def _size(module: nn.Module) -> int:
 
 def _has_forward(module: nn.Module) -> bool:
     return type(module).forward is not nn.Module.forward
+
+
+def parameters_by_block(module: nn.Module, blocks: list[nn.Module]) -> Iterator[tuple[nn.Module, list[Tensor]]]:
+    """What each block can shard: parameters of one type, with rows, that only it uses and no inner block has taken."""
+
+    def uses(root: nn.Module) -> Counter[Tensor]:
+        layers = root.modules()  # a layer that the model holds twice is still one layer
+        return Counter(each for layer in layers for each in layer.parameters(recurse=False))
+
+    everywhere, taken = uses(module), set()
+    parents = Counter(child for layer in module.modules() for child in layer.children())
+    for block in blocks:
+        inside = Counter(child for layer in block.modules() for child in layer.children())
+        borrowed = {each for layer, count in inside.items() if count < parents[layer] for each in layer.parameters()}
+        own = [each for each, count in uses(block).items() if count == everywhere[each] and each not in taken]
+        own = [
+            each for each in own if each not in borrowed and each.dim() and each.numel() and each.is_floating_point()
+        ]
+        if own:
+            dtype = max(own, key=Tensor.numel).dtype
+            own = [each for each in own if each.dtype == dtype]
+            taken.update(own)
+            yield block, own
 
 
 def replace_method(module: nn.Module, name: str, replacement: Any, undo: ExitStack) -> None:

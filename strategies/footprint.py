@@ -230,7 +230,7 @@ class DDPReplay(DistributedReplay):
     def on_end(self, _: None) -> None:
         pending, self.pending = total_bytes(self.pending), set()
         if self.work.manual:
-            self.borrow(min(pending, group._BUCKET_BYTES))
+            self.borrow(min(pending, group.BUCKET_BYTES))
             self.traffic += 2 * self.ring * pending
         elif pending and self.is_last:
             self.traffic += 2 * self.ring * self.wrapped

@@ -1,6 +1,7 @@
 """Running a model without its weights: on torch's fake tensors, which have a shape and a device but no memory.
 
 Whatever follows from the batch alone, such as a mask or a length, is really computed, so code may depend on it.
+Fake tensors and dispatch modes are private to torch, and slow to import, so they are here and not in torch_private.py.
 """
 
 import inspect

@@ -6,10 +6,10 @@ from typing import Any
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen.strategies.blocks import find_blocks
+from fulmen.strategies.blocks import find_blocks, parameters_by_block
 from fulmen.strategies.footprint import DistributedReplay, Footprint, Workload, total_bytes
 from fulmen.strategies.footprint_trace import Trace
-from fulmen.strategies.fsdp import _is_elementwise, _parameters_by_block
+from fulmen.strategies.optimizer_checks import is_elementwise
 from fulmen.strategies.owned_bucket import divide
 from fulmen.strategies.state import parameters_of
 
@@ -44,7 +44,7 @@ class ShardedReplay(DistributedReplay):
         #: Optimizers that need whole tensors step the sliced ones at an owner too.
         self.owners = {each: bucket.owner for each, bucket in self.buckets.items()}
         for optimizer in work.optimizers:
-            for parameter in () if _is_elementwise(optimizer) else self._stepped(optimizer):
+            for parameter in () if is_elementwise(optimizer) else self._stepped(optimizer):
                 if parameter in self.sliced:
                     owner = self.owners[parameter] = loads.index(min(loads))
                     loads[owner] += parameter.nbytes
@@ -69,7 +69,7 @@ class ShardedReplay(DistributedReplay):
         self.hold("optimizer", sum(map(self._master_bytes, self.owners)), self.steps_on_host)
 
     def stepped_bytes(self, optimizer: Optimizer, parameter: Tensor) -> int:
-        if parameter in self.sliced and _is_elementwise(optimizer):
+        if parameter in self.sliced and is_elementwise(optimizer):
             return self.weight_bytes(parameter)
         return self._master_bytes(parameter) or parameter.nbytes * (self.owners.get(parameter) == self.rank)
 
@@ -158,7 +158,7 @@ class ShardedReplay(DistributedReplay):
         self.borrow(masters + 2 * wholes + self.temporaries(optimizer), self.steps_on_host)
         owned = {self.buckets[each] for each in parameters_of(optimizer) if each in self.buckets}
         self.traffic += self.ring * sum(bucket.nbytes for bucket in owned if bucket.block is None)
-        if not _is_elementwise(optimizer):
+        if not is_elementwise(optimizer):
             self.traffic += 3 * self.ring * total_bytes(self.sliced.intersection(stepped))
         if self.steps_on_host and not self.work.on_cpu:
             self.offload_traffic += 3 * total_bytes(filter(self._master_bytes, stepped))
@@ -175,7 +175,7 @@ class FSDPReplay(ShardedReplay):
         blocks = find_blocks(module, strategy.auto_wrap_policy, "auto_wrap_policy") if self.shards > 1 else []
         self.units = {
             block: _Bucket(own, self.shards * sum(self.part(each) * each.element_size() for each in own), block=block)
-            for block, own in _parameters_by_block(module, blocks)
+            for block, own in parameters_by_block(module, blocks)
         }
         self.inside = {unit: set(block.modules()) for block, unit in self.units.items()}
         return list(self.units.values())
@@ -243,6 +243,11 @@ class FSDPReplay(ShardedReplay):
         self._move(sent)
         self.traffic += 2 * sent / self.shards * (replicas - 1) / replicas
         self._release(bucket)
+
+    def _send(self, bucket: _Bucket) -> None:
+        super()._send(bucket)
+        if bucket.block is not None and self.work.on_cpu:
+            self.land()
 
     def land(self) -> None:
         bucket = self.in_flight

@@ -16,8 +16,10 @@ from fulmen.strategies import blocks
 from fulmen.strategies.base import Strategy
 from fulmen.strategies.capacity import state_copies
 from fulmen.strategies.footprint_fakes import Observing, WithoutValues, memory_of
+from fulmen.strategies.fsdp import FSDPStrategy
 from fulmen.strategies.micro_batches import MicroBatched
 from fulmen.strategies.offload import OffloadStrategy
+from fulmen.strategies.saved_activations import casting_again
 from fulmen.strategies.state import parameters_of
 
 
@@ -71,8 +73,12 @@ class Recorder(Strategy):
             meter.count(operands, results, is_cast=name == "_to_copy" and bool(used))
 
         with ExitStack() as undo:
-            if changes_activations(strategy):
+            if isinstance(strategy, OffloadStrategy):
                 self._offload_like(strategy, weights, undo)
+            elif isinstance(strategy, FSDPStrategy) and changes_activations(strategy):
+                found = blocks.find_blocks(self.module, strategy.auto_wrap_policy, "auto_wrap_policy")
+                sharded = {each: each for _, own in blocks.parameters_by_block(self.module, found) for each in own}
+                undo.enter_context(casting_again(sharded))
             if policy:
                 blocks.recompute_activations(self.module, policy, undo)
             for layer in self.module.modules():
@@ -166,6 +172,8 @@ class Recorder(Strategy):
 
 def changes_activations(strategy: Strategy) -> bool:
     """Whether `strategy` needs a trace of its own."""
+    if isinstance(strategy, FSDPStrategy):
+        return strategy.precision.autocast_dtype is not None
     return isinstance(strategy, OffloadStrategy) and (strategy.micro_batches > 1 or strategy.offload_activations)
 
 

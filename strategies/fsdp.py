@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -15,19 +14,18 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen.strategies import allocator, deferred, state, torch_private
-from fulmen.strategies.blocks import Policy, find_blocks
+from fulmen.strategies.blocks import Policy, find_blocks, parameters_by_block
 from fulmen.strategies.errors import ConfigurationError, require_choice
 from fulmen.strategies.hardware import Hardware
+from fulmen.strategies.optimizer_checks import is_elementwise
 from fulmen.strategies.precision import Precision
 from fulmen.strategies.reducer import Scratch
+from fulmen.strategies.saved_activations import casting_again
 from fulmen.strategies.sharded import ShardedStrategy
 from fulmen.strategies.shards import Slicing, map_leaves
 
 if TYPE_CHECKING:
     from fulmen.strategies.fsdp_unit import Unit
-
-#: These treat every element alone, so they can step a slice. Any other optimizer steps whole tensors, at an owner.
-_ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD")
 
 
 class FSDPStrategy(ShardedStrategy):
@@ -70,6 +68,7 @@ class FSDPStrategy(ShardedStrategy):
         self._stays_sharded = False
         #: This rank's rows of each sharded parameter.
         self._rows: dict[Tensor, Tensor] = {}
+        self._rows_of_gathered: dict[Tensor, Tensor] = {}
         #: For optimizers that need whole tensors: the rank that steps each, and what it steps.
         self._wholes: dict[Tensor, tuple[int, Tensor]] = {}
 
@@ -113,7 +112,9 @@ class FSDPStrategy(ShardedStrategy):
         for unit in self._units:
             unit.scratch, unit.traffic_dtype = self._scratch, self.reduce_dtype
             unit.refuse_outside_use(names, self.cleanup)
-            self._reducer.watch(unit, unit.gathered_parameters())
+            gathered = unit.gathered_parameters()
+            self._reducer.watch(unit, gathered)
+            self._rows_of_gathered.update(zip(gathered, unit.locals, strict=True))
         self._point_at_slices(self.optimizers)  # those of an earlier fit, whose state a checkpoint may still take
 
     def convert(self, module: nn.Module) -> None:
@@ -164,7 +165,7 @@ class FSDPStrategy(ShardedStrategy):
         reshards = self.sharding_strategy != "SHARD_GRAD_OP"
         followers = {b for parent in self.module.modules() for a, b in pairwise(parent.children()) if a in blocks}
         earlier, sharded_before = len(self._units), set(self._rows)
-        for block, own in _parameters_by_block(self.module, blocks):
+        for block, own in parameters_by_block(self.module, blocks):
             if not sharded_before.isdisjoint(block.parameters()):
                 continue
             self._take_from_spill(own)
@@ -218,21 +219,25 @@ class FSDPStrategy(ShardedStrategy):
         self._rows = {original: torch.empty(0) for original in originals.values()}
         self._root = self._sharded_module = None
         originals.clear()
+        self._rows_of_gathered.clear()
         while self._units:
             self._units.pop().unshard_for_good()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_rows": {}, "_wholes": {}}
+        return {**super().__getstate__(), "_rows": {}, "_rows_of_gathered": {}, "_wholes": {}}
 
     # Steps
 
     def run_step(self, step: Callable[..., Any], *args: Any) -> Any:
-        # Inside the root, a gather does not wait for earlier work on the device, which an optimizer step would need.
-        if self._root is None or self.manual:
-            return super().run_step(step, *args)
-        results: list[Any] = []
-        self._root(lambda: results.append(super(FSDPStrategy, self).run_step(step, *args)))
-        return results[0]
+        # Or a 16-bit copy of every block would last until the backward pass.
+        is_mixed = self.precision.autocast_dtype is not None and torch.is_grad_enabled()
+        with casting_again(self._rows_of_gathered) if is_mixed and self._units else nullcontext():
+            # Inside the root, a gather does not wait for earlier work on the device, as an optimizer step would need.
+            if self._root is None or self.manual:
+                return super().run_step(step, *args)
+            results: list[Any] = []
+            self._root(lambda: results.append(super(FSDPStrategy, self).run_step(step, *args)))
+            return results[0]
 
     def _after_backward(self) -> None:
         for unit in self._units:
@@ -273,13 +278,13 @@ class FSDPStrategy(ShardedStrategy):
     def stepped_tensor(self, optimizer: Optimizer, parameter: Tensor) -> Tensor | None:
         if parameter not in self._rows:
             return super().stepped_tensor(optimizer, parameter)
-        if _is_elementwise(optimizer):
+        if is_elementwise(optimizer):
             return self._rows[parameter]
         owner, whole = self._whole(parameter)
         return whole if owner == self.group.rank else None
 
     def local_state(self, optimizer: Optimizer, parameter: Tensor, whole: dict[str, Any]) -> dict[str, Any]:
-        if parameter not in self._rows or not _is_elementwise(optimizer):
+        if parameter not in self._rows or not is_elementwise(optimizer):
             return whole
         return map_leaves(whole, Tensor, lambda value: self.slicing.part_of(value).clone())
 
@@ -297,10 +302,13 @@ class FSDPStrategy(ShardedStrategy):
         if self.manual and not all(torch_private.is_sharded(p.grad) for p in self._rows if p.grad is not None):
             raise ConfigurationError("A sharded weight was given a whole gradient by hand. Use strategy='zero2'.")
         stepped = [each for each in state.parameters_of(optimizer) if each in self._rows and each.grad is not None]
-        lend = self._lending_rows if _is_elementwise(optimizer) else self._lending_wholes
+        lend = self._lending_rows if is_elementwise(optimizer) else self._lending_wholes
         with lend(stepped), super()._stepping(optimizer):
             yield
         self._updated += stepped
+        # So that autograd refuses a graph from before the step, which would be given the new weights.
+        moved = {self._rows[each] for each in stepped}
+        torch.autograd.graph.increment_version([each for each, rows in self._rows_of_gathered.items() if rows in moved])
 
     @contextmanager
     def _lending_rows(self, parameters: list[Tensor]) -> Iterator[None]:
@@ -355,7 +363,7 @@ class FSDPStrategy(ShardedStrategy):
         names = zip(state.parameter_names(self.module, optimizer), state.parameters_of(optimizer), strict=True)
         return {
             name: map_leaves(optimizer.state[parameter], Tensor, partial(self.slicing.as_shard, shape=parameter.shape))
-            for name, parameter in (names if _is_elementwise(optimizer) else ())
+            for name, parameter in (names if is_elementwise(optimizer) else ())
             if parameter in self._rows and parameter in optimizer.state
         }
 
@@ -367,33 +375,6 @@ class _Root(nn.Module):
 
     def forward(self, work: Callable[[], None]) -> None:
         work()
-
-
-def _parameters_by_block(module: nn.Module, blocks: list[nn.Module]) -> Iterator[tuple[nn.Module, list[Tensor]]]:
-    """What each block can shard: parameters of one type, with rows, that only it uses and no inner block has taken."""
-
-    def uses(root: nn.Module) -> Counter[Tensor]:
-        layers = root.modules()  # a layer that the model holds twice is still one layer
-        return Counter(each for layer in layers for each in layer.parameters(recurse=False))
-
-    everywhere, taken = uses(module), set()
-    parents = Counter(child for layer in module.modules() for child in layer.children())
-    for block in blocks:
-        inside = Counter(child for layer in block.modules() for child in layer.children())
-        borrowed = {each for layer, count in inside.items() if count < parents[layer] for each in layer.parameters()}
-        own = [each for each, count in uses(block).items() if count == everywhere[each] and each not in taken]
-        own = [
-            each for each in own if each not in borrowed and each.dim() and each.numel() and each.is_floating_point()
-        ]
-        if own:
-            dtype = max(own, key=Tensor.numel).dtype
-            own = [each for each in own if each.dtype == dtype]
-            taken.update(own)
-            yield block, own
-
-
-def _is_elementwise(optimizer: Optimizer) -> bool:
-    return any(type(optimizer) is getattr(torch.optim, name) for name in _ELEMENTWISE)
 
 
 def _gathered(tensor: Any) -> Tensor:

@@ -17,7 +17,7 @@ from fulmen.strategies import torch_private
 _SLOT = 256
 _LENGTH_BYTES = 8
 _REQUEST = "a request"
-_BUCKET_BYTES = 25 * 2**20
+BUCKET_BYTES = 25 * 2**20
 
 
 class OutOfStepError(RuntimeError):
@@ -220,12 +220,12 @@ def _in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], Any]) 
 def _buckets(tensors: Iterable[Tensor]) -> Iterator[list[Tensor]]:
     filling: dict[tuple[torch.dtype, torch.device], tuple[list[Tensor], int]] = {}
     for tensor in tensors:
-        if tensor.nbytes >= _BUCKET_BYTES:
+        if tensor.nbytes >= BUCKET_BYTES:
             yield [tensor]
             continue
         bucket, size = filling.pop((tensor.dtype, tensor.device), ([], 0))
         bucket.append(tensor)
-        if size + tensor.nbytes >= _BUCKET_BYTES:
+        if size + tensor.nbytes >= BUCKET_BYTES:
             yield bucket
         else:
             filling[tensor.dtype, tensor.device] = bucket, size + tensor.nbytes

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim import LBFGS, Optimizer, SparseAdam
 
@@ -13,6 +14,12 @@ from fulmen.strategies.group import Group
 
 #: Well-known optimizers that take a sum or a norm over all parameters.
 _WHOLE_MODEL = ("Prodigy", "DAdapt", "SAM", "FusedLAMB")
+#: These treat every element alone, so they can step a slice. Any other optimizer steps whole tensors, at an owner.
+_ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD")
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    return any(type(optimizer) is getattr(torch.optim, name) for name in _ELEMENTWISE)
 
 
 def needs_closure(optimizer: Optimizer) -> bool:

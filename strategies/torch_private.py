@@ -211,6 +211,13 @@ def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 
 
+def leaf_copied_by(tensor: Tensor) -> Tensor | None:
+    """The trained tensor from which `tensor` was made by `to`, as autocast does it."""
+    node = tensor.grad_fn
+    is_copy = node is not None and node.name() == "ToCopyBackward0" and tensor._version == 0
+    return getattr(node.next_functions[0][0], "variable", None) if node is not None and is_copy else None
+
+
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 

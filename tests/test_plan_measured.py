@@ -223,3 +223,9 @@ def test_the_peak_with_other_settings():
             *((TwoOptimizers, strategy, {}) for strategy in ("ddp", "zero2")),
         ]
     )
+
+
+def test_full_sharding_keeps_no_16_bit_copy_of_the_model():
+    cases = [(Wide, "fsdp", {"precision": "bf16-mixed"}), (Wide, "fsdp", {})]
+    mixed, plain = map(max, *run_ranks(2, measure_all, cases))
+    assert mixed < 1.03 * plain

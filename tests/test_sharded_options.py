@@ -255,3 +255,23 @@ def test_the_gpt_has_one_loss_curve_under_every_strategy():
     ddp, *sharded = run_ranks(2, gpt_curves)[0]
     assert len(ddp) == 4 and ddp[2] < ddp[0]
     assert_close(sharded, [ddp] * 3, 1e-4)
+
+
+class StepsTooEarly(Net):
+    automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        first, second = self.blocks(batch).sum(), self.blocks(batch).sum()
+        self.manual_backward(first)
+        self.optimizers().step()
+        self.manual_backward(second)
+
+
+def step_too_early(setup, precision):
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        setup.trainer(precision=precision).fit(StepsTooEarly(), loader(setup))
+
+
+@pytest.mark.parametrize("precision", ["32-true", "bf16-mixed"])
+def test_a_backward_pass_after_a_step_of_its_weights_is_refused_as_on_one_device(precision):
+    Setup("fsdp", 2).run(step_too_early, precision)

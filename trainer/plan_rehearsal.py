@@ -82,7 +82,7 @@ class Rehearsal:
         ]
         is_manual, clips = not twin.automatic_optimization, bool(trainer.gradient_clip_val)
         self.work = Workload(twin, own.optimizers, averages, is_manual, trainer.accumulate_grad_batches, clips, on_cpu)
-        self._traces: dict[tuple[bool, bool], Trace] = {}
+        self._traces: dict[tuple[type | None, bool], Trace] = {}
 
     def _adopt(self, twin: Module) -> None:
         twin.trainer, self.trainer.lightning_module, self.recorder.module = self.trainer, twin, twin
@@ -121,7 +121,7 @@ class Rehearsal:
         )
 
     def trace(self, choice: Choice, recomputes: bool = False) -> Trace:
-        key = changes_activations(choice.strategy), recomputes
+        key = type(choice.strategy) if changes_activations(choice.strategy) else None, recomputes
         if key not in self._traces and self.is_traced:
             policy = "auto" if recomputes else self.strategy.activation_checkpointing_policy
             try:
