@@ -52,6 +52,17 @@ def test_inspect(averages, capsys):
     assert ("folder" in rows["Checkpoint"]) == Path("run.ckpt").is_dir()
 
 
+def test_a_checkpoint_of_fabrics_is_listed_and_loads_after_an_export(capsys):
+    fabric, net = L.Fabric(accelerator="cpu", strategy=L.strategies.OffloadStrategy(".")), torch.nn.Linear(2, 1)
+    model, optimizer = fabric.setup(net, torch.optim.SGD(net.parameters(), lr=0.1))
+    fabric.save("own.ckpt", {"model": model, "optimizer": optimizer, "step": 3})
+    main(["inspect", "own.ckpt"])
+    assert "'model', 'optimizer', 'step'" in (text := capsys.readouterr().out) and "nothing to resume" not in text
+    main(["export", "own.ckpt", "whole.ckpt"])
+    assert fabric.load("whole.ckpt", {"model": model, "optimizer": optimizer}) == {"step": 3}
+    fabric.teardown()
+
+
 def test_export(averages):
     live = plain_loop(lambda parameters: torch.optim.SGD(parameters, lr=0.1))
     main(["export", "run.ckpt", "out.safetensors"])

@@ -8,7 +8,6 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
-import lightning
 import numpy as np
 import pytest
 import torch
@@ -381,7 +380,10 @@ def by_state_dicts(fabric=None):
         (torch.Tensor.backward if fabric is None else fabric.backward)(model(samples(4)[0]).square().mean())
         optimizer.step()
         optimizer.zero_grad()
-    return copy.deepcopy((dict(model.state_dict()), optimizer.state_dict()["state"]))
+    states = copy.deepcopy((dict(model.state_dict()), optimizer.state_dict()["state"]))
+    if fabric is not None:
+        fabric.teardown()
+    return states, model(samples(4)[0]).detach()
 
 
 def by_state_dicts_under(setup):
@@ -389,7 +391,7 @@ def by_state_dicts_under(setup):
 
 
 @setups(1, 2, strategies=["disk", "zero2", "fsdp"])
-def test_state_dicts_are_whole_and_load_back(setup):
+def test_state_dicts_are_whole_and_load_back_and_the_model_outlives_teardown(setup):
     close_on_all(setup.run(by_state_dicts_under), by_state_dicts())
 
 
@@ -452,6 +454,8 @@ def lightning_script(fabric, path=None):
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-6), ("bf16-mixed", 2e-2), ("bf16-true", 2e-2)])
 def test_a_lightning_script_gives_the_same_and_its_checkpoint_resumes(precision, tolerance):
+    import lightning  # not at the top, for every rank imports this file
+
     for path in (None, "theirs.ckpt"):
         theirs, ours = (
             lightning_script(library.Fabric(accelerator="cpu", precision=precision), path) for library in (lightning, L)
@@ -461,6 +465,8 @@ def test_a_lightning_script_gives_the_same_and_its_checkpoint_resumes(precision,
 
 
 def test_the_signatures_are_lightnings():
+    import lightning
+
     absent = {"accelerator", "run", "sharded_model"}
     for name, theirs in vars(lightning.Fabric).items():
         if name[0] != "_" and name not in absent:
@@ -528,6 +534,12 @@ def test_the_strategys_timeout_ends_a_stuck_run():
     with pytest.raises(RankFailure, match="Exit codes"):
         Setup("ddp", 2).run(stuck_on_rank_one)
     assert "Rank 1 is stuck here" in Path("stderr-0").read_text()
+
+
+def test_a_forgotten_optimizer_is_pointed_out():
+    fabric = make(ALONE)
+    with pytest.warns(UserWarning, match="No optimizer is set up"):
+        fabric.backward(fabric.setup(Net())(torch.ones(5)).sum())
 
 
 def test_what_setup_returns_behaves_as_the_original():

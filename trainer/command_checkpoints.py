@@ -64,7 +64,9 @@ def _describe(place: storage.Place, checkpoint: dict[str, Any]) -> Iterator[tupl
     for state in optimizers:
         rates = dict.fromkeys(f"{float(group['lr']):g}" for group in state.get("param_groups", []) if group.get("lr"))
         yield "Optimizer", _sizes(state.get("state", state)) + (f"; lr {', '.join(rates)}" if rates else "")
-    if not optimizers:
+    if fabric := checkpoint.get("fulmen", {}).get("fabric"):  # the script has chosen its own keys
+        yield "Fabric's entries", ", ".join(map(repr, fabric["keys"]))
+    elif not optimizers:
         yield "Optimizer", "none, so there is nothing to resume"
     averages = averages_in(checkpoint)
     for name, state in averages.items():

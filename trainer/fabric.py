@@ -31,7 +31,7 @@ from fulmen.strategies.errors import ConfigurationError, reject_unknown, require
 from fulmen.strategies.hardware import Devices, map_batch, move_to_device
 from fulmen.strategies.registry import choose_strategy
 from fulmen.strategies.watchdog import watching
-from fulmen.utilities import rank_zero_only
+from fulmen.utilities import rank_zero_only, rank_zero_warn
 
 _REDUCTIONS = {"sum": torch.sum, "product": torch.prod, "max": torch.amax, "min": torch.amin}
 
@@ -214,7 +214,11 @@ class Fabric:
         self._calls += 1
         precision = self.strategy.precision
         args, kwargs = precision.convert_batch((args, kwargs))
-        output = self.strategy.run_step(partial(step, *args, **kwargs))
+        if self._models.root:
+            output = self.strategy.run_step(partial(step, *args, **kwargs))
+        else:  # after `teardown` the strategy has no part in it
+            with self.autocast():
+                output = step(*args, **kwargs)
         if precision.is_plain:
             return output
         dtype = torch.get_default_dtype()  # so that the loss can be computed outside `autocast`
@@ -236,6 +240,8 @@ class Fabric:
         """Add the gradient of the mean over the ranks, each weighted by its batch's size or by `num_items`."""
         strategy, weight = self.strategy, self._batches.take_weight(num_items)
         self._models.prepare_training(model)
+        if not self._models.optimizers:
+            rank_zero_warn("No optimizer is set up. Sharding, loss scaling and EMA need it: use fabric.setup.")
         total = sum(strategy.group.gather(weight, "fabric.backward"))
         self._share = weight / total if total else 0.0
         # The weight goes into the loss, so that gradients which wait for a later reduction have it already.

@@ -1,6 +1,7 @@
 """`Trainer(profiler=...)`: where the time went. Without one, nothing is wrapped and nothing is paid."""
 
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -72,6 +73,7 @@ class Profiler:
                 written.append(trace.step_num)
 
         if self.kind == "pytorch":
+            warnings.filterwarnings("ignore", ".*Profiler clears events")  # the second recording is meant to replace
             self._trace = torch.profiler.profile(schedule=_action, on_trace_ready=write)
         start = time.perf_counter()
         with self._trace or nullcontext():

@@ -206,5 +206,5 @@ def _wandb() -> Any:
     try:
         import wandb
     except ImportError as error:
-        raise ModuleNotFoundError("WandbLogger needs the W&B client. Run: pip install 'fulmen[wandb]'") from error
+        raise ModuleNotFoundError("WandbLogger needs the W&B client. Run: pip install wandb") from error
     return wandb
