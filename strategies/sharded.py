@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen.strategies import optimizer_checks, state
+from fulmen.strategies.capacity import size_text, state_copies
 from fulmen.strategies.distributed import DistributedStrategy
 from fulmen.strategies.errors import ConfigurationError, rank_zero_info
 from fulmen.strategies.hardware import Hardware
@@ -91,13 +92,28 @@ class ShardedStrategy(DistributedStrategy):
         self._masters.keep(
             lambda parameter: parameter in self._owners and self._owners[parameter].is_owner, self.device
         )
-        if self.cpu_offload and self.device.type == "cpu":
-            rank_zero_info("The model computes on the CPU, so offloading to host memory saves nothing.")
+        if self.cpu_offload:
+            self._report_offload()
         self._checked_steps = 0
         if manual:  # a step may call the bare optimizer
             bare = ExitStack()
             for optimizer in optimizers:
                 self.around_bare_step(optimizer, lambda each: self._enter_bare_step(each, bare), bare.close)
+
+    def _report_offload(self) -> None:
+        on_host = 0
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                stepped = (self.stepped_tensor(optimizer, each) for each in group["params"] if each.requires_grad)
+                own = sum(each.nbytes for each in stepped if each is not None)
+                on_host += own * (2 + state_copies(optimizer, group))  # with the weights and their gradients
+        whole = sum(each.nbytes for each in self.replicated_tensors())
+        rank_zero_info(
+            f"Offload: expect {size_text(on_host)} of host memory on this rank, no disk, and {size_text(whole)} of "
+            f"whole weights on {self.device}. Gradient buckets, running blocks and activations come on top."
+            + " The model computes on the CPU, so this saves nothing."
+            * (self.device.type == "cpu")
+        )
 
     def teardown(self, failed: bool) -> None:
         self.group.services.clear()

@@ -1,6 +1,7 @@
 """Offload: any structure gives a plain loop's weights, in little memory, and faults are clear."""
 
 import copy
+import io
 import logging
 import os
 import re
@@ -439,6 +440,19 @@ def test_it_says_what_it_expects_to_use(caplog, monkeypatch):
     said = caplog.text
     assert re.search(r"expect 6\.0 MiB of host memory, 240 MiB of disk in .*a store, with spaces\.", said)
     assert "saves nothing" in said
+
+
+def said_by_a_rank(setup):
+    text = io.StringIO()
+    logging.getLogger("fulmen").addHandler(logging.StreamHandler(text))
+    setup.trainer(max_steps=1).fit(Large(), DataLoader(torch.ones(2, 512)))
+    return text.getvalue()
+
+
+@pytest.mark.parametrize(("name", "whole"), [("zero2_offload", "48.0 MiB"), ("fsdp_offload", "0 bytes")])
+def test_so_do_the_flags_for_several_processes(name, whole):
+    said = Setup(name, 2).run(said_by_a_rank)[0]
+    assert re.search(rf"expect 96\.0 MiB of host memory.* {whole} of whole weights.*saves nothing", said), said
 
 
 def fail_before_the_first_step(limit, size, strategy):
