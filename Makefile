@@ -5,6 +5,8 @@ TORCH ?= torch==2.13.0
 DEVICE ?= cpu
 BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find trainer strategies callbacks -name '*.py'))
+# The tests start hundreds of processes, which should not each compile the source.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint benchmark
 

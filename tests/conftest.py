@@ -1,5 +1,7 @@
+import gc
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -15,6 +17,18 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 @pytest.fixture(autouse=True)
 def in_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def with_compiling_on():
+    """A Fabric that offloads turns it off until `teardown`, which a test need not reach."""
+    yield
+    if "torch._dynamo" in sys.modules:
+        torch.compiler.set_stance("default")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would look at all that has been imported
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Runs a function on several real processes, as an outside launcher would: on loopback, and with a hard timeout."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -61,6 +62,7 @@ def run_ranks(world_size, function, *args, timeout=120):
 def _run(job, rank, world_size, folder, directory):
     from fulmen.strategies import rendezvous
 
+    gc.freeze()  # a collection would copy every page that the rank shares with the forkserver
     os.chdir(directory)
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(world_size))
     os.environ["FULMEN_STORE"] = str(folder / "store")

@@ -96,14 +96,18 @@ class SavesEverywhere(L.Callback):
     runs_last = True
 
     def __init__(self):
-        self.paths = []
+        self.paths, self.after_steps = [], []
 
     def save(self, trainer, *args):
         if not trainer.sanity_checking:
             self.paths.append(f"point-{len(self.paths)}.ckpt")
             trainer.save_checkpoint(self.paths[-1])
 
-    on_train_batch_end = on_validation_end = on_train_epoch_end = save
+    def on_train_batch_end(self, trainer, *args):
+        self.save(trainer)
+        self.after_steps.append(self.paths[-1])
+
+    on_validation_end = on_train_epoch_end = save
 
 
 def train(setup, ckpt_path=None, *, seed=0, is_noisy=True, samples=None, batch_size=2, loader=None, **options):

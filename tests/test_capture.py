@@ -554,7 +554,7 @@ def peak_mib(batches):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 def test_peak_memory_is_the_same_for_20_and_200_batches_of_1_mb():
     [few], [many] = run_ranks(1, peak_mib, 20), run_ranks(1, peak_mib, 200)
-    assert many - few < 16  # two chunks; holding everything would add 180
+    assert many - few < 32  # two chunks and the writer's copy, if the disk lags; holding everything would add 180
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

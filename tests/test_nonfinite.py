@@ -122,7 +122,7 @@ def test_a_weight_may_hold_an_infinity_on_purpose(setup):
 def test_weights_that_fail_with_another_exception_replace_no_checkpoint(setup):
     class Validates(Spoils):
         def on_train_batch_start(self, batch, batch_idx):
-            torch.distributions.Normal(self.blocks[0].weight, 1.0)
+            torch.distributions.Normal(self.blocks[0].weight, 1.0, validate_args=True)
 
     saver = L.callbacks.ModelCheckpoint("run", every_n_train_steps=2, save_last=True, save_on_exception=True)
     with pytest.raises(ValueError, match="loc"), pytest.warns(UserWarning, match="gradient of step 3"):

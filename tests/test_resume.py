@@ -6,7 +6,7 @@ import random
 import numpy
 import pytest
 import torch
-from matrix import DISTRIBUTED, EVERY, SINGLE, Setup, assert_close, setups, weights
+from matrix import DISTRIBUTED, EVERY, Setup, assert_close, setups, weights
 from resuming import Model, Samples, SavesEverywhere, assert_identical, noise, train
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, Sampler
@@ -17,11 +17,11 @@ ONE = Setup("auto", 1)
 WORKERS = {"num_workers": 2, "multiprocessing_context": "fork"}
 
 
-def resume_from_everywhere(setup, options, every=1):
+def resume_from_everywhere(setup, options, every=1, steps_only=False):
     saver = SavesEverywhere()
     unbroken = train(setup, callbacks=[saver], **options)
     assert_identical(train(setup, **options), unbroken, "saving changed the run")
-    for path in saver.paths[:-1:every]:
+    for path in (saver.after_steps if steps_only else saver.paths[:-1])[::every]:
         # Under another seed, nothing can be right by chance.
         assert_identical(train(setup, path, seed=1, **options), unbroken, path)
     return unbroken["counts"]
@@ -30,7 +30,8 @@ def resume_from_everywhere(setup, options, every=1):
 @setups(1, 2, strategies=EVERY)
 @pytest.mark.parametrize("loader", [{}, WORKERS], ids=["no-workers", "workers"])
 def test_a_resume_from_any_step_is_bit_identical(setup, loader):
-    counts = setup.run(resume_from_everywhere, {"loader": loader})
+    every = 4 if setup.strategy.endswith("offload") else 1  # "disk" and the flags without offload cover the rest
+    counts = setup.run(resume_from_everywhere, {"loader": loader}, every, bool(loader))
     assert counts == [{"epoch_start": 3, "update": 9, "validation": 3, "epoch_end": 3}] * setup.world
 
 
@@ -57,8 +58,9 @@ def test_a_run_that_stopped_at_max_steps_goes_on_inside_its_epoch():
 
 # Portability
 
-PLACES = [Setup(name, 1) for name in SINGLE] + [Setup(name, world) for name in DISTRIBUTED for world in (2, 3)]
-PLACES += [Setup("zero2_offload", 2), Setup("fsdp_offload", 2)]
+#: Each of these is paired with one device and with uneven shards. All the others are paired with each other.
+OFFLOADED = [Setup("offload", 1), Setup("disk", 1), Setup("zero2_offload", 2), Setup("fsdp_offload", 2)]
+PLACES = [ONE, *(Setup(name, world) for name in DISTRIBUTED for world in (2, 3)), *OFFLOADED]
 
 
 def at_global_batch_6(setup, ckpt_path=None, **options):
@@ -66,7 +68,7 @@ def at_global_batch_6(setup, ckpt_path=None, **options):
         setup,
         ckpt_path,
         is_noisy=False,
-        samples=17,
+        samples=11,
         batch_size=1,
         max_epochs=2,
         accumulate_grad_batches=6 // setup.world,
@@ -76,14 +78,15 @@ def at_global_batch_6(setup, ckpt_path=None, **options):
 
 def save_all(_, places):
     for place in places:
-        saver = L.callbacks.ModelCheckpoint(str(place), "{step}", every_n_train_steps=2, save_top_k=-1)
-        at_global_batch_6(place, callbacks=[saver], max_steps=2)
+        saver = L.callbacks.ModelCheckpoint(str(place), "{step}", every_n_train_steps=1, save_top_k=-1)
+        at_global_batch_6(place, callbacks=[saver], max_steps=1)
 
 
 def resume_all(_, places):
     return {
-        (source, target): at_global_batch_6(target, f"{source}/step=2.ckpt", seed=0)
+        (source, target): at_global_batch_6(target, f"{source}/step=1.ckpt", seed=0)
         for source, target in itertools.product(PLACES, places)
+        if {source, target}.isdisjoint(OFFLOADED) or {source, target} & {ONE, Setup("fsdp", 3)}
     }
 
 

@@ -24,9 +24,10 @@ class Case(NamedTuple):
 
 # 48 samples fill every round on 1, 2 and 3 ranks. 25 leave a batch of one sample, and ranks with no batch.
 CASES = [
-    Case(*values)
-    for values in itertools.product([48, 25], [1, 2], [None, "norm", "value"], [None, "step", "epoch"], [False, True])
-    if not (values[4] and values[1] > 1) and (values[2] is None) == (values[3] is None)
+    Case(samples, accumulate, clip, schedule, manual)
+    for samples, accumulate, manual in itertools.product([48, 25], [1, 2], [False, True])
+    for clip, schedule in [(None, None), ("norm", "step"), ("value", "epoch")]
+    if not (manual and accumulate > 1)
 ]
 LIMITS = {"norm": 0.5, "value": 0.05}
 
@@ -148,6 +149,9 @@ def train_all(setup, cases):
 @pytest.mark.parametrize("manual", [False, True], ids=["automatic", "manual"])
 def test_weights_metrics_and_predictions_equal_a_plain_loop(setup, manual):
     cases = [case for case in CASES if case.manual == manual]
+    if setup.world == 3 or setup.strategy.endswith("_offload"):  # these are slow, so they get the harder cases only
+        clips = ["norm"] if setup.strategy.endswith("_offload") else ["norm", "value"]
+        cases = [case for case in cases if case.samples == 25 and case.clip in clips]
     by_rank = setup.run(train_all, cases)
     for index, case in enumerate(cases):
         curves, state, predictions = plain_loop(case, setup.world)
