@@ -5,16 +5,19 @@ TORCH ?= torch==2.13.0
 DEVICE ?= cpu
 BIN := $(VENV)/bin
 SOURCES := $(sort $(shell find trainer strategies callbacks -name '*.py'))
-# The tests start hundreds of processes, which should not each compile the source.
+# Only what is imported gets compiled, and then once: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-all lint benchmark
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/gpt.py $(ARGS)
 
 test: $(VENV)/installed-tools
 	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+test-all: $(VENV)/installed-tools
+	$(BIN)/python -m pytest -n 2 -m '' $(ARGS)
 
 lint: $(VENV)/installed-tools
 	$(BIN)/ruff check .
@@ -31,19 +34,19 @@ $(BIN)/python:
 
 # A strict editable install holds exactly the files that a wheel would, and mypy can read it.
 # It lists the files once, so it is repeated when they change.
-INSTALL = $(BIN)/python -m pip install --quiet --config-settings editable_mode=strict --editable
+INSTALL = $(BIN)/python -m pip install --quiet --no-compile --config-settings editable_mode=strict --editable
 
 $(VENV)/installed: pyproject.toml $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)'
 	$(INSTALL) .
 	touch $@
 
 $(VENV)/installed-tools: pyproject.toml $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)'
 	$(INSTALL) '.[test,lint]'
 	touch $@ $(VENV)/installed
 
 $(VENV)/installed-peers: pyproject.toml $(SOURCES) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet '$(TORCH)'
+	$(BIN)/python -m pip install --quiet --no-compile '$(TORCH)'
 	$(INSTALL) '.[benchmark]'
 	touch $@ $(VENV)/installed

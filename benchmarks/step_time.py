@@ -30,6 +30,19 @@ class Terminal(io.StringIO):
         return True
 
 
+class Ready:
+    """Batches that cost nothing to load. A plain list of lists would be taken for several loaders."""
+
+    def __init__(self, loader):
+        self.batches = list(loader)
+
+    def __len__(self):
+        return len(self.batches)
+
+    def __iter__(self):
+        return iter(self.batches)
+
+
 def network():
     torch.manual_seed(0)
     return nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
@@ -108,7 +121,7 @@ def main():
     loader = DataLoader(TensorDataset(torch.randn(count, 32), torch.randint(10, (count,))), batch_size=BATCH)
     workloads = {
         "Adam, from a DataLoader": (loader, "adam"),
-        "SGD, from a list of ready batches": (list(loader), "sgd"),
+        "SGD, from a list of ready batches": (Ready(loader), "sgd"),
     }
 
     for title, (data, optimizer) in workloads.items():

@@ -45,7 +45,10 @@ def setups(*worlds, strategies=None):
     """Runs a test under every strategy, on each of these numbers of processes."""
     names = ["auto", "disk", *DISTRIBUTED] if strategies is None else dict.fromkeys(["auto", *strategies])
     chosen = [Setup(name, world) for world in worlds for name in names if (name in SINGLE) == (world == 1)]
-    return pytest.mark.parametrize("setup", chosen, ids=str)
+    # A third rank matters most where gradients or weights are sharded.
+    repeats = [Setup(name, 3) for name in ("ddp", "zero1")] if 2 in worlds and strategies is None else []
+    marked = [pytest.param(each, marks=[pytest.mark.thorough] * (each in repeats)) for each in chosen]
+    return pytest.mark.parametrize("setup", marked, ids=str)
 
 
 def weights(trainer):

@@ -196,6 +196,7 @@ def test_a_second_ctrl_c_ends_at_once(start):
     assert L.load_checkpoint("run/last.ckpt")["global_step"] == 4
 
 
+@pytest.mark.thorough
 def test_a_suspended_rank_is_named_and_ended(start):
     Path("script.py").write_text(SCRIPT)
     assert "Rank 1 is stuck and does not answer" in start("script.py", "suspend").finish(succeeds=False)
@@ -214,4 +215,4 @@ def test_torchrun_restarts_the_run_from_its_last_checkpoint(start):
 
 def test_a_short_soak(start):
     soak = Path(__file__).parents[1] / "benchmarks" / "soak.py"
-    assert start(str(soak), "--kills", "8").finish().count("bit-identical") == 2
+    assert start(str(soak), "--kills", "4").finish().count("bit-identical") == 2

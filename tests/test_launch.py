@@ -136,6 +136,7 @@ report(second, arguments=sys.argv[1:], folder=Path.cwd().name)
     assert not list(Path().glob("fulmen-*"))
 
 
+@pytest.mark.thorough
 def test_a_package_run_with_dash_m_inside_an_sbatch_script(start):
     body = """
 from . import helper
@@ -214,6 +215,7 @@ for fail, expected in [
     assert [each["threads"] for each in reports(TWO_DEVICES)] == [2, 2]
 
 
+@pytest.mark.thorough
 def test_ddp_spawn_and_a_forkserver(start):
     body = """
 if __name__ == "__main__":
@@ -239,6 +241,7 @@ for strategy in ("zero1", "zero2", L.strategies.FSDPStrategy(auto_wrap_policy={t
 TORCHRUN = ["-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
 
 
+@pytest.mark.thorough
 def test_torchrun(start):
     start(*TORCHRUN, f"--master-port={free_port()}", "--nproc-per-node=2", write(JOIN), "{}").finish()
     reports(TWO_DEVICES)
@@ -260,6 +263,7 @@ def test_srun_on_two_nodes(start):
     reports(TWO_NODES)
 
 
+@pytest.mark.thorough
 def test_nodes_started_by_hand(start):
     script, meeting = write(JOIN), {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     for job in [start(script, '{"devices": 2, "num_nodes": 2}', NODE_RANK=node, **meeting) for node in range(2)]:
@@ -362,12 +366,20 @@ KILL = "os.kill(os.getpid(), signal.SIGKILL)"
     ("rank", "action", "other", "cause"),
     [
         (1, "raise KeyError('the cause')", "trains", "in validation_step.*KeyError: 'the cause'"),
-        (1, "raise KeyError('the cause')", "busy", "in validation_step.*KeyError: 'the cause'"),
+        pytest.param(
+            1,
+            "raise KeyError('the cause')",
+            "busy",
+            "in validation_step.*KeyError: 'the cause'",
+            marks=pytest.mark.thorough,
+        ),
         (0, "raise KeyError('the cause')", "busy", "in validation_step.*KeyError: 'the cause'"),
         (1, KILL, "waits", "Rank 1 was killed by signal 9"),
         (0, KILL, "busy", "started this rank is gone"),
         (1, "sys.exit(3)", "waits", "Rank 1 called sys.exit.*?in validation_step"),
-        (0, "sys.exit()", "waits", "Rank 0 called sys.exit.*?in validation_step"),
+        pytest.param(
+            0, "sys.exit()", "waits", "Rank 0 called sys.exit.*?in validation_step", marks=pytest.mark.thorough
+        ),
     ],
 )
 def test_a_failure_ends_every_process_and_its_cause_comes_first(start, rank, action, other, cause):
@@ -378,6 +390,7 @@ def test_a_failure_ends_every_process_and_its_cause_comes_first(start, rank, act
     assert up_to_cause[0].count("Traceback") == ("validation_step" in cause), output
 
 
+@pytest.mark.thorough
 def test_a_copy_that_ends_before_the_trainer_does_not_hang_the_run(start):
     before = "import os, sys\nif os.path.exists('results'):\n    sys.exit()\nos.mkdir('results')\n"
     output = start(write(JOIN, before=before), '{"devices": 2}').finish(succeeds=False)

@@ -206,6 +206,7 @@ def test_the_peak_under_every_strategy(kind):
     assert_within_a_tenth([(kind, strategy, {}) for strategy in EVERY])
 
 
+@pytest.mark.thorough
 def test_the_peak_with_other_settings():
     accumulating, bf16 = {"accumulate_grad_batches": 2, "callbacks": "EMA"}, {"precision": "bf16-true"}
     assert_within_a_tenth(

@@ -24,7 +24,10 @@ def resume_from(setup, points, options):
 @setups(3, strategies=STRATEGIES)
 @pytest.mark.parametrize(
     ("points", "options", "updates"),
-    [([0, 4], {}, 6), ([0, 8], {"accumulate_grad_batches": 2, "val_check_interval": 1}, 4)],
+    [
+        pytest.param([0, 4], {}, 6, marks=pytest.mark.thorough),
+        ([0, 8], {"accumulate_grad_batches": 2, "val_check_interval": 1}, 4),
+    ],
     ids=["plain", "inside-a-window"],
 )
 def test_a_resume_on_three_ranks_is_bit_identical(setup, points, options, updates):
