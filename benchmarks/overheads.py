@@ -21,8 +21,9 @@ QUIET = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", 
 IMPORT = """
 import re, time
 start = time.perf_counter()
-import {}
-print(time.perf_counter() - start, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+for name in ("torch", "{}"):  # in one process, so that both meet the same noise
+    __import__(name)
+    print(time.perf_counter() - start, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
@@ -54,10 +55,10 @@ def imports(turns):
         output = subprocess.run([sys.executable, "-c", IMPORT.format(name)], capture_output=True, check=True).stdout
         return [float(word) for word in output.split()]
 
-    runs = [{name: run(name) for name in ("torch", "fulmen", "lightning")} for _ in range(turns)]
     for name in ("fulmen", "lightning"):
-        extra = statistics.median(each[name][1] - each["torch"][1] for each in runs) / 1024
-        ratios = [each[name][0] / each["torch"][0] for each in runs]
+        runs = [run(name) for _ in range(turns)]
+        extra = statistics.median(peak - torch_peak for _, torch_peak, _, peak in runs) / 1024
+        ratios = [seconds / torch_seconds for torch_seconds, _, seconds, _ in runs]
         print(f"import {name}, against torch: {spread(ratios)}, +{extra:.0f} MiB")
 
 
