@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from datetime import timedelta
 from functools import partial
@@ -37,6 +38,7 @@ class Group:
         #: How many messages this rank has exchanged, of any kind.
         self.meetings = 0
         self._gathers = 0
+        self.recent_works: deque[Any] = deque(maxlen=4)
         self._channels: dict[Any, Any] = {}
         #: What this rank does when another one asks, by the first item of the request. It gets the second.
         self.services: dict[str, Callable[[int], None]] = {}
@@ -163,15 +165,25 @@ class Group:
         for rank in long:
             buffer = bytearray(message if rank == self.rank else lengths[rank])
             with torch.inference_mode(False):
-                dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), rank, self.control)
+                self._finish(
+                    dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), rank, self.control, async_op=True)
+                )
             messages[rank] = bytes(buffer)
         return messages
+
+    def _finish(self, work: Any) -> None:
+        """Wait, and stay the last to hold `work`, so that gloo's thread need not enter Python to free its tensors.
+
+        Before Python 3.12, a DataLoader's worker that is forked just as a thread enters hangs for good.
+        """
+        work.wait()
+        self.recent_works.append(work)
 
     def _all_gather_bytes(self, data: bytes, size: int) -> list[bytes]:
         sent, received = bytearray(data[:size].ljust(size, b"\0")), bytearray(size * self.size)
         with torch.inference_mode(False):  # gloo's threads may not write to inference tensors
             slots = list(torch.frombuffer(received, dtype=torch.uint8).split(size))
-            dist.all_gather(slots, torch.frombuffer(sent, dtype=torch.uint8), self.control)
+            self._finish(dist.all_gather(slots, torch.frombuffer(sent, dtype=torch.uint8), self.control, async_op=True))
         return [bytes(received[start : start + size]) for start in range(0, len(received), size)]
 
 

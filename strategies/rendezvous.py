@@ -82,6 +82,7 @@ def leave() -> None:
     """Close the connections, which also wakes any rank that still waits for this one."""
     if _membership is None or _membership.group.control is None:
         return
+    _membership.group.recent_works.clear()  # they would keep the connections open
     _membership.group.control = None
     # NCCL's shutdown waits for its peers, which after a failure may never come.
     if _membership.owns_default_group and dist.is_initialized() and not (has_failed() and torch.cuda.is_initialized()):
