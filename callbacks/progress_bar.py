@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import sys
 import time
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -182,7 +184,7 @@ class TQDMProgressBar(Callback):
                     desc=shown.title,
                     total=total,
                     initial=shown.initial,
-                    dynamic_ncols=True,
+                    **_size_options(),
                     smoothing=0,
                 )
             bar = self._bar
@@ -211,6 +213,14 @@ class TQDMProgressBar(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_bar": None}
+
+
+def _size_options() -> dict[str, Any]:
+    """On a terminal that reports no size, as in some containers, tqdm would draw nothing."""
+    with suppress(OSError, ValueError, AttributeError):
+        if not all(os.get_terminal_size(sys.stdout.fileno())):
+            return {"ncols": 120, "nrows": 24}
+    return {"dynamic_ncols": True}
 
 
 def _text(value: Any) -> str:

@@ -18,12 +18,12 @@ def show(bar=None, model=None, **settings):
     return fit(model or Counter(), bar or TQDMProgressBar(), enable_progress_bar=True, **settings)
 
 
-def in_terminal(run):
-    """What `run` writes to a terminal of 120 columns."""
+def in_terminal(run, size=(24, 120)):
+    """What `run` writes to a terminal."""
     pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
     screen, device = pty.openpty()
     if hasattr(termios, "tcsetwinsize"):
-        termios.tcsetwinsize(device, (24, 120))
+        termios.tcsetwinsize(device, size)
 
     def read():
         text = b""
@@ -51,6 +51,10 @@ def test_many_short_epochs_do_not_flood_a_file(capsys):
     lines = capsys.readouterr().out.splitlines()
     assert len(lines) < 50
     assert lines[-1].startswith("Epoch 199: 1/1")
+
+
+def test_a_terminal_that_reports_no_size_still_gets_a_bar():
+    assert "Epoch 2" in in_terminal(show, size=(0, 0))
 
 
 class Talking(Counter):
