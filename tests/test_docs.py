@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import fulmen as L
-from fulmen.attributes import TrainerAttributes
+from fulmen.attributes import HasRanks, TrainerAttributes
 from fulmen.checkpoint_io import FORMAT_VERSION
 from fulmen.dispatch import hook_names
 from fulmen.hooks import ModuleHooks
@@ -55,7 +55,7 @@ def test_the_readme_lists_every_page():
 
 def test_the_reference_names_every_argument_method_and_property_of_the_trainer():
     arguments = inspect.signature(L.Trainer).parameters.keys() - {"unknown"}
-    members = {**vars(TrainerAttributes), **vars(L.Trainer)}
+    members = {**vars(HasRanks), **vars(TrainerAttributes), **vars(L.Trainer)}
     public = {
         name
         for name, value in members.items()

@@ -49,7 +49,33 @@ class _Absent:
         raise AttributeError(f"Fulmen's Trainer has no {self.name}. {self.remedy}")
 
 
-class TrainerAttributes:
+class HasRanks:
+    """The place of this process, for the Trainer and for Fabric."""
+
+    strategy: Strategy
+
+    @property
+    def global_rank(self) -> int:
+        return self.strategy.world.rank
+
+    @property
+    def local_rank(self) -> int:
+        return self.strategy.world.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.global_rank // self.strategy.world.local_size
+
+    @property
+    def world_size(self) -> int:
+        return self.strategy.world.size
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.strategy.world.rank == 0
+
+
+class TrainerAttributes(HasRanks):
     """The Trainer's attributes. Reading never communicates, apart from `estimated_stepping_batches`."""
 
     strategy: Strategy
@@ -82,26 +108,6 @@ class TrainerAttributes:
     from_argparse_args = _Absent("Pass each setting by name: Trainer(max_epochs=args.max_epochs).")
 
     # Processes
-
-    @property
-    def global_rank(self) -> int:
-        return self.strategy.world.rank
-
-    @property
-    def local_rank(self) -> int:
-        return self.strategy.world.local_rank
-
-    @property
-    def node_rank(self) -> int:
-        return self.global_rank // self.strategy.world.local_size
-
-    @property
-    def world_size(self) -> int:
-        return self.strategy.world.size
-
-    @property
-    def is_global_zero(self) -> bool:
-        return self.strategy.world.rank == 0
 
     @property
     def num_devices(self) -> int:

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen import fabric_state, randomness, settings
+from fulmen.attributes import HasRanks
 from fulmen.callbacks import EMA
 from fulmen.callbacks.averaging import Averaging
 from fulmen.checkpoint_io import PathLike
@@ -36,7 +37,7 @@ from fulmen.utilities import rank_zero_only, rank_zero_warn
 _REDUCTIONS = {"sum": torch.sum, "product": torch.prod, "max": torch.amax, "min": torch.amin}
 
 
-class Fabric:
+class Fabric(HasRanks):
     """Runs your own loop under any strategy. The arguments are Lightning's; docs/fabric.md describes each."""
 
     def __init__(
@@ -69,26 +70,6 @@ class Fabric:
     @property
     def device(self) -> torch.device:
         return self.strategy.device
-
-    @property
-    def global_rank(self) -> int:
-        return self.strategy.world.rank
-
-    @property
-    def local_rank(self) -> int:
-        return self.strategy.world.local_rank
-
-    @property
-    def node_rank(self) -> int:
-        return self.global_rank // self.strategy.world.local_size
-
-    @property
-    def world_size(self) -> int:
-        return self.strategy.world.size
-
-    @property
-    def is_global_zero(self) -> bool:
-        return self.global_rank == 0
 
     @property
     def is_filler_batch(self) -> bool:

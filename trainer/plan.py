@@ -16,7 +16,7 @@ from fulmen.datamodule import DataModule
 from fulmen.module import Module
 from fulmen.plan_rehearsal import Rehearsal
 from fulmen.plan_report import Plan, read_size
-from fulmen.request import _require_type
+from fulmen.request import require_type
 from fulmen.strategies.blocks import find_blocks
 from fulmen.strategies.capacity import size_text
 from fulmen.strategies.errors import ConfigurationError, require_choice, require_int
@@ -35,11 +35,11 @@ def make_plan(
     trainer: Trainer, model: Any, batch: Any, datamodule: Any, devices: int | None, budget: Any, accelerator: str | None
 ) -> Plan:
     module, device = unwrap_compiled(model)[0], trainer.strategy.device
-    _require_type("model", module, Module)
+    require_type("model", module, Module)
     if isinstance(batch, DataModule):
         batch, datamodule = None, batch
     if datamodule is not None:
-        _require_type("datamodule", datamodule, DataModule)
+        require_type("datamodule", datamodule, DataModule)
     ranks = trainer.world_size if devices is None else devices
     require_int("devices", ranks, 1)
     if ranks > MOST_DEVICES:

@@ -52,13 +52,13 @@ def make_request(
             ckpt_path = "best"
             rank_zero_info(f"{name} got no module, so it uses the best checkpoint of the last fit.")
     module, compiler = unwrap_compiled(model)
-    _require_type("model", module, Module)
+    require_type("model", module, Module)
     first_stage = next(iter(loaders))
     if datamodule is None and hasattr(loaders[first_stage], "prepare_data_per_node"):
         datamodule, loaders = loaders[first_stage], {**loaders, first_stage: None}
     has_loaders = any(loader is not None for loader in loaders.values())
     if datamodule is not None:
-        _require_type("datamodule", datamodule, DataModule)
+        require_type("datamodule", datamodule, DataModule)
         if has_loaders:
             raise ConfigurationError(f"{name} got both loaders and a DataModule. Pass one or the other.")
     else:
@@ -90,7 +90,7 @@ def parts_to_restore(restore: Any, ckpt_path: PathLike | None) -> list[str] | No
     return parts
 
 
-def _require_type(what: str, value: Any, base: type) -> None:
+def require_type(what: str, value: Any, base: type) -> None:
     if not isinstance(value, base):
         found = f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
         raise ConfigurationError(
