@@ -11,16 +11,18 @@ from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fulmen.callbacks.averages.selection import Selection, TensorSelection, select
+from fulmen.callbacks.averages.swap import Swap, Swaps
 from fulmen.callbacks.base import Callback
-from fulmen.callbacks.subnetworks import Layout, Selection, select
-from fulmen.callbacks.swapping import Swap, Swaps
 from fulmen.strategies import Strategy
-from fulmen.strategies.errors import ConfigurationError
-from fulmen.strategies.shards import Slicing, map_leaves
-from fulmen.strategies.state import parameters_of
+from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.optimizers import parameters_of
+from fulmen.strategies.common.tree import map_leaves
+from fulmen.strategies.engine.shards import Slicing
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 
 class _Pairs(NamedTuple):
@@ -59,7 +61,7 @@ class Averaging(Callback):
         """Let go of the module and its tensors. The average stays."""
         self._module: Module | None = None
         self._strategy = Strategy()
-        self._layout = Layout()
+        self._layout = TensorSelection()
         #: The run evaluates another module than the one that was averaged.
         self._has_guest = False
         #: By sub-network.
@@ -191,7 +193,7 @@ class Averaging(Callback):
         """Look the tensors up by name, for a strategy may replace them, and give the averages their layout."""
         assert self._module is not None
         self._strategy.local_parts([])  # a block that is gathered shows stand-ins for its parameters
-        layout = self._layout = Layout(self._module, self.modules)
+        layout = self._layout = TensorSelection(self._module, self.modules)
         self._check_fit(layout, getattr(self._module, "strict_loading", True))
         self._aliases = layout.aliases
         self._redivide()
@@ -213,7 +215,7 @@ class Averaging(Callback):
             self.steps.setdefault(network, 0)
             self.counts.setdefault(network, 0)
 
-    def _check_fit(self, layout: Layout, strict: bool) -> None:
+    def _check_fit(self, layout: TensorSelection, strict: bool) -> None:
         present = {name: each for named in layout.parameters.values() for name, each in named.items()}
         strays = [name for name, shape in self._shapes.items() if name not in present or present[name].shape != shape]
         if strict and (strays or self.counts.keys() - layout.parameters.keys()):

@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from torch import Tensor
     from torch.optim import Optimizer
 
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 
 class Callback:

@@ -13,13 +13,14 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from fulmen.callbacks.capture_base import EVALUATION, Capture, require
-from fulmen.callbacks.capture_values import fields_of, has_rows
-from fulmen.callbacks.capture_writer import Batch
-from fulmen.strategies.errors import ConfigurationError, suggest
-from fulmen.strategies.state import plain_name
+from fulmen.callbacks.rows.columns import fields_of, has_rows
+from fulmen.callbacks.rows.writer import Batch
+from fulmen.strategies.common.errors import ConfigurationError, suggest
+from fulmen.strategies.common.names import plain_name
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 
 class SaveActivations(Capture):

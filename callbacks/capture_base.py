@@ -18,12 +18,13 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.module_tracker import ModuleTracker
 
 from fulmen.callbacks.base import Callback
-from fulmen.callbacks.capture_values import Part, as_tensor, has_rows, pick, tensors_in
-from fulmen.callbacks.capture_writer import Batch, PassWriter, begin_pass
-from fulmen.strategies.errors import ConfigurationError, reject_unknown, require_choice, require_int, suggest
+from fulmen.callbacks.rows.columns import Part, as_tensor, has_rows, pick, tensors_in
+from fulmen.callbacks.rows.writer import Batch, PassWriter, begin_pass
+from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_choice, require_int, suggest
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 EVALUATION = ("validate", "test", "predict")
 _TRACKER = ModuleTracker()  # only for `is_bw`: whether a backward pass is running

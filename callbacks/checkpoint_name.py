@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fulmen.strategies.errors import ConfigurationError, suggest
+from fulmen.strategies.common.errors import ConfigurationError, suggest
 
 # str.format cannot do this: it reads "." and "[" in a metric's name as a look-up.
 _FIELD = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}:]+)(?::(?P<spec>[^{}]*))?\}")

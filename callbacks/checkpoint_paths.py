@@ -7,10 +7,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fulmen.strategies.errors import ConfigurationError
+from fulmen.strategies.common.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from fulmen import Trainer
+    from fulmen.trainer import Trainer
 
 
 def absolute(path: str) -> str:

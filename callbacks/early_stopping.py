@@ -14,10 +14,11 @@ from torch import Tensor
 
 from fulmen.callbacks.base import Callback
 from fulmen.callbacks.monitor import NameCheck, acts_at_epoch_end
-from fulmen.strategies.errors import ConfigurationError, require_choice, require_int, suggest
+from fulmen.strategies.common.errors import ConfigurationError, require_choice, require_int, suggest
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 
 class EarlyStoppingReason(Enum):

@@ -11,13 +11,14 @@ from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from fulmen.callbacks.averages.selection import Selection
 from fulmen.callbacks.averaging import Averaging
-from fulmen.callbacks.subnetworks import Selection
-from fulmen.strategies.errors import ConfigurationError, reject_unknown, require_int
-from fulmen.strategies.torch_private import lerp_all
+from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_int
+from fulmen.strategies.common.torch_private import lerp_all
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 #: What other libraries call these arguments.
 _OTHER_NAMES = {

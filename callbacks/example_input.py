@@ -11,10 +11,10 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from fulmen.strategies import generators
+from fulmen.strategies.common import rng
 
 if TYPE_CHECKING:
-    from fulmen import Module
+    from fulmen.module import Module
 
 
 def example_input(module: Module, example: Any) -> Any:
@@ -37,7 +37,7 @@ def undisturbed(module: Module) -> Iterator[None]:
         for name, buffer in layer.named_buffers(recurse=False)
         if not is_lazy(buffer) and not buffer.is_meta
     ]
-    with generators.isolated(module.device), torch.compiler.set_stance("force_eager"):
+    with rng.isolated(module.device), torch.compiler.set_stance("force_eager"):
         try:
             for layer, _ in modes:  # Not `eval()`, whose overrides may do more than a flag can undo.
                 layer.training = False

@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 
 from fulmen.callbacks.base import Callback
-from fulmen.strategies.errors import ConfigurationError, require_choice
+from fulmen.strategies.common.errors import ConfigurationError, require_choice
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 
 class LearningRateMonitor(Callback):

@@ -19,10 +19,11 @@ from fulmen.callbacks.base import Callback
 from fulmen.callbacks.checkpoint_name import fill, names_in
 from fulmen.callbacks.checkpoint_paths import absolute, after_move, link, require_writable, write_text
 from fulmen.callbacks.monitor import NameCheck, acts_at_epoch_end
-from fulmen.strategies.errors import ConfigurationError, require_choice, require_int
+from fulmen.strategies.common.errors import ConfigurationError, require_choice, require_int
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 _COUNTERS = ("epoch", "step")
 _RECORDS = (

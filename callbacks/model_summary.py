@@ -14,10 +14,11 @@ from torch.nn.parameter import is_lazy
 
 from fulmen.callbacks.base import Callback
 from fulmen.callbacks.example_input import example_input, undisturbed
-from fulmen.strategies.errors import require_int
+from fulmen.strategies.common.errors import require_int
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 
 class ModelSummary(Callback):

@@ -10,10 +10,10 @@ from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
-from fulmen.strategies.errors import ConfigurationError, suggest
+from fulmen.strategies.common.errors import ConfigurationError, suggest
 
 if TYPE_CHECKING:
-    from fulmen import Trainer
+    from fulmen.trainer import Trainer
 
 
 def acts_at_epoch_end(trainer: Trainer, choice: bool | None) -> bool:

@@ -10,10 +10,11 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from fulmen.callbacks.base import Callback
-from fulmen.strategies.errors import ConfigurationError, require_choice
+from fulmen.strategies.common.errors import ConfigurationError, require_choice
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 
 class WriteInterval(str, Enum):

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks.base import Callback
-from fulmen.strategies.errors import ConfigurationError, require_int
+from fulmen.strategies.common.errors import ConfigurationError, require_int
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 _SECONDS_PER_REDRAW = 0.1
 _SECONDS_PER_LINE = 10.0

@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from fulmen.callbacks.base import Callback
-from fulmen.strategies.errors import ConfigurationError, require_int
-from fulmen.strategies.shards import leaves
+from fulmen.strategies.common.errors import ConfigurationError, require_int
+from fulmen.strategies.common.tree import leaves
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 
 class _Totals(NamedTuple):

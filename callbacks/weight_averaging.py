@@ -11,12 +11,13 @@ from torch.optim import Optimizer
 
 from fulmen.callbacks.averaging import Averaging
 from fulmen.callbacks.ema import require_decay
-from fulmen.strategies.errors import ConfigurationError, reject_unknown, require_int
-from fulmen.strategies.state import plain_name
-from fulmen.strategies.torch_private import lerp_all
+from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_int
+from fulmen.strategies.common.names import plain_name
+from fulmen.strategies.common.torch_private import lerp_all
 
 if TYPE_CHECKING:
-    from fulmen import Module, Trainer
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
 
 
 class WeightAveraging(Averaging):

@@ -10,14 +10,19 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen.strategies import blocks, deferred, offloaded, state, torch_private
-from fulmen.strategies.cluster import World
-from fulmen.strategies.errors import ConfigurationError, reject_unknown, require_choice
-from fulmen.strategies.group import Group
-from fulmen.strategies.hardware import Hardware
-from fulmen.strategies.precision import Precision
-from fulmen.strategies.scaler import LossScaler, all_finite
-from fulmen.strategies.shards import Slicing
+from fulmen.strategies.comm.cluster import World
+from fulmen.strategies.comm.devices import Hardware
+from fulmen.strategies.comm.group import Group
+from fulmen.strategies.comm.mesh import Mesh
+from fulmen.strategies.common import blocks, torch_private
+from fulmen.strategies.common import names as state
+from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_choice
+from fulmen.strategies.common.optimizers import parameters_of
+from fulmen.strategies.engine import meta_init
+from fulmen.strategies.engine.precision import Precision
+from fulmen.strategies.engine.scaler import LossScaler, all_finite
+from fulmen.strategies.engine.shards import Slicing
+from fulmen.strategies.offloading.tensor import bring_back, in_memory
 
 #: Arguments of Lightning's strategies that Fulmen's do not have, and what to use instead.
 _ABSENT_ARGUMENTS = {
@@ -81,6 +86,13 @@ class Strategy:
         self._unscales = True
         self._overflowed: dict[Optimizer, bool] = {}
 
+    #: This rank is out of data, and runs another's batch only to keep in step. The loop sets it.
+    is_filler_batch = False
+
+    @property
+    def mesh(self) -> Mesh:
+        return Mesh(world=self.group, data=self.group)
+
     # Lightning's names for the place of this process
 
     @property
@@ -128,7 +140,7 @@ class Strategy:
         """Give the module its memory, device and number format. Weights are loaded and optimizers built afterwards."""
         self.module, self.manual = module, False
         if not self.takes_offloaded_weights:
-            offloaded.bring_back(module)
+            bring_back(module)
         self.check_module()
         is_meta = any(tensor.is_meta for tensor in (*module.parameters(), *module.buffers()))
         self.uninitialised = self.materialize() if is_meta else set()
@@ -148,7 +160,7 @@ class Strategy:
         return self.give_memory(initialise=True)
 
     def give_memory(self, initialise: bool) -> set[str]:
-        return deferred.materialize(self.module, partial(torch.empty_like, device="cpu"), initialise)
+        return meta_init.materialize(self.module, partial(torch.empty_like, device="cpu"), initialise)
 
     def place_module(self) -> None:
         self.convert(self.module)
@@ -236,7 +248,7 @@ class Strategy:
 
     def gradients(self, *optimizers: Optimizer) -> list[Tensor]:
         """The gradients that this rank holds, as plain tensors."""
-        parameters = dict.fromkeys(each for optimizer in optimizers for each in state.parameters_of(optimizer))
+        parameters = dict.fromkeys(each for optimizer in optimizers for each in parameters_of(optimizer))
         return [parameter.grad for parameter in parameters if parameter.grad is not None]
 
     def gradient_norm(self, optimizer: Optimizer) -> Tensor:
@@ -278,7 +290,7 @@ class Strategy:
 
     def updated_parameters(self, optimizer: Optimizer) -> list[Tensor]:
         """The parameters that had a gradient in the step that `optimizer` has just taken. Equal on all ranks."""
-        return [parameter for parameter in state.parameters_of(optimizer) if parameter.grad is not None]
+        return [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]
 
     def local_parts(self, parameters: list[Tensor]) -> list[Tensor]:
         """Views of this rank's share of the live weights. This never communicates."""
@@ -286,7 +298,7 @@ class Strategy:
 
     def hold(self, tensor: Tensor) -> Tensor:
         """`tensor`, which is as large as a weight's part, in the memory in which this strategy keeps such state."""
-        return offloaded.in_memory(tensor)
+        return in_memory(tensor)
 
     def share_parts(self, parameters: list[Tensor]) -> None:
         """After every rank has written to its `local_parts`, make the module compute with those values."""

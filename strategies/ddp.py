@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from fulmen.strategies.common.optimizers import parameters_of, requiring_gradients
 from fulmen.strategies.distributed import DistributedStrategy
-from fulmen.strategies.state import parameters_of, requiring_gradients
 
 
 class DDPStrategy(DistributedStrategy):

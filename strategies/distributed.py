@@ -10,14 +10,14 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from fulmen.strategies import launch, rendezvous
 from fulmen.strategies.base import Strategy
-from fulmen.strategies.cluster import World, is_interactive, launched_world
-from fulmen.strategies.errors import ConfigurationError, require_choice
-from fulmen.strategies.group import Group
-from fulmen.strategies.hardware import Hardware
-from fulmen.strategies.precision import Precision
-from fulmen.strategies.torch_private import persistent_buffers
+from fulmen.strategies.comm import launch, rendezvous
+from fulmen.strategies.comm.cluster import World, is_interactive, launched_world
+from fulmen.strategies.comm.devices import Hardware
+from fulmen.strategies.comm.group import Group
+from fulmen.strategies.common.errors import ConfigurationError, require_choice
+from fulmen.strategies.common.torch_private import persistent_buffers
+from fulmen.strategies.engine.precision import Precision
 
 _TIMEOUT = timedelta(minutes=30)
 
@@ -67,7 +67,7 @@ class DistributedStrategy(Strategy):
         # The watchdog ends a stuck run, and can say who is stuck. torch's own timeout is only the last resort.
         last_resort = max(self.timeout or _TIMEOUT, _TIMEOUT) + timedelta(minutes=1)
         self.group = rendezvous.join(self.world, backend, last_resort)
-        self.group.before_next, self.group.timeout = None, last_resort
+        self.group.on_next_collective, self.group.timeout = None, last_resort
 
     def check_module(self) -> None:
         super().check_module()

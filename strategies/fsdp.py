@@ -13,19 +13,22 @@ from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen.strategies import allocator, deferred, state, torch_private
-from fulmen.strategies.blocks import Policy, find_blocks, parameters_by_block
-from fulmen.strategies.errors import ConfigurationError, require_choice
-from fulmen.strategies.hardware import Hardware
-from fulmen.strategies.optimizer_checks import is_elementwise
-from fulmen.strategies.precision import Precision
-from fulmen.strategies.reducer import Scratch
-from fulmen.strategies.saved_activations import casting_again
+from fulmen.strategies.comm.devices import Hardware
+from fulmen.strategies.common import allocator, torch_private
+from fulmen.strategies.common import names as state
+from fulmen.strategies.common.blocks import Policy, find_blocks, parameters_by_block
+from fulmen.strategies.common.errors import ConfigurationError, require_choice
+from fulmen.strategies.common.optimizers import is_elementwise, parameters_of, replace_parameters, states_of
+from fulmen.strategies.common.tree import map_leaves
+from fulmen.strategies.engine import meta_init
+from fulmen.strategies.engine.bucket_reducer import Scratch
+from fulmen.strategies.engine.precision import Precision
+from fulmen.strategies.engine.shards import Slicing
+from fulmen.strategies.offloading.activations import recompute_weight_casts
 from fulmen.strategies.sharded import ShardedStrategy
-from fulmen.strategies.shards import Slicing, map_leaves
 
 if TYPE_CHECKING:
-    from fulmen.strategies.fsdp_unit import Unit
+    from fulmen.strategies.engine.fsdp_block import FSDPBlock
 
 
 class FSDPStrategy(ShardedStrategy):
@@ -58,11 +61,11 @@ class FSDPStrategy(ShardedStrategy):
         require_choice("sharding_strategy", self.sharding_strategy, ["FULL_SHARD", "SHARD_GRAD_OP", "HYBRID_SHARD"])
         require_choice("state_dict_type", state_dict_type, ["sharded", "full"])
         self.device_mesh, self.saves_folders = device_mesh, state_dict_type == "sharded"
-        self._spill: deferred.Spill | None = None
+        self._spill: meta_init.DiskBackedInit | None = None
         self._forget_units()
 
     def _forget_units(self) -> None:
-        self._units: list[Unit] = []
+        self._units: list[FSDPBlock] = []
         self._root: _Root | None = None
         self._sharded_module: nn.Module | None = None
         self._stays_sharded = False
@@ -82,14 +85,14 @@ class FSDPStrategy(ShardedStrategy):
 
     @contextmanager
     def building(self) -> Iterator[None]:
-        self._spill = deferred.Spill()
+        self._spill = meta_init.DiskBackedInit()
         with super().building(), self._spill.building():
             yield
 
     def give_memory(self, initialise: bool) -> set[str]:
-        spill = self._spill = self._spill or deferred.Spill()
+        spill = self._spill = self._spill or meta_init.DiskBackedInit()
         with spill:
-            return deferred.materialize(self.module, spill.empty_like, initialise)
+            return meta_init.materialize(self.module, spill.empty_like, initialise)
 
     def check_module(self) -> None:
         if self.module is not self._sharded_module:
@@ -124,7 +127,7 @@ class FSDPStrategy(ShardedStrategy):
     def _point_at_slices(self, optimizers: list[Optimizer]) -> None:
         sharded = {original: each for unit in self._units for each, original in unit.originals.items()}
         for optimizer in optimizers:
-            state.replace_parameters(optimizer, sharded)
+            replace_parameters(optimizer, sharded)
 
     def choose_slicing(self) -> Slicing:
         return Slicing(self._layout()[1], self.group.rank)
@@ -149,7 +152,7 @@ class FSDPStrategy(ShardedStrategy):
     def _shard_blocks(self) -> None:
         from torch.distributed.fsdp import fully_shard  # these take a second to import
 
-        from fulmen.strategies.fsdp_unit import Unit
+        from fulmen.strategies.engine.fsdp_block import FSDPBlock
 
         replicas, shards = self._layout()
         blocks = find_blocks(self.module, self.auto_wrap_policy, "auto_wrap_policy")
@@ -168,7 +171,7 @@ class FSDPStrategy(ShardedStrategy):
             self.convert(block)
             self.group.broadcast_tensors(own)
             ignored = set(block.parameters()) - set(own) - self._rows.keys()
-            unit = Unit(block, ignored, len(self._units), mesh, self.group, reshards, self.cpu_offload)
+            unit = FSDPBlock(block, ignored, len(self._units), mesh, self.group, reshards, self.cpu_offload)
             unit.follows_block = block in followers
             self._units.append(unit)
             self._rows.update(zip(unit.parameters, unit.locals, strict=True))
@@ -210,7 +213,7 @@ class FSDPStrategy(ShardedStrategy):
     def _unshard_module(self) -> None:
         originals = {sharded: original for unit in self._units for sharded, original in unit.originals.items()}
         for optimizer in self.optimizers:
-            state.replace_parameters(optimizer, originals)
+            replace_parameters(optimizer, originals)
         # The optimizers' state stays sliced, and `save_checkpoint` must know of which parameters.
         self._rows = {original: torch.empty(0) for original in originals.values()}
         self._root = self._sharded_module = None
@@ -228,7 +231,7 @@ class FSDPStrategy(ShardedStrategy):
     def run_step(self, step: Callable[..., Any], *args: Any) -> Any:
         # Or a 16-bit copy of every block would last until the backward pass.
         is_mixed = self.precision.autocast_dtype is not None and torch.is_grad_enabled()
-        with casting_again(self._rows_of_gathered) if is_mixed and self._units else nullcontext():
+        with recompute_weight_casts(self._rows_of_gathered) if is_mixed and self._units else nullcontext():
             # Inside the root, a gather does not wait for earlier work on the device, as an optimizer step would need.
             if self._root is None or self.manual:
                 return super().run_step(step, *args)
@@ -263,7 +266,7 @@ class FSDPStrategy(ShardedStrategy):
         self._point_at_slices(optimizers)  # they may have been built from references that were taken before sharding
         super().setup_optimizers(optimizers, manual)
         for optimizer in optimizers:
-            for parameter, own in list(state.states_of(optimizer).items()):
+            for parameter, own in list(states_of(optimizer).items()):
                 if parameter in self._rows:
                     own.update({key: _gathered(value) for key, value in own.items() if torch_private.is_sharded(value)})
                     self._trim_state(optimizer, parameter)
@@ -272,7 +275,7 @@ class FSDPStrategy(ShardedStrategy):
         return [_local(gradient) for gradient in super().gradients(*optimizers)]
 
     def counted_gradients(self, optimizer: Optimizer) -> list[Tensor]:
-        sharded = [each for each in state.parameters_of(optimizer) if each in self._rows and each.grad is not None]
+        sharded = [each for each in parameters_of(optimizer) if each in self._rows and each.grad is not None]
         own = [_local(each.grad) for each in sharded if self.slicing.is_first_replica]
         return super().counted_gradients(optimizer) + own
 
@@ -302,7 +305,7 @@ class FSDPStrategy(ShardedStrategy):
         self._finish_uploads()
         if self.manual and not all(torch_private.is_sharded(p.grad) for p in self._rows if p.grad is not None):
             raise ConfigurationError("A sharded weight was given a whole gradient by hand. Use strategy='zero2'.")
-        stepped = [each for each in state.parameters_of(optimizer) if each in self._rows and each.grad is not None]
+        stepped = [each for each in parameters_of(optimizer) if each in self._rows and each.grad is not None]
         lend = self._lending_rows if is_elementwise(optimizer) else self._lending_wholes
         with lend(stepped), super()._stepping(optimizer):
             yield
@@ -361,7 +364,7 @@ class FSDPStrategy(ShardedStrategy):
         super().load_module_state(weights, strict)
 
     def sliced_states(self, optimizer: Optimizer) -> dict[str, Any]:
-        names = zip(state.parameter_names(self.module, optimizer), state.parameters_of(optimizer), strict=True)
+        names = zip(state.parameter_names(self.module, optimizer), parameters_of(optimizer), strict=True)
         return {
             name: map_leaves(optimizer.state[parameter], Tensor, partial(self.slicing.as_shard, shape=parameter.shape))
             for name, parameter in (names if is_elementwise(optimizer) else ())

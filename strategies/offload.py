@@ -12,19 +12,29 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen.strategies import allocator, blocks, deferred, state
 from fulmen.strategies.base import Strategy
-from fulmen.strategies.capacity import free_memory, size_text, state_copies
-from fulmen.strategies.errors import ConfigurationError, rank_zero_info, require_int
-from fulmen.strategies.hardware import Hardware
-from fulmen.strategies.micro_batches import MicroBatched
-from fulmen.strategies.offloaded import Offloaded, become, can_offload, in_memory, offload, on_host, pages_of
-from fulmen.strategies.optimizer_checks import needs_closure
-from fulmen.strategies.precision import Precision
-from fulmen.strategies.saved_activations import offloading_activations
-from fulmen.strategies.shards import map_leaves
-from fulmen.strategies.store import LOCK, Page, Plan, Store
-from fulmen.strategies.tiers import CPU, Disk, HostMemory, footprint
+from fulmen.strategies.comm.devices import Hardware
+from fulmen.strategies.common import allocator, blocks
+from fulmen.strategies.common import names as state
+from fulmen.strategies.common.errors import ConfigurationError, rank_zero_info, require_int
+from fulmen.strategies.common.memory import free_memory, size_text, state_copies
+from fulmen.strategies.common.optimizers import needs_closure, parameters_of, requiring_gradients, states_of
+from fulmen.strategies.common.tree import map_leaves
+from fulmen.strategies.engine import meta_init
+from fulmen.strategies.engine.precision import Precision
+from fulmen.strategies.offloading.activations import offloading_activations
+from fulmen.strategies.offloading.micro_batches import MicroBatched
+from fulmen.strategies.offloading.store import LOCK, Page, Plan, Store
+from fulmen.strategies.offloading.tensor import (
+    Offloaded,
+    can_offload,
+    in_memory,
+    offload,
+    on_host,
+    pages_of,
+    replace_storage_,
+)
+from fulmen.strategies.offloading.tiers import CPU, Disk, HostMemory, footprint
 
 #: What was meant as a kind of memory or as an address, and would become a folder of that name.
 _NO_FOLDER = r"|CPU|host|disk|nvme|cuda(:\d+)?|\w+://.*"
@@ -101,7 +111,7 @@ class OffloadStrategy(Strategy):
         def move(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> None:
             if parameter is not None and can_offload(parameter) and not isinstance(parameter, Offloaded):
                 self._set_limits(parameter)
-                become(parameter, offload(parameter, self.store))
+                replace_storage_(parameter, offload(parameter, self.store))
 
         with super().building(), nn.modules.module.register_module_parameter_registration_hook(move):
             yield
@@ -136,18 +146,18 @@ class OffloadStrategy(Strategy):
             empty = torch.empty_like(tensor, device=CPU)
             return offload(empty, self.store) if isinstance(tensor, nn.Parameter) and can_offload(empty) else empty
 
-        return deferred.materialize(self.module, empty_like, initialise)
+        return meta_init.materialize(self.module, empty_like, initialise)
 
     def place_module(self) -> None:
         parameters = [each for each in self.module.parameters() if can_offload(each) and each.is_floating_point()]
         built = sum(each.nbytes for each in parameters if isinstance(each, Offloaded))
-        self._stays_offloaded = self.folder is not None and built > deferred.IN_MEMORY_BYTES
+        self._stays_offloaded = self.folder is not None and built > meta_init.IN_MEMORY_BYTES
         for buffer in self.module.buffers():
             if isinstance(buffer, Offloaded):  # made from a weight; kernels such as BatchNorm's write to it unseen
-                become(buffer, in_memory(buffer))
+                replace_storage_(buffer, in_memory(buffer))
         for parameter in parameters:
             values = offload(on_host(parameter.detach()).to(self.precision.weight_dtype or parameter.dtype), self.store)
-            become(parameter, values.on(self.store.tier.link.device))
+            replace_storage_(parameter, values.on(self.store.tier.link.device))
         self.convert(self.module)
         if self.micro_batches > 1:
             for block in blocks.outermost(self.module, self.blocks, "blocks"):
@@ -157,7 +167,7 @@ class OffloadStrategy(Strategy):
         super().setup_optimizers(optimizers, manual)
         floats = (each for each in self.module.parameters() if each.is_floating_point())
         offloaded: list[Tensor] = [each for each in floats if isinstance(each, Offloaded)]
-        with state.requiring_gradients(offloaded):
+        with requiring_gradients(offloaded):
             for parameter in offloaded:
                 self.cleanup.enter_context(parameter.register_post_accumulate_grad_hook(self._offload_gradient))
 
@@ -178,7 +188,7 @@ class OffloadStrategy(Strategy):
 
             for parameter in self.module.parameters():
                 if isinstance(parameter, Offloaded):
-                    become(parameter, taken_out(parameter, on_host if stays else in_memory))
+                    replace_storage_(parameter, taken_out(parameter, on_host if stays else in_memory))
             for optimizer in self.optimizers:
                 _map_state(optimizer, lambda each: taken_out(each, self.hold))
             with LOCK:
@@ -227,7 +237,7 @@ class OffloadStrategy(Strategy):
         coming: list[Tensor] = []
         for optimizer in self.optimizers:
             for group in optimizer.param_groups:
-                copies, states = state_copies(optimizer, group), state.states_of(optimizer)
+                copies, states = state_copies(optimizer, group), states_of(optimizer)
                 for each in filter(lambda each: each.requires_grad and isinstance(each, Offloaded), group["params"]):
                     coming += [each] * ((each.grad is None) + copies * (each not in states))
         stored, working = self._claim(coming), self._working_memory()
@@ -303,7 +313,7 @@ class OffloadStrategy(Strategy):
     @contextmanager
     def _at_store(self, optimizer: Optimizer) -> Iterator[None]:
         """Inside, the optimizer's tensors are the host's, so that its arithmetic runs where they rest."""
-        parameters, states = state.parameters_of(optimizer), state.states_of(optimizer)
+        parameters, states = parameters_of(optimizer), states_of(optimizer)
         moved = {each: each.device for each in parameters if isinstance(each, Offloaded) and not each.is_cpu}
         order = pages_of([(each, each.grad, states.get(each)) for each in parameters if each.grad is not None])
         for parameter in moved:
@@ -314,7 +324,7 @@ class OffloadStrategy(Strategy):
             _map_state(optimizer, self.hold)
         finally:
             for parameter, device in moved.items():
-                _compute_on(device, parameter, state.states_of(optimizer).get(parameter))
+                _compute_on(device, parameter, states_of(optimizer).get(parameter))
 
     def load_optimizer_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         saved = state.in_own_order(self.module, optimizer, saved)
@@ -338,6 +348,6 @@ def _compute_on(device: torch.device, parameter: Offloaded, own_state: Any) -> N
 
 
 def _map_state(optimizer: Optimizer, change: Callable[[Tensor], Tensor]) -> None:
-    for values in state.states_of(optimizer).values():
+    for values in states_of(optimizer).values():
         if isinstance(values, dict):
             values.update(map_leaves(values, Tensor, change))

@@ -5,15 +5,15 @@ from functools import partial
 
 from lightning_utilities.core.rank_zero import rank_zero_warn
 
-from fulmen.strategies import rendezvous
 from fulmen.strategies.base import Strategy
-from fulmen.strategies.cluster import launched_world
+from fulmen.strategies.comm import rendezvous
+from fulmen.strategies.comm.cluster import launched_world
+from fulmen.strategies.comm.devices import Devices, choose_hardware
+from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.ddp import DDPStrategy
-from fulmen.strategies.errors import ConfigurationError, require_choice
+from fulmen.strategies.engine.precision import Precision
 from fulmen.strategies.fsdp import FSDPStrategy
-from fulmen.strategies.hardware import Devices, choose_hardware
 from fulmen.strategies.offload import OffloadStrategy
-from fulmen.strategies.precision import Precision
 from fulmen.strategies.sharded import ShardedStrategy
 
 _DDP = {"ddp": "popen", "ddp_spawn": "spawn", "ddp_fork": "fork", "ddp_notebook": "fork"}

@@ -8,16 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen.strategies import optimizer_checks, state
-from fulmen.strategies.capacity import size_text, state_copies
+from fulmen.strategies.comm.devices import Hardware
+from fulmen.strategies.common import names as state
+from fulmen.strategies.common.errors import ConfigurationError, rank_zero_info
+from fulmen.strategies.common.memory import size_text, state_copies
+from fulmen.strategies.common.optimizers import parameters_of, states_of, swapped_parameters
 from fulmen.strategies.distributed import DistributedStrategy
-from fulmen.strategies.errors import ConfigurationError, rank_zero_info
-from fulmen.strategies.hardware import Hardware
-from fulmen.strategies.masters import Masters
-from fulmen.strategies.owned_bucket import OwnedBucket, divide
-from fulmen.strategies.precision import Precision
-from fulmen.strategies.reducer import Reducer, Scratch
-from fulmen.strategies.shards import Slicing, share_owned
+from fulmen.strategies.engine import optimizer_checks
+from fulmen.strategies.engine.bucket_reducer import Reducer, Scratch
+from fulmen.strategies.engine.masters import Masters
+from fulmen.strategies.engine.owned_bucket import OwnedBucket, partition_into_buckets
+from fulmen.strategies.engine.precision import Precision
+from fulmen.strategies.engine.shards import Slicing, share_owned
 
 
 class ShardedStrategy(DistributedStrategy):
@@ -165,9 +167,7 @@ class ShardedStrategy(DistributedStrategy):
 
     def counted_gradients(self, optimizer: Optimizer) -> list[Tensor]:
         """This rank's gradients, such that all ranks together have each value once."""
-        owned = (
-            each for each in state.parameters_of(optimizer) if each in self._owners and self._owners[each].is_owner
-        )
+        owned = (each for each in parameters_of(optimizer) if each in self._owners and self._owners[each].is_owner)
         return [parameter.grad for parameter in owned if parameter.grad is not None]
 
     def _begin_manual_backward(self) -> None:
@@ -215,7 +215,7 @@ class ShardedStrategy(DistributedStrategy):
         return True
 
     def _all_parameters(self) -> list[Tensor]:
-        return [parameter for optimizer in self.optimizers for parameter in state.parameters_of(optimizer)]
+        return [parameter for optimizer in self.optimizers for parameter in parameters_of(optimizer)]
 
     def _meet(self, value: Any, at: str) -> list[Any]:
         """Gather `value`, and find owners for parameters that were unfrozen or added to an optimizer on any rank."""
@@ -228,7 +228,7 @@ class ShardedStrategy(DistributedStrategy):
             return
         everything = self._all_parameters()
         new = list(dict.fromkeys(everything[position] for position in positions))
-        for owner, parameters in divide(new, self._loads, self.bucket_cap_mb * 2**20):
+        for owner, parameters in partition_into_buckets(new, self._loads, self.bucket_cap_mb * 2**20):
             bucket = OwnedBucket(
                 parameters,
                 owner,
@@ -249,7 +249,7 @@ class ShardedStrategy(DistributedStrategy):
 
     def _trim_state(self, optimizer: Optimizer, parameter: Tensor) -> None:
         """Some optimizers, such as Adagrad, make their state before the first step."""
-        states, local = state.states_of(optimizer), self.stepped_tensor(optimizer, parameter)
+        states, local = states_of(optimizer), self.stepped_tensor(optimizer, parameter)
         if local is None:
             states.pop(parameter, None)
         elif parameter in states:
@@ -290,7 +290,7 @@ class ShardedStrategy(DistributedStrategy):
 
     @contextmanager
     def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
-        parameters, self._is_stepping = state.parameters_of(optimizer), True
+        parameters, self._is_stepping = parameters_of(optimizer), True
         try:
             with self._masters.stepping(parameters, self.gradient_scale), self._showing_local(optimizer):
                 yield
@@ -309,8 +309,8 @@ class ShardedStrategy(DistributedStrategy):
 
     def _showing_local(self, optimizer: Optimizer) -> AbstractContextManager[None]:
         """Inside, the user's optimizer has only this rank's tensors."""
-        parameters = state.parameters_of(optimizer)
-        return state.showing(optimizer, {each: self.stepped_tensor(optimizer, each) for each in parameters})
+        parameters = parameters_of(optimizer)
+        return swapped_parameters(optimizer, {each: self.stepped_tensor(optimizer, each) for each in parameters})
 
     # State
 
@@ -338,7 +338,7 @@ class ShardedStrategy(DistributedStrategy):
     def load_optimizer_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         saved = state.in_own_order(self.module, optimizer, saved)
         keys = [key for group in saved["param_groups"] for key in group["params"]]
-        parameters = dict(zip(keys, state.parameters_of(optimizer), strict=True))
+        parameters = dict(zip(keys, parameters_of(optimizer), strict=True))
         # A layer that was trained and then frozen has state, so it needs an owner.
         with_state = {parameters[key] for key in saved["state"] if key in parameters} - self._owners.keys()
         self._adopt(

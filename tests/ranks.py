@@ -60,7 +60,7 @@ def run_ranks(world_size, function, *args, timeout=120):
 
 
 def _run(job, rank, world_size, folder, directory):
-    from fulmen.strategies import rendezvous
+    from fulmen.strategies.comm import rendezvous
 
     gc.freeze()  # a collection would copy every page that the rank shares with the forkserver
     os.chdir(directory)

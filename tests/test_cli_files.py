@@ -6,7 +6,7 @@ import pytest
 import yaml
 from cli_models import Open, run
 
-from fulmen import config_yaml
+from fulmen.cli import yaml_io
 
 CLEAN = """\
 model:
@@ -201,8 +201,8 @@ def chain(link, count):
     ids=lambda value: value[:20],
 )
 def test_what_is_beyond_reason_is_refused(text, expected):
-    with pytest.raises(config_yaml.ConfigError, match=expected):
-        config_yaml.read(text)
+    with pytest.raises(yaml_io.ConfigError, match=expected):
+        yaml_io.read(text)
 
 
 def test_ordinary_yaml_reads_as_pyyaml_reads_it():
@@ -214,5 +214,5 @@ c: {<<: [*a, *b], z: 4}
   two
   lines
 """
-    value = config_yaml.read(text).value
-    assert value == yaml.safe_load(text) == yaml.safe_load(config_yaml.write(value))
+    value = yaml_io.read(text).value
+    assert value == yaml.safe_load(text) == yaml.safe_load(yaml_io.write(value))

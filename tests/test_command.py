@@ -15,7 +15,7 @@ from matrix import assert_close
 from safetensors.torch import load_file
 
 import fulmen as L
-from fulmen.command import main
+from fulmen.cli.main import main
 
 ROOT = Path(__file__).parents[1]
 CONFIG = """

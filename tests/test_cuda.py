@@ -16,8 +16,8 @@ from torch import nn
 
 import fulmen as L
 from fulmen.loggers import CSVLogger
-from fulmen.strategies.batchnorm import synchronized_batchnorm
-from fulmen.strategies.hardware import device_indices
+from fulmen.strategies.comm.devices import device_indices
+from fulmen.strategies.engine.batchnorm import synchronized_batchnorm
 
 GPUS = torch.cuda.device_count()
 needs_cuda = pytest.mark.skipif(GPUS < 1, reason="needs a CUDA device")

@@ -11,8 +11,8 @@ import pytest
 
 import fulmen as L
 from fulmen.attributes import HasRanks, TrainerAttributes
-from fulmen.checkpoint_io import FORMAT_VERSION
-from fulmen.dispatch import hook_names
+from fulmen.checkpoints.io import FORMAT_VERSION
+from fulmen.checks.signatures import hook_names
 from fulmen.hooks import ModuleHooks
 
 ROOT = Path(__file__).parents[1]

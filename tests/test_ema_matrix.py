@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 import fulmen as L
 from fulmen.callbacks import EMA, EMAWeightAveraging, ModelCheckpoint, averaged_state_dict
-from fulmen.strategies.shards import Shard
+from fulmen.strategies.engine.shards import Shard
 
 X = torch.randn(48, 3, generator=torch.Generator().manual_seed(0))
 NETWORKS = ["a", "b"]

@@ -20,8 +20,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fulmen as L
 from fulmen.callbacks import EMA, averaged_state_dict
-from fulmen.checkpoint_io import open_checkpoint, open_dict
-from fulmen.stored_tensors import StoredTensor
+from fulmen.checkpoints.io import open_checkpoint, open_dict
+from fulmen.checkpoints.lazy import StoredTensor
 from fulmen.strategies.errors import ConfigurationError
 
 

@@ -21,8 +21,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fulmen as L
 from fulmen.strategies import FSDPStrategy
-from fulmen.strategies.blocks import find_blocks
-from fulmen.strategies.deferred import Spill
+from fulmen.strategies.common.blocks import find_blocks
+from fulmen.strategies.engine.meta_init import DiskBackedInit
 
 # Finding blocks
 
@@ -407,7 +407,7 @@ def test_no_rank_holds_a_large_model_and_it_stays_sharded():
 
 def many_spilled_tensors():
     resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
-    spill = Spill()
+    spill = DiskBackedInit()
     with spill.building():
         layers = [nn.Embedding.from_pretrained(torch.full((128, 128), float(index))) for index in range(600)]
     assert sum(spill.holds(layer.weight) for layer in layers) > 300

@@ -12,7 +12,7 @@ import pytest
 from ranks import run_ranks
 
 import fulmen as L
-from fulmen.strategies.cluster import first_host, launched_world
+from fulmen.strategies.comm.cluster import first_host, launched_world
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -419,7 +419,7 @@ if os.environ.get("RANK") == "2":
     held = b"x" * 2**28  # so that it takes a while to die
     time.sleep(600)
 """
-    body = "L.strategies.launch.start_script_copies(L.Trainer(devices=3, **BARE).strategy.hardware)"
+    body = "L.strategies.comm.launch.start_script_copies(L.Trainer(devices=3, **BARE).strategy.hardware)"
     output = start(write(body, before=before)).finish(succeeds=False)
     assert "Rank 1 exited with code 3" in output
     assert "Rank 2" not in output

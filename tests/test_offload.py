@@ -20,8 +20,9 @@ from torch import nn, optim
 from torch.utils.data import DataLoader
 
 import fulmen as L
-from fulmen.strategies import OffloadStrategy, deferred
-from fulmen.strategies.offloaded import Offloaded
+from fulmen.strategies import OffloadStrategy
+from fulmen.strategies.engine import meta_init
+from fulmen.strategies.offloading.tensor import Offloaded
 
 ONE = Setup("auto", 1)
 on_linux = pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="reads /proc")
@@ -324,7 +325,7 @@ def test_a_model_that_stays_on_disk_can_be_saved_and_used(monkeypatch):
         def configure_model(self):
             self.head, self.codes = nn.Linear(3, 1), nn.Parameter(torch.arange(3), requires_grad=False)
 
-    monkeypatch.setattr(deferred, "IN_MEMORY_BYTES", 0)
+    monkeypatch.setattr(meta_init, "IN_MEMORY_BYTES", 0)
     module, twin = Late(), Late()
     ONE.trainer(strategy=disk()).fit(module, loader(ONE, 1))
     assert isinstance(module.stem.weight, Offloaded)

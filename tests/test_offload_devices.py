@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import fulmen as L
 from fulmen.strategies import OffloadStrategy, Strategy
-from fulmen.strategies.tiers import Link
+from fulmen.strategies.offloading.tiers import DeviceCopier
 
 ONE = Setup("auto", 1)
 WIDTH, DEPTH = 64, 10
@@ -195,7 +195,7 @@ def test_a_gpu_gives_the_weights_of_the_cpu(to, options):
 @needs_cuda
 def test_copies_use_pinned_memory_and_wait_for_the_right_work_on_their_own_stream():
     device = torch.device("cuda", 0)
-    link = Link(device)
+    link = DeviceCopier(device)
     host = link.host_buffer(2**26).fill_(1)
     assert host.is_pinned()
     assert link.stream != torch.cuda.current_stream(device)
@@ -211,7 +211,7 @@ def test_copies_use_pinned_memory_and_wait_for_the_right_work_on_their_own_strea
 @needs_cuda
 def test_uploads_do_not_pile_up_behind_slow_kernels():
     device = torch.device("cuda", 0)
-    link, slow = Link(device), torch.eye(4096, device=device)
+    link, slow = DeviceCopier(device), torch.eye(4096, device=device)
     host = link.host_buffer(2**26)
     slow.matrix_power(8)
     before = torch.cuda.memory_reserved(device)

@@ -8,7 +8,7 @@ from parity import Endless, compare, loader
 from torch.utils.data import DataLoader
 
 from fulmen import Callback, DataModule
-from fulmen.dispatch import hook_names
+from fulmen.checks.signatures import hook_names
 from fulmen.hooks import ModuleHooks
 
 pytestmark = pytest.mark.filterwarnings("ignore")

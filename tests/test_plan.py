@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 import fulmen as L
 from fulmen.callbacks import EMA
-from fulmen.command import main
+from fulmen.cli.main import main
 from fulmen.strategies import FSDPStrategy, ShardedStrategy
 from fulmen.strategies.errors import ConfigurationError
 

@@ -4,11 +4,11 @@ import sys
 
 from fulmen import callbacks, loggers, strategies, utilities
 from fulmen.callbacks import Callback
-from fulmen.checkpoint_io import export_checkpoint, load_checkpoint
+from fulmen.checkpoints.io import export_checkpoint, load_checkpoint
+from fulmen.data.seeding import seed_everything
 from fulmen.datamodule import DataModule
 from fulmen.fabric import Fabric
 from fulmen.module import Module
-from fulmen.randomness import seed_everything
 from fulmen.trainer import Trainer
 
 LightningModule = Module

@@ -1,6 +1,6 @@
 """`python -m fulmen` is the `fulmen` command."""
 
-from fulmen.command import main
+from fulmen.cli.main import main
 
 if __name__ == "__main__":
     main()

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 from torch import Tensor
 
 from fulmen.callbacks import Callback, EarlyStopping, ModelCheckpoint, TQDMProgressBar
-from fulmen.strategies.errors import ConfigurationError
+from fulmen.strategies.common.errors import ConfigurationError
 
 if TYPE_CHECKING:
-    from fulmen.metrics import Published
+    from fulmen.loops.run import Run
+    from fulmen.metrics.recorder import LatestMetrics
     from fulmen.module import Module
+    from fulmen.optim.schedulers import SchedulerConfig
     from fulmen.progress import Progress
-    from fulmen.run import Run
-    from fulmen.schedulers import SchedulerConfig
     from fulmen.strategies import Strategy
 
 T = TypeVar("T")
@@ -79,7 +79,7 @@ class TrainerAttributes(HasRanks):
     """The Trainer's attributes. Reading never communicates, apart from `estimated_stepping_batches`."""
 
     progress: Progress
-    published: Published
+    published: LatestMetrics
     state: TrainerState
     run: Run | None
     lightning_module: Module
@@ -262,7 +262,7 @@ class TrainerAttributes(HasRanks):
     @property
     def is_filler_batch(self) -> bool:
         """This rank is out of data, and holds another's batch only to keep in step."""
-        return self.run is not None and self.run.turn is not None and not self.run.turn.has_data
+        return self.run is not None and self.run.turn is not None and self.run.turn.is_filler
 
     # Metrics and loggers
 

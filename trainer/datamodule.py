@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
 
-from fulmen.checkpoint_io import PathLike, load_checkpoint, read_hparams_file
+from fulmen.checkpoints.io import PathLike, load_checkpoint, read_hparams_file
 from fulmen.hooks import DataHooks
 from fulmen.hparams import HasHyperparameters, construct, constructor
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen.callbacks.base import Callback
-from fulmen.strategies.hardware import move_to_device
+from fulmen.strategies.common.tree import move_to_device
 
 
 class DataHooks:

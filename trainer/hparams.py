@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from fulmen.strategies.errors import ConfigurationError, reject_unknown, suggest
+from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, suggest
 
 T = TypeVar("T")
 

@@ -15,19 +15,20 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fulmen import metric_objects
-from fulmen.callbacks.averaged_weights import averaged_state_dict, averages_in
-from fulmen.checkpoint_io import PathLike, load_checkpoint, read_hparams_file
+from fulmen.callbacks.averages.reading import averaged_state_dict, averages_in
+from fulmen.checkpoints.io import PathLike, load_checkpoint, read_hparams_file
 from fulmen.hooks import ModuleHooks
 from fulmen.hparams import HasHyperparameters, construct, constructor
-from fulmen.optimizers import TrackedOptimizer, unwrap
-from fulmen.strategies.errors import ConfigurationError, require_choice
-from fulmen.strategies.hardware import move_to_device
-from fulmen.strategies.state import load_module_state, parameters_of
+from fulmen.metrics import metric_objects
+from fulmen.optim.config import TrackedOptimizer, unwrap
+from fulmen.strategies.common.errors import ConfigurationError, require_choice
+from fulmen.strategies.common.names import load_module_state
+from fulmen.strategies.common.optimizers import parameters_of
+from fulmen.strategies.common.tree import move_to_device
 from fulmen.utilities import rank_zero_warn
 
 if TYPE_CHECKING:
-    from fulmen.run import Run
+    from fulmen.loops.run import Run
     from fulmen.trainer import Trainer
 
 Self = TypeVar("Self", bound="Module")

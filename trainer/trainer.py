@@ -8,29 +8,31 @@ from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fulmen import checkpoint, settings, storage
 from fulmen.attributes import TrainerAttributes, TrainerState
 from fulmen.callbacks import Callback
-from fulmen.checkpoint_io import PathLike
+from fulmen.checkpoints import storage
+from fulmen.checkpoints.io import PathLike
+from fulmen.checkpoints.saver import save_now
+from fulmen.checks import arguments as settings
 from fulmen.datamodule import DataModule
-from fulmen.eval_loop import evaluate, predict
-from fulmen.fit_loop import fit_loop
-from fulmen.lifecycle import running
-from fulmen.metrics import Published
+from fulmen.loops import snapshot
+from fulmen.loops.call import CallArguments, make_request, parts_to_restore
+from fulmen.loops.evaluate import evaluate, predict
+from fulmen.loops.fit import fit_loop
+from fulmen.loops.lifecycle import running
+from fulmen.loops.run import Run
+from fulmen.loops.workers import run_in_workers
+from fulmen.metrics.recorder import LatestMetrics
 from fulmen.module import Module
-from fulmen.nonfinite import NonFiniteError
+from fulmen.optim.nonfinite import NonFiniteError
 from fulmen.progress import Progress
-from fulmen.request import Request, make_request, parts_to_restore
-from fulmen.run import Run
-from fulmen.saver import save_now
 from fulmen.strategies import Strategy
-from fulmen.strategies.errors import ConfigurationError, reject_unknown
-from fulmen.strategies.hardware import Devices
+from fulmen.strategies.comm.devices import Devices
+from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
 from fulmen.strategies.registry import choose_strategy
-from fulmen.workers import run_in_workers
 
 if TYPE_CHECKING:
-    from fulmen.plan_report import Plan
+    from fulmen.planner.report import Plan
 
 
 class Trainer(TrainerAttributes):
@@ -121,7 +123,7 @@ class Trainer(TrainerAttributes):
         self.callbacks = settings.choose_callbacks(callbacks, *switches, by_default=not barebones)
 
         # What outlives a call of fit, validate, test or predict. What does not is in the Run.
-        self.state, self.progress, self.published = TrainerState(), Progress(), Published()
+        self.state, self.progress, self.published = TrainerState(), Progress(), LatestMetrics()
         self.run = None
         self.lightning_module = None  # type: ignore[assignment]
         self.datamodule: DataModule | None = None
@@ -225,7 +227,7 @@ class Trainer(TrainerAttributes):
         `batch` is one rank's, or a loader; by default the first of `train_dataloader`. `devices` counts all ranks.
         It and `accelerator` default to the Trainer's, and need not exist. `budget` is a device's memory, as "80GB".
         """
-        from fulmen.plan import make_plan  # torch's fake tensors are slow to import
+        from fulmen.planner.plan import make_plan
 
         plan = make_plan(self, model, batch, datamodule, devices, budget, accelerator)
         if verbose:
@@ -245,11 +247,11 @@ class Trainer(TrainerAttributes):
                 "This Trainer has no module to save yet. Call fit, validate, test or predict first."
             )
         run, is_folder = self.run, self.strategy.saves_folders if sharded is None else sharded
-        with checkpoint.live_weights(self):
+        with snapshot.live_weights(self):
             if run is not None and run.is_training and not self.interrupted:
                 run.guard.check()
-            content = checkpoint.build(self, bool(weights_only), keeps_shards=is_folder)
-            is_spoiled = self.has_diverged or (self.interrupted and checkpoint.has_nan(content, self.strategy.group))
+            content = snapshot.build(self, bool(weights_only), keeps_shards=is_folder)
+            is_spoiled = self.has_diverged or (self.interrupted and snapshot.has_nan(content, self.strategy.group))
             if is_spoiled and self.checkpoint_exists(filepath):
                 raise NonFiniteError(f"Training has diverged, so {filepath} is not replaced. Save under a new name.")
             if run is not None and run.saver is not None and not self.interrupted:
@@ -286,7 +288,7 @@ class Trainer(TrainerAttributes):
         with self.strategy.device, self.strategy.precision.default_dtype():
             yield
 
-    def _perform(self, request: Request, loop: Callable[[Run], Any]) -> Any:
+    def _perform(self, request: CallArguments, loop: Callable[[Run], Any]) -> Any:
         if self.strategy.worker_start_method:
             return run_in_workers(self, request, loop)
         with running(self, request) as run:

@@ -4,8 +4,8 @@ import logging
 
 from lightning_utilities.core.rank_zero import rank_zero_only, rank_zero_warn
 
-from fulmen.strategies.cluster import launched_world
-from fulmen.strategies.errors import rank_zero_info
+from fulmen.strategies.comm.cluster import launched_world
+from fulmen.strategies.common.errors import rank_zero_info
 
 __all__ = ["rank_zero_info", "rank_zero_only", "rank_zero_warn"]
 

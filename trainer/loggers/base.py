@@ -12,11 +12,11 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from fulmen.strategies.errors import ConfigurationError, require_int
+from fulmen.strategies.common.errors import ConfigurationError, require_int
 
 if TYPE_CHECKING:
-    from fulmen import Module
     from fulmen.callbacks import ModelCheckpoint
+    from fulmen.module import Module
     from fulmen.strategies import Strategy
 
 

@@ -12,7 +12,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor
 
 from fulmen.loggers.base import FolderLogger
-from fulmen.strategies.errors import require_int
+from fulmen.strategies.common.errors import require_int
 
 if TYPE_CHECKING:
     from argparse import Namespace

@@ -12,14 +12,14 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fulmen.callbacks.example_input import example_input, undisturbed
 from fulmen.loggers.base import FolderLogger
-from fulmen.strategies.errors import ConfigurationError, require_choice
+from fulmen.strategies.common.errors import ConfigurationError, require_choice
 
 if TYPE_CHECKING:
     from argparse import Namespace
 
     from torch.utils.tensorboard import SummaryWriter
 
-    from fulmen import Module
+    from fulmen.module import Module
 
 
 class TensorBoardLogger(FolderLogger):

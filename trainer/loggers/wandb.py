@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from lightning_utilities.core.rank_zero import rank_zero_only, rank_zero_warn
 
 from fulmen.loggers.base import Logger, NoWriter, as_plain, is_rank_zero
-from fulmen.strategies.errors import ConfigurationError, require_choice
+from fulmen.strategies.common.errors import ConfigurationError, require_choice
 
 if TYPE_CHECKING:
     from argparse import Namespace

@@ -1,0 +1,1 @@
+../../trainer/__init__.py

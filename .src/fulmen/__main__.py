@@ -1,0 +1,1 @@
+../../trainer/__main__.py

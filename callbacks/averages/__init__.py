@@ -1,0 +1,1 @@
+"""Averages of weights. Nothing here knows about callbacks or the Trainer."""

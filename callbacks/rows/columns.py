@@ -1,0 +1,68 @@
+"""Finding the tensors to capture in a layer's output, a step's result or a batch, and naming their columns."""
+
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence, pad_packed_sequence
+
+from fulmen.strategies.common.errors import ConfigurationError, suggest
+
+#: A key or a position in the batch, or a function of the batch.
+Part = str | int | Callable[[Any], Any]
+
+
+def fields_of(value: Any) -> Mapping[Any, Any] | None:
+    """The parts of a dict, a dataclass or a named tuple. Hugging Face's outputs are both of the first two."""
+    if isinstance(value, Mapping):
+        return value
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, tuple) and hasattr(value, "__match_args__"):  # also what torch.topk returns
+        return dict(zip(value.__match_args__, value, strict=False))
+    return None
+
+
+def tensors_in(name: str, value: Any) -> Iterator[tuple[str, Tensor, bool]]:
+    """Each tensor that can have a row per sample, its column, and whether its type fixes the batch axis as first."""
+    if isinstance(value, PackedSequence):
+        with torch.no_grad():
+            padded = pad_packed_sequence(value, batch_first=True)[0]
+        yield name, padded, True
+    elif isinstance(value, Tensor):
+        if value.is_nested:
+            yield name, value.detach().to_padded_tensor(0), True
+        elif value.ndim:
+            yield name, value.detach().to_dense(), False
+    else:
+        parts = fields_of(value) or (dict(enumerate(value)) if isinstance(value, list | tuple) else {})
+        for key, part in parts.items():
+            yield from tensors_in(f"{name}/{key}", part)
+
+
+def has_rows(value: Any) -> bool:
+    return next(tensors_in("", value), None) is not None
+
+
+def pick(setting: str, part: Part, outputs: Any, batch: Any) -> Any:
+    """What the argument `labels` or `indices` points at. A key of the step's result wins over one of the batch."""
+    if callable(part):
+        return part(batch)
+    if isinstance(part, int) and isinstance(batch, list | tuple) and -len(batch) <= part < len(batch):
+        return batch[part]
+    named = {**(fields_of(batch) or {}), **(fields_of(outputs) or {})}
+    if part not in named:
+        hint = suggest(part, map(str, named)) if named else "Give a position in the batch, or a function of the batch."
+        raise ConfigurationError(f"{setting}={part!r} is neither in the batch nor in what the step returns. {hint}")
+    return named[part]
+
+
+def as_tensor(setting: str, value: Any) -> Tensor:
+    try:
+        return torch.as_tensor(value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ConfigurationError(
+            f"`{setting}` gave {value!r:.80}. Give a function that makes a tensor of it."
+        ) from None

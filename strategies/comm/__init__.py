@@ -1,0 +1,1 @@
+"""Processes, and the messages between them. Nothing here knows about models."""

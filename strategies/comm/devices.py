@@ -1,0 +1,72 @@
+"""Which devices a run uses, and how a batch gets to one."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from fulmen.strategies.comm.cluster import World, is_interactive
+from fulmen.strategies.common.errors import ConfigurationError, require_choice, require_int
+
+Devices = int | str | list[int] | tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The devices of one node, a process each, and the number of nodes."""
+
+    devices: tuple[torch.device, ...] = (torch.device("cpu"),)
+    num_nodes: int = 1
+
+    @property
+    def world_size(self) -> int:
+        return len(self.devices) * self.num_nodes
+
+
+def choose_hardware(accelerator: str, devices: Devices, num_nodes: int, launched: World | None) -> Hardware:
+    """Turn the Trainer's arguments into devices. `launched` holds the processes of an outside launcher, if any."""
+    require_int("num_nodes", num_nodes, 1)
+    kind = _device_type(accelerator)
+    available = _count(kind)
+    if devices in ("auto", -1, "-1"):
+        several_gpus = kind == "cuda" and not (devices == "auto" and is_interactive())
+        devices = launched.local_size if launched else available if several_gpus else 1
+    indices = device_indices(devices, kind)
+    if kind == "cpu":
+        return Hardware((torch.device("cpu"),) * len(indices), num_nodes)
+    if launched and launched.by_slurm and available == 1:
+        indices = [0] * len(indices)  # SLURM shows each task its own GPU only
+    if max(indices) >= available:
+        raise ConfigurationError(
+            f"devices={devices!r} asks for {kind}:{max(indices)}, but this machine has {available} such device(s). "
+            "Ask for fewer, or use accelerator='cpu'."
+        )
+    return Hardware(tuple(torch.device(kind, index) for index in indices), num_nodes)
+
+
+def _count(kind: str) -> int:
+    # device_count does not initialise CUDA, so a notebook can still fork afterwards.
+    return torch.cuda.device_count() if kind == "cuda" else int(kind == "cpu" or torch.backends.mps.is_available())
+
+
+def _device_type(accelerator: str) -> str:
+    require_choice("accelerator", accelerator, ["auto", "cpu", "gpu", "cuda", "mps"])
+    candidates = {"auto": ["cuda", "mps", "cpu"], "gpu": ["cuda", "mps"]}.get(accelerator, [accelerator])
+    for kind in candidates:
+        if _count(kind):
+            return kind
+    raise ConfigurationError(f"accelerator={accelerator!r}, but torch finds no such device. Use 'auto' or 'cpu'.")
+
+
+def device_indices(devices: Any, kind: str) -> list[int]:
+    """The devices that a count, a list or a string such as "0,2" names."""
+    given = devices
+    if isinstance(devices, str) and all(part.strip().isdigit() for part in devices.rstrip(", ").split(",")):
+        devices = [int(part) for part in devices.rstrip(", ").split(",")] if "," in devices else int(devices)
+    if type(devices) is int and devices > 0:
+        return list(range(devices))
+    is_list = isinstance(devices, list | tuple) and all(type(index) is int and index >= 0 for index in devices)
+    if is_list and kind != "cpu" and 0 < len(set(devices)) == len(devices):
+        return list(devices)
+    forms = "a number of processes" if kind == "cpu" else "a number of devices, a list of different indices"
+    raise ConfigurationError(f"devices={given!r} is not valid for {kind}. Give {forms} or 'auto'.")

@@ -1,0 +1,77 @@
+"""Whether a rank that is out of data must run a filler batch: only if the others' step communicates.
+
+That is not known beforehand, so in a round where some rank has no batch, all vote. A rank without a batch votes at once
+and waits for the result. A rank with one votes yes just before its step's first collective, or no when the step has
+ended without any. Once a step has communicated, later votes are yes, and are cast at once.
+"""
+
+import threading
+
+from fulmen.strategies.comm.group import Group
+
+_SECONDS_PER_LOOK = 0.02
+
+
+class FillerVote:
+    """Brackets the steps of one stage. It communicates only in a round where some rank has no batch."""
+
+    def __init__(self, group: Group, always: bool) -> None:
+        self.group = group
+        #: The step has used a collective before, or is known to.
+        self.communicates = always
+        #: All ranks ran the last round's step.
+        self.all_ran = True
+        #: The group's count of collectives when the step began.
+        self._issued = 0
+        self._watcher: threading.Thread | None = None
+        self._dismissed = threading.Event()
+        self._vote_pending = False
+
+    def begin(self, is_filler: bool, is_uneven: bool) -> bool:
+        """Whether this rank runs the step."""
+        self.all_ran = True
+        self._vote_pending = is_uneven
+        if self._vote_pending and (self.communicates or is_filler):
+            self._vote(self.communicates)
+        self._issued = self.group.collectives_issued
+        if self._vote_pending:  # the step may yet communicate for the first time
+            self.group.on_next_collective = lambda: self._vote(True)
+            self._start_watcher()
+        return not is_filler or self.all_ran
+
+    def end(self) -> None:
+        self.communicates |= self.group.collectives_issued != self._issued
+        if self.group.on_next_collective is not None:
+            self.group.on_next_collective = None
+            self._vote(self.communicates)
+
+    def _vote(self, needs_all: bool) -> None:
+        if self._watcher is not None:
+            self._dismissed.set()
+            self._watcher.join()
+            self._watcher = None
+        self._cast(self.group, needs_all)
+
+    def _cast(self, group: Group, needs_all: bool) -> None:
+        if self._vote_pending:
+            self._vote_pending = False
+            self.all_ran = group.any(needs_all, "a round in which a rank has no batch")
+
+    def _start_watcher(self) -> None:
+        """A step that calls torch.distributed itself, as torchmetrics does, waits there: a thread votes for it."""
+        group, pending = self.group, self.group.on_next_collective
+        if group.services:  # the strategy's requests use the same connection during the step
+            return
+
+        def watch() -> None:
+            # A step that has failed never ends its round, but the end of the run takes `before_next` away.
+            while not self._dismissed.wait(_SECONDS_PER_LOOK) and group.on_next_collective is pending:
+                if group.collectives_issued != self._issued:
+                    # Through a second Group, for the first would call `before_next` and so wait for this thread.
+                    self._cast(Group(group.rank, group.size, group.control), True)
+                    group.exchange_count += 1
+                    return
+
+        self._dismissed.clear()
+        self._watcher = threading.Thread(target=watch, name="fulmen-lockstep", daemon=True)
+        self._watcher.start()

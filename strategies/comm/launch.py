@@ -1,0 +1,244 @@
+"""Starting the other processes of a run, and ending all of them when one fails.
+
+A script starts copies of itself and takes part as the first rank. A notebook has no script to start, so it forks a
+worker for every rank and waits for their result.
+"""
+
+import atexit
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fulmen.strategies.comm import rendezvous, signals
+from fulmen.strategies.comm.cluster import World, first_rank_of_node
+from fulmen.strategies.comm.devices import Hardware
+from fulmen.strategies.common.errors import ConfigurationError
+
+_DIRECTORY_AT_IMPORT = os.getcwd()
+#: After a failure, the time that the other processes get to report it and end by themselves.
+_GRACE_SECONDS = 3.0
+_POLL_SECONDS = 0.1
+_started: list["_Copies"] = []
+
+
+class WorkerError(RuntimeError):
+    """A worker process failed. The message holds its traceback."""
+
+
+# Copies of the script
+
+
+def start_script_copies(hardware: Hardware) -> World:
+    """Run this script again for each other device of the node. This process is the node's first rank."""
+    folder = tempfile.mkdtemp(prefix="fulmen-")
+    world = _first_place(hardware, folder)
+    children = {
+        place.rank: subprocess.Popen(
+            [sys.executable, *sys.orig_argv[1:]],
+            cwd=_start_directory(),
+            env={**os.environ, **place.environment(), "FULMEN_PARENT": str(os.getpid())},
+            stdin=subprocess.DEVNULL,
+        )
+        for place in _places(world)[1:]
+    }
+    # Not RANK: a program that the script starts later must not take itself for a part of this run.
+    os.environ.update(LOCAL_RANK="0", WORLD_SIZE=str(world.size))
+    copies = _Copies(children, folder)
+    threading.Thread(target=copies.watch, daemon=True).start()
+    atexit.register(copies.wait)
+    _started.append(copies)
+    return world
+
+
+def kill_script_copies() -> None:
+    """For an exit that runs no clean-up. A suspended copy would never notice that its parent is gone."""
+    for copies in _started:
+        copies.kill()
+
+
+def follow_parent() -> None:
+    """If Fulmen started this process, end it when its parent is gone, however the parent died."""
+    parent = os.environ.pop("FULMEN_PARENT", None)
+
+    def wait() -> None:
+        while str(os.getppid()) == parent:
+            time.sleep(_POLL_SECONDS)
+
+    if parent is not None:
+        _exit_after(wait)
+
+
+class _Copies:
+    """The copies that this process started, by rank, and the folder in which they meet."""
+
+    def __init__(self, children: dict[int, subprocess.Popen[bytes]], folder: str) -> None:
+        self._children, self._folder = children, folder
+        self._codes_before_kill: dict[int, int | None] | None = None
+
+    def watch(self) -> None:
+        """End the run as soon as one of them fails."""
+        cause = None
+        while cause is None:
+            time.sleep(_POLL_SECONDS)
+            codes = self._exit_codes()
+            if any(codes.values()):
+                cause = _describe_exit(codes)
+            elif 0 in codes.values() and not rendezvous.has_joined():
+                cause = "A copy of this script ended before it reached the Trainer. Every copy must take the same path."
+        print(f"{cause} Ending the run.", file=sys.stderr, flush=True)
+        time.sleep(_GRACE_SECONDS)
+        self.kill()
+        sys.stdout.flush()
+        os._exit(1)
+
+    def wait(self) -> None:
+        """At exit: let them finish, and fail if one of them does."""
+        raised = hasattr(sys, "last_value")  # then Python has shown the exception, and will exit with a failure
+        failed = raised or rendezvous.has_failed()
+        rendezvous.leave()
+        deadline = time.monotonic() + _GRACE_SECONDS
+        while None in (codes := self._exit_codes()).values() and not (failed and time.monotonic() > deadline):
+            time.sleep(_POLL_SECONDS / 10)
+        self.kill()
+        if not raised and any(code != 0 for code in codes.values()):
+            gave_up = "This rank gave up while others were still running."
+            print(_describe_exit(codes) if any(codes.values()) else gave_up, file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)
+
+    def kill(self) -> None:
+        self._codes_before_kill = self._exit_codes()
+        for child in self._children.values():
+            child.kill()
+            child.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _exit_codes(self) -> dict[int, int | None]:
+        """None for a copy that is running. One that `kill` ended stays None: that is neither a cause nor a good end."""
+        polled = {rank: child.poll() for rank, child in self._children.items()}
+        codes = self._codes_before_kill or polled  # in this order, for another thread may be killing them
+        return {rank: 0 if code and code == signals.agreed_exit_code else code for rank, code in codes.items()}
+
+
+def _start_directory() -> str:
+    """The script may have changed directory, and its command line is relative to where it began."""
+    script, as_given = sys.modules["__main__"].__file__ or "", sys.argv[0]
+    # Python made the script's path absolute by putting that directory in front of it.
+    if as_given in sys.orig_argv and script.endswith(os.sep + as_given):
+        return script.removesuffix(as_given)
+    return _DIRECTORY_AT_IMPORT
+
+
+# Forked or spawned workers
+
+
+def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: str, is_interruptible: bool) -> Any:
+    """Call `work` in one new process per device, and return what the node's first rank returned.
+
+    Work that `is_interruptible` looks at `signals.received` and ends by itself, so signals are passed on to it.
+    """
+    if start_method == "fork" and torch.cuda.is_initialized():
+        raise ConfigurationError(
+            "CUDA is already in use in this process, so it cannot fork workers. Restart the notebook and keep "
+            "tensors off the GPU until the Trainer runs, or train from a script."
+        )
+    context: Any = multiprocessing.get_context(start_method)
+    # Plain pickle: multiprocessing's own would put the weights in memory that all ranks share.
+    job = work if start_method == "fork" else pickle.dumps(work)
+    with tempfile.TemporaryDirectory(prefix="fulmen-") as folder:
+        places = _places(_first_place(hardware, folder))
+        workers = [context.Process(target=_work, args=(job, place, Path(folder), is_interruptible)) for place in places]
+        try:
+            for worker in workers:
+                worker.start()
+            # As SIGTERM, whatever came: a notebook's interrupt reaches the workers too, and two would end them at once.
+            with signals.listening(workers[0].terminate) if is_interruptible else nullcontext():
+                while running := [worker.sentinel for worker in workers if worker.exitcode is None]:
+                    if any(worker.exitcode for worker in workers):
+                        break
+                    multiprocessing.connection.wait(running)
+            codes = {place.rank: worker.exitcode for place, worker in zip(places, workers, strict=True)}
+        finally:
+            for worker in workers:
+                if worker.is_alive():
+                    worker.kill()
+                    worker.join()
+        if any(codes.values()):
+            report = Path(folder, "error")
+            raise WorkerError(report.read_text("utf-8") if report.exists() else _describe_exit(codes))
+        with Path(folder, "result").open("rb") as file:
+            return pickle.load(file)
+
+
+def _work(job: Any, place: World, folder: Path, is_interruptible: bool) -> None:
+    os.environ.update(place.environment())
+    if parent := multiprocessing.parent_process():
+        _exit_after(parent.join)
+
+    def run() -> None:
+        try:
+            result = (pickle.loads(job) if isinstance(job, bytes) else job)()
+            if place.local_rank == 0:
+                with (folder / "result").open("wb") as file:
+                    pickle.dump(result, file)
+            rendezvous.leave()
+        except BaseException:
+            report = folder / f"error-{place.rank}"
+            report.write_text(f"Rank {place.rank} failed:\n\n{traceback.format_exc()}", "utf-8")
+            if not (folder / "error").exists():  # the first failure is the cause of the others
+                report.rename(folder / "error")
+            sys.stdout.flush()
+            os._exit(1)
+
+    # OpenMP's thread pool does not survive a fork. It belongs to the forking thread, so a new thread gets its own.
+    thread = threading.Thread(target=run)
+    with signals.listening() if is_interruptible else nullcontext():
+        thread.start()
+        while thread.is_alive():  # only this thread runs signal handlers, and only when it wakes
+            thread.join(_POLL_SECONDS)
+
+
+# For both
+
+
+def _exit_after(wait_for_parent: Callable[[], None]) -> None:
+    def watch() -> None:
+        wait_for_parent()
+        try:
+            print("The process that started this rank is gone. Ending the run.", file=sys.stderr, flush=True)
+        finally:  # stderr may have gone with it
+            os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _first_place(hardware: Hardware, folder: str) -> World:
+    count = len(hardware.devices)
+    if hardware.num_nodes > 1:
+        return first_rank_of_node(count, hardware.num_nodes)
+    return World(size=count, local_size=count, store_path=os.path.join(folder, "store"))
+
+
+def _places(first: World) -> list[World]:
+    return [replace(first, rank=first.rank + index, local_rank=index) for index in range(first.local_size)]
+
+
+def _describe_exit(codes: dict[int, Any]) -> str:
+    """A rank that was killed comes first: the others fail because they lose it."""
+    rank, code = min(((rank, code) for rank, code in codes.items() if code), key=lambda item: item[1])
+    return f"Rank {rank} was killed by signal {-code}." if code < 0 else f"Rank {rank} exited with code {code}."

@@ -1,0 +1,1 @@
+"""Helpers that know neither ranks nor strategies."""

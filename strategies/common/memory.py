@@ -1,0 +1,85 @@
+"""How much memory there is, and how much an optimizer will want."""
+
+import copy
+import inspect
+import math
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fulmen.strategies.common.optimizers import states_of
+from fulmen.strategies.common.tree import leaves
+
+#: A matrix, and large enough that optimizers with 8-bit or factored state treat it as they would a real weight.
+PROBE_SHAPE = torch.Size((64, 64))
+
+
+def size_text(nbytes: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.0f} {unit}" if unit == "bytes" or nbytes >= 100 else f"{nbytes:.1f} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.1f} TiB"
+
+
+def free_memory(device: torch.device) -> float:
+    """The bytes that this process can still get on `device`. Infinite where that is unknown."""
+    if device.type == "cuda":
+        free, total = torch.cuda.mem_get_info(device)
+        allowed = total * torch.cuda.get_per_process_memory_fraction(device)
+        return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
+    if device.type != "cpu":
+        return float("inf")
+    return min(
+        (_number("/proc/meminfo", "MemAvailable:") + _number("/proc/meminfo", "SwapFree:")) * 1024,
+        _number("/proc/self/limits", "Max data size") - _number("/proc/self/status", "VmData:", 0) * 1024,
+        _number("/sys/fs/cgroup/memory.max", "") - _number("/sys/fs/cgroup/memory.stat", "anon ", 0),
+    )
+
+
+def _number(path: str, label: str, default: float = float("inf")) -> float:
+    with suppress(OSError):
+        if match := re.search(rf"^{label}\s*(\d+)", Path(path).read_text(), re.MULTILINE):
+            return int(match[1])
+    return default
+
+
+def state_copies(optimizer: Optimizer, group: dict[str, Any]) -> int:
+    """How many tensors of a parameter's size the optimizer keeps at most for one of `group`."""
+    return math.ceil(state_size(optimizer, settings_of(group), torch.float32))
+
+
+def state_size(optimizer: Optimizer, settings: dict[str, Any], dtype: torch.dtype) -> float:
+    """A parameter's state, in sizes of that parameter. If there can be no twin to ask, the guess is Adam's 2."""
+    unfused = {**settings, "fused": False} if settings.get("fused") else settings  # it may have no kernel for a CPU
+    twin = probe_optimizer(optimizer, unfused, 1, dtype)
+    if twin is None:
+        return 2
+    nbytes = sum(each.nbytes for each in leaves(list(states_of(twin).values()), Tensor))
+    return round(4 * nbytes / (PROBE_SHAPE.numel() * dtype.itemsize)) / 4  # counters and the like round to nothing
+
+
+def settings_of(group: dict[str, Any]) -> dict[str, Any]:
+    """What a twin takes from a parameter group. A CPU cannot be `capturable`."""
+    return {name: value for name, value in group.items() if name not in ("params", "param_names", "capturable")}
+
+
+def probe_optimizer(optimizer: Optimizer, settings: dict[str, Any], count: int, dtype: torch.dtype) -> Optimizer | None:
+    """An optimizer of the same class that has stepped `count` small tensors. None if the settings do not make one."""
+    kind = type(optimizer)
+    probes = [torch.ones(PROBE_SHAPE, dtype=dtype, device="cpu", requires_grad=True) for _ in range(count)]
+    for probe in probes:
+        probe.grad = torch.ones_like(probe)
+    with suppress(Exception), torch.random.fork_rng([]):
+        settings = copy.deepcopy(settings)  # a step may change them in place
+        named = inspect.signature(kind.__init__).parameters.keys() & settings.keys()
+        twin = kind(probes, **{name: settings[name] for name in named})
+        twin.param_groups[0].update(settings)  # also those that its constructor takes as **kwargs
+        twin.step()
+        return twin
+    return None

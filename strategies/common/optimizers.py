@@ -1,0 +1,77 @@
+"""Reading and editing the parameters and the state of any optimizer."""
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import LBFGS, Optimizer
+
+
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def states_of(optimizer: Any) -> dict[Any, Any]:
+    """The optimizer's state by parameter, also through a wrapper that does not pass that attribute on."""
+    if hasattr(optimizer, "state"):
+        return optimizer.state
+    inner = next((value for value in vars(optimizer).values() if hasattr(value, "param_groups")), None)
+    return {} if inner is None else states_of(inner)
+
+
+def replace_parameters(optimizer: Optimizer, replacements: dict[Any, Any]) -> None:
+    for group in optimizer.param_groups:
+        group["params"][:] = [replacements.get(parameter, parameter) for parameter in group["params"]]
+    move_state(optimizer, replacements)
+
+
+def move_state(optimizer: Optimizer, replacements: dict[Any, Any]) -> None:
+    states = states_of(optimizer)
+    for old, new in replacements.items():
+        if old in states:
+            states[new] = states.pop(old)
+
+
+@contextmanager
+def swapped_parameters(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor | None]) -> Iterator[None]:
+    """Inside, the optimizer has these tensors in place of its own, or none. Its groups and schedulers stay."""
+    lists = [(group["params"], list(group["params"])) for group in optimizer.param_groups]
+    others = {each: tensor for each, tensor in stand_ins.items() if tensor is not None and tensor is not each}
+    for shown, parameters in lists:
+        shown[:] = [others.get(each, each) for each in parameters if stand_ins.get(each, each) is not None]
+    move_state(optimizer, others)
+    try:
+        yield
+    finally:
+        move_state(optimizer, {tensor: each for each, tensor in others.items()})
+        for shown, parameters in lists:
+            shown[:] = parameters
+
+
+@contextmanager
+def requiring_gradients(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
+    """Autograd accepts hooks and gradients for frozen parameters only inside this."""
+    frozen = [parameter for parameter in parameters if not parameter.requires_grad]
+    for parameter in frozen:
+        parameter.requires_grad_(True)
+    try:
+        yield parameters
+    finally:
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+
+#: These treat every element alone, so they can step a slice. Any other optimizer steps whole tensors, at an owner.
+_ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD")
+
+
+def is_elementwise(optimizer: Optimizer) -> bool:
+    return any(type(optimizer) is getattr(torch.optim, name) for name in _ELEMENTWISE)
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    closure = inspect.signature(optimizer.step).parameters.get("closure")
+    return isinstance(optimizer, LBFGS) or (closure is not None and closure.default is closure.empty)

@@ -1,0 +1,51 @@
+"""What would go wrong silently when each rank sees only a part of the gradients."""
+
+import inspect
+
+from torch import nn
+from torch.optim import Optimizer, SparseAdam
+
+from fulmen.strategies.comm.group import Group
+from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.optimizers import needs_closure
+from fulmen.strategies.common.user_code import names_in
+
+#: Well-known optimizers that take a sum or a norm over all parameters.
+_WHOLE_MODEL = ("Prodigy", "DAdapt", "SAM", "FusedLAMB")
+
+
+def refuse_whole_model_optimizers(optimizers: list[Optimizer]) -> None:
+    for optimizer in optimizers:
+        if needs_closure(optimizer) or type(optimizer).__name__.startswith(_WHOLE_MODEL):
+            raise _needs_whole_model(optimizer)
+
+
+def refuse_sparse_optimizers(optimizers: list[Optimizer]) -> None:
+    if any(isinstance(optimizer, SparseAdam) for optimizer in optimizers):
+        raise ConfigurationError("SparseAdam needs sparse gradients, and here they become dense. Use strategy='ddp'.")
+
+
+def compare_settings(optimizer: Optimizer, group: Group) -> None:
+    """An optimizer that keeps a statistic of all parameters in its groups gives itself away after a step."""
+    own = [{key: value for key, value in each.items() if isinstance(value, float)} for each in optimizer.param_groups]
+    everyone = group.gather(own, "an optimizer step")
+    for groups in zip(*everyone, strict=True):
+        if any(len({repr(each[key]) for each in groups if key in each}) > 1 for key in groups[0]):
+            raise _needs_whole_model(optimizer)
+
+
+def _needs_whole_model(optimizer: Optimizer) -> ConfigurationError:
+    return ConfigurationError(
+        f"{type(optimizer).__name__} looks at all parameters at once, or has other settings on each rank, and here "
+        "each rank steps only its share. Use strategy='ddp'."
+    )
+
+
+def refuse_local_clipping(module: nn.Module) -> None:
+    classes = [cls for cls in type(module).__mro__ if cls.__module__.split(".")[0] not in ("fulmen", "torch")]
+    for name, method in (item for cls in classes for item in vars(cls).items()):
+        if inspect.isfunction(method) and "clip_grad_norm_" in names_in(inspect.unwrap(method).__code__):
+            raise ConfigurationError(
+                f"{type(module).__name__}.{name} calls clip_grad_norm_, which here would see only one rank's share of "
+                "the gradients. Call self.clip_gradients(optimizer, limit), or use strategy='zero1'."
+            )

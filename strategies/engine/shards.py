@@ -1,0 +1,107 @@
+"""Tensors of which each rank holds a part, as they appear in a strategy's state."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fulmen.strategies.comm.group import Group
+from fulmen.strategies.common.tree import leaves, map_leaves
+
+
+@dataclass(eq=False)
+class Shard:
+    """This rank's part of a tensor of `shape`. Each element is on exactly one rank."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    #: The values of the part, or None if this rank holds none. They are whole rows unless a later dimension is split.
+    rows: Tensor | None = None
+    #: Where the part begins: in the first dimension, and in the later ones.
+    start: int = 0
+    later_offsets: tuple[int, ...] = ()
+
+    @property
+    def offsets(self) -> tuple[int, ...]:
+        """The index, in the whole tensor, of the part's first element."""
+        return (self.start, *(self.later_offsets or [0] * len(self.shape)))[: len(self.shape)]
+
+    @classmethod
+    def at(cls, offsets: tuple[int, ...], part: Tensor, shape: tuple[int, ...]) -> "Shard":
+        return cls(shape, part.dtype, part, offsets[0], offsets[1:])
+
+    @classmethod
+    def whole(cls, tensor: Tensor) -> "Shard":
+        return cls(tuple(tensor.shape), tensor.dtype, tensor)
+
+    def elsewhere(self) -> "Shard":
+        """The same tensor, as a rank that holds none of it sees it."""
+        return Shard(self.shape, self.dtype)
+
+
+@dataclass(frozen=True)
+class Slicing:
+    """Cuts tensors along their first dimension into `parts` runs of rows. Rank r holds run `r % parts`."""
+
+    parts: int = 1
+    rank: int = 0
+
+    @property
+    def is_first_replica(self) -> bool:
+        return self.rank < self.parts
+
+    def part_of(self, whole: Tensor, rank: int | None = None) -> Tensor:
+        """A view of a rank's rows, by default this one's. A scalar is whole on every rank."""
+        if self.parts == 1 or not whole.dim():
+            return whole
+        count, index = -(-len(whole) // self.parts), (self.rank if rank is None else rank) % self.parts
+        return whole[index * count : (index + 1) * count]
+
+    def as_shard(self, part: Tensor, shape: tuple[int, ...]) -> Shard | Tensor:
+        """This rank's `part` of a tensor of `shape`, in the form that a checkpoint takes."""
+        if self.parts == 1 or not part.dim():
+            return part
+        start = self.rank * -(-shape[0] // self.parts)
+        return (
+            Shard(tuple(shape), part.dtype, part, start) if self.is_first_replica else Shard(tuple(shape), part.dtype)
+        )
+
+
+def share_owned(own: dict[str, Any], group: Group) -> dict[str, Any]:
+    """Every rank's entries, when each rank has entries of its own. Tensors stay where they are, as Shards."""
+    held = map_leaves(own, Tensor, lambda tensor: Shard.whole(tensor) if tensor.dim() else tensor)
+    merged: dict[str, Any] = {}
+    for rank, theirs in enumerate(group.gather(map_leaves(held, Shard, Shard.elsewhere), "save_checkpoint")):
+        merged = {**(held if rank == group.rank else theirs), **merged}
+    return merged
+
+
+def consolidate(tree: Any, group: Group) -> Any:
+    """`tree` with whole tensors on rank 0's CPU in place of its Shards. Other ranks get meta tensors there."""
+    shards = leaves(tree, Shard)
+    if not shards:
+        return tree
+    spans = group.gather(
+        [(each.start, 0 if each.rows is None else len(each.rows)) for each in shards], "save_checkpoint"
+    )
+    wholes = {}
+    with torch.inference_mode(False):
+        for index, shard in enumerate(shards):
+            whole = wholes[shard] = torch.empty(shard.shape, dtype=shard.dtype, device="meta" if group.rank else "cpu")
+            for rank, (start, count) in enumerate(span[index] for span in spans):
+                if not count or not whole.numel():
+                    continue
+                if group.rank == 0 and rank > 0:
+                    dist.recv(_as_bytes(whole[start : start + count]), rank, group.control)
+                elif group.rank == rank and shard.rows is not None:
+                    if rank == 0:
+                        whole[start : start + count] = shard.rows.detach()
+                    else:
+                        dist.send(_as_bytes(shard.rows.detach().cpu().contiguous()), 0, group.control)
+    return map_leaves(tree, Shard, wholes.__getitem__)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.view(-1).view(torch.uint8)

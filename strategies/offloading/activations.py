@@ -1,0 +1,95 @@
+"""Keeping less of what autograd saves for the backward pass: it goes to a store, or is made again."""
+
+import weakref
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fulmen.strategies.common import torch_private
+from fulmen.strategies.offloading.store import LOCK, Page, Store
+from fulmen.strategies.offloading.tensor import Offloaded, can_offload, offload
+
+#: Smaller tensors are not worth a transfer.
+_SMALLEST_BYTES = 2**12
+
+
+def offloading_activations(store: Store) -> Any:
+    """A context for a forward pass."""
+    # Several operations may save one tensor, or views of it. It is stored once.
+    stored = WeakIdKeyDictionary()
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        if (
+            isinstance(tensor, Offloaded)
+            or not can_offload(tensor)
+            or tensor.nbytes < _SMALLEST_BYTES
+            or _repeats(tensor)
+        ):
+            return _kept(tensor)
+        layout = torch.empty_like(tensor, device="meta")
+        extent = tensor.nbytes if layout.stride() == tensor.stride() else (tensor.shape, tensor.stride())
+        key = (tensor.storage_offset(), extent, tensor.dtype, torch_private.version(tensor))
+        pages: weakref.WeakValueDictionary[Any, Page] = stored.setdefault(
+            torch_private.base_of(tensor), weakref.WeakValueDictionary()
+        )
+        page = pages.get(key)
+        if page is None:
+            page = pages[key] = offload(tensor, store).page
+            with LOCK:
+                store.evict(page)  # at once, while the memory still holds what was saved
+        return Offloaded(page, layout, tensor.device).loaded
+
+    return _saving_with(pack)
+
+
+def recompute_weight_casts(weights: Mapping[Tensor, Tensor]) -> Any:
+    """A context for a forward pass, in which autocast's 16-bit copies of `weights` are not kept but made again.
+
+    Each weight maps to the tensor that its optimizer changes. A frozen weight's copy does not say where it is from.
+    """
+
+    def pack(tensor: Tensor) -> Callable[[], Tensor]:
+        base = torch_private.base_of(tensor)
+        weight = torch_private.leaf_copied_by(base)
+        if weight is None or weight not in weights or base.device != weight.device or base.stride() != weight.stride():
+            return _kept(tensor)
+        stepped, dtype, layout = (
+            _kept(weights[weight]),
+            base.dtype,
+            (tensor.shape, tensor.stride(), tensor.storage_offset()),
+        )
+
+        def unpack() -> Tensor:
+            stepped()
+            return weight.detach().to(dtype).as_strided(*layout)
+
+        return unpack
+
+    return _saving_with(pack)
+
+
+def _saving_with(pack: Callable[[Tensor], Callable[[], Tensor]]) -> Any:
+    return torch.autograd.graph.saved_tensors_hooks(torch.compiler.disable(pack), lambda unpack: unpack())
+
+
+def _kept(tensor: Tensor) -> Callable[[], Tensor]:
+    """With hooks on saved tensors, autograd no longer checks that they are unchanged."""
+    tensor, version = tensor.detach(), torch_private.version(tensor)
+
+    def unpack() -> Tensor:
+        if version != torch_private.version(tensor):
+            raise RuntimeError(
+                "A tensor that the backward pass needs has been modified by an inplace operation, such as an optimizer "
+                "step, since the forward pass. Run the backward pass first, or the forward pass again."
+            )
+        return tensor
+
+    return unpack
+
+
+def _repeats(tensor: Tensor) -> bool:
+    """An expanded tensor, such as a mask, would grow if it were written out."""
+    return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

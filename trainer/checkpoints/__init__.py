@@ -1,0 +1,1 @@
+"""Checkpoints on disk. The functions here take and return dicts."""

@@ -1,0 +1,78 @@
+"""Writing and deleting checkpoints in order: at once, or on a thread while training goes on."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from fulmen.checkpoints import storage
+from fulmen.checkpoints.io import PathLike, Snapshot
+from fulmen.strategies.comm.group import Group
+
+
+def save_now(checkpoint: dict[str, Any], path: PathLike, is_folder: bool, group: Group) -> None:
+    """Every rank must call this. If one fails, all raise."""
+    _write(Snapshot(checkpoint, is_folder=is_folder, group=group), path, group)
+
+
+def _write(snapshot: Snapshot, path: PathLike, group: Group) -> None:
+    try:
+        snapshot.write(path, group)
+    except OSError as error:
+        if group.rank == 0 and not snapshot.is_folder:  # in a folder's case the others know, or wait elsewhere
+            group.gather(str(error), "the end of save_checkpoint")
+        raise
+    for failure in group.gather(None, "the end of save_checkpoint"):
+        if failure is not None:
+            raise OSError(failure)
+
+
+class BackgroundSaver:
+    """Training waits only for a copy of the state. After a failure nothing more is written or deleted."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._side_group = group.for_another_thread()
+        self._thread = ThreadPoolExecutor(1, "fulmen-saver")  # Python joins it at exit
+        self._jobs: list[Future[None]] = []
+        self._moment: object = None
+        #: The paths that are about to exist.
+        self.pending: set[str] = set()
+        self.error: BaseException | None = None
+
+    def save(self, checkpoint: dict[str, Any], path: PathLike, is_folder: bool, moment: object) -> None:
+        """Saves of one `moment`, such as the best and the last, queue up. A later one first waits for them."""
+        if moment != self._moment:
+            self.wait()
+        self._moment = moment
+        # In a list that the job empties, so that nothing holds the copy once it is written.
+        snapshots = [Snapshot(checkpoint, is_folder=is_folder, group=self._group, copies=True)]
+        absolute = storage.place(path).path  # the script may change directory meanwhile
+        self.pending.add(absolute)
+        self._submit(lambda: _write(snapshots.pop(), absolute, self._side_group))
+
+    def remove(self, path: PathLike) -> None:
+        self._submit(storage.place(path).remove)
+
+    def wait(self) -> None:
+        """Until all is on disk. Raises what went wrong."""
+        while self._jobs:
+            self._jobs.pop(0).result()
+        self.pending.clear()
+        self.raise_error()
+
+    def raise_error(self) -> None:
+        if self.error is not None:
+            raise self.error
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    def _submit(self, work: Callable[[], None]) -> None:
+        def job() -> None:
+            try:
+                if self.error is None:
+                    work()
+            except BaseException as error:
+                self.error = error
+
+        self._jobs.append(self._thread.submit(job))

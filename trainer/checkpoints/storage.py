@@ -1,0 +1,253 @@
+"""Files and folders that appear whole or not at all, on a local disk or, through fsspec, anywhere else."""
+
+import os
+import re
+import shutil
+import socket
+import time
+import uuid
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, Any
+
+#: The file that makes a folder a checkpoint. It arrives last and leaves first.
+MANIFEST = "checkpoint.pt"
+_TEMPORARY = re.compile(r"\.fulmen-([0-9a-f]{8})-(\d+)-[0-9a-f]+\.partial")
+_REPLACED = ".replaced"
+#: Another machine's temporary file is taken as abandoned when nothing has been written to it for this long.
+_ABANDONED_SECONDS = 3600
+_being_written: set[str] = set()
+
+
+def is_remote(path: object) -> bool:
+    return isinstance(path, str) and "://" in path
+
+
+def first_cause(error: BaseException) -> BaseException:
+    """torch hides a failed write behind the error of closing the archive."""
+    return error.__context__ if isinstance(error.__context__, OSError) else error
+
+
+def os_error(cause: BaseException, message: str) -> OSError:
+    """With the cause's error number, if it has one."""
+    number = getattr(cause, "errno", None)
+    return OSError(message) if number is None else OSError(number, message)
+
+
+def place(path: "str | os.PathLike[str]") -> "StoragePath":
+    path = os.fspath(path)
+    return _RemotePlace(path.rstrip("/")) if is_remote(path) else StoragePath(os.path.abspath(os.path.expanduser(path)))
+
+
+class StoragePath:
+    """A local path. Not fsspec's local file system, which reads `[` and `*` in a name as a pattern."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+
+    def __str__(self) -> str:
+        return self.path
+
+    def __truediv__(self, name: str) -> "StoragePath":
+        return type(self)(f"{self.path}/{name}")
+
+    @property
+    def name(self) -> str:
+        return os.path.basename(self.path)
+
+    @property
+    def parent(self) -> "StoragePath":
+        return type(self)(os.path.dirname(self.path))
+
+    def exists(self) -> bool:
+        return os.path.lexists(self.path)
+
+    def is_folder(self) -> bool:
+        return os.path.isdir(self.path)
+
+    def children(self) -> list["StoragePath"]:
+        return [self / name for name in sorted(os.listdir(self.path))] if self.is_folder() else []
+
+    def size(self) -> int:
+        return os.path.getsize(self.path)
+
+    def modified(self) -> float:
+        return os.lstat(self.path).st_mtime
+
+    def open(self, mode: str) -> IO[bytes]:
+        return open(self.path, mode)
+
+    def make_folder(self) -> None:
+        os.makedirs(self.path, exist_ok=True)
+
+    def sync(self) -> None:
+        """Make a folder's entries survive a power cut, where the file system can."""
+        with suppress(OSError):
+            descriptor = os.open(self.path, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+    def flush(self, file: IO[bytes]) -> None:
+        file.flush()
+        os.fsync(file.fileno())
+
+    def move(self, destination: "StoragePath") -> None:
+        os.replace(self.path, destination.path)
+
+    def remove(self) -> None:
+        if self.is_folder() and not os.path.islink(self.path):
+            doomed = self.temporary()
+            self.move(doomed)  # so that no half-deleted folder keeps the name
+            shutil.rmtree(doomed.path, ignore_errors=True)
+        else:
+            Path(self.path).unlink(missing_ok=True)
+
+    # The same everywhere
+
+    def temporary(self) -> "StoragePath":
+        """An unused name beside this one, which tells whether its writer is still alive."""
+        return self.parent / f".fulmen-{_host()}-{os.getpid()}-{uuid.uuid4().hex}.partial"
+
+    @contextmanager
+    def replacement(self) -> Iterator["StoragePath"]:
+        """Write a file or a folder to the place that this yields. It takes this one's name once it is whole."""
+        if self.is_folder() and self.children() and not (self / MANIFEST).exists() and not self._set_aside.exists():
+            raise IsADirectoryError(f"{self} is a folder that is no checkpoint. Give the path of a new file.")
+        self.parent.make_folder()
+        self.parent.tidy()
+        new = self.temporary()
+        _being_written.add(new.name)
+        try:
+            yield new
+            new.sync()
+            # Only a file can replace a file in one move. Otherwise the old one waits aside, where `recover` finds it.
+            if self.exists() and (self.is_folder() or new.is_folder()):
+                self.move(self._set_aside)
+            new.move(self)
+            self.parent.sync()
+        finally:
+            _being_written.remove(new.name)
+            new.remove()
+            self.recover()
+        self._set_aside.remove()
+
+    @contextmanager
+    def writing(self) -> Iterator[IO[bytes]]:
+        with self.open("wb") as file:
+            yield file
+            self.flush(file)
+
+    def is_whole(self) -> bool:
+        return (self / MANIFEST).exists() if self.is_folder() else self.exists()
+
+    def readable(self) -> "StoragePath":
+        """This place, or where its content waits while it is being replaced."""
+        return self._set_aside if not self.is_whole() and self._set_aside.is_whole() else self
+
+    def recover(self) -> None:
+        """Undo a replacement that was cut off between its two moves."""
+        if self.readable() is not self:
+            self.remove()
+            self._set_aside.move(self)
+
+    def tidy(self) -> None:
+        """Clear what writers that have died left in this folder."""
+        for child in self.children():
+            with suppress(OSError):  # another process may be tidying too
+                if child.name.startswith(".") and child.name.endswith(_REPLACED):
+                    (self / child.name[1 : -len(_REPLACED)]).recover()
+                    child.remove()
+                elif child._is_abandoned():
+                    child.remove()
+
+    @property
+    def _set_aside(self) -> "StoragePath":
+        return self.parent / f".{self.name}{_REPLACED}"
+
+    def _is_abandoned(self) -> bool:
+        match = _TEMPORARY.fullmatch(self.name)
+        if match is None or self.name in _being_written:
+            return False
+        if match[1] == _host() and (int(match[2]) == os.getpid() or not _is_alive(int(match[2]))):
+            return True
+        return time.time() - max(each.modified() for each in (self, *self.children())) > _ABANDONED_SECONDS
+
+
+class _RemotePlace(StoragePath):
+    def __init__(self, path: str) -> None:
+        from fsspec.core import url_to_fs
+
+        super().__init__(path)
+        self._system, self._inner = url_to_fs(path)
+
+    @property
+    def parent(self) -> StoragePath:
+        return type(self)(self.path.rpartition("/")[0] + ("/" if self.path.count("/") == 2 else ""))
+
+    def exists(self) -> bool:
+        self._system.invalidate_cache()
+        return self._system.exists(self._inner)
+
+    def is_folder(self) -> bool:
+        return self.exists() and self._system.isdir(self._inner)
+
+    def children(self) -> list[StoragePath]:
+        paths = self._system.ls(self._inner, detail=False) if self.is_folder() else []
+        return [self / each.rstrip("/").rpartition("/")[2] for each in sorted(paths) if each != self._inner]
+
+    def size(self) -> int:
+        return self._system.size(self._inner)
+
+    def modified(self) -> float:
+        if self.is_folder():
+            return max((child.modified() for child in self.children()), default=0.0)
+        return self._system.modified(self._inner).timestamp()
+
+    def open(self, mode: str) -> IO[bytes]:
+        return self._system.open(self._inner, mode)
+
+    def make_folder(self) -> None:
+        self._system.makedirs(self._inner, exist_ok=True)
+
+    def sync(self) -> None:
+        """Closing a remote file is what stores it."""
+
+    def flush(self, file: IO[bytes]) -> None:
+        file.flush()
+
+    def move(self, destination: Any) -> None:
+        if not self.is_folder():
+            self._system.mv(self._inner, destination._inner)
+            return
+        # An object store cannot rename a folder. At every moment, one of the two is whole.
+        destination.make_folder()
+        for child in sorted(self.children(), key=lambda each: each.name == MANIFEST):
+            with child.open("rb") as source, (destination / child.name).open("wb") as target:
+                shutil.copyfileobj(source, target, 2**24)
+        self.remove()
+
+    def remove(self) -> None:
+        if self.is_folder():
+            for child in sorted(self.children(), key=lambda each: each.name != MANIFEST):
+                child.remove()
+            with suppress(OSError):  # an object store's folders go with their last file
+                self._system.rmdir(self._inner)
+        elif self.exists():
+            self._system.rm_file(self._inner)
+
+
+def _host() -> str:
+    return f"{zlib.crc32(socket.gethostname().encode()):08x}"
+
+
+def _is_alive(pid: int) -> bool:
+    try:
+        if os.name == "posix":  # elsewhere this call would end the process
+            os.kill(pid, 0)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True

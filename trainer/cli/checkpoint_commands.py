@@ -1,0 +1,105 @@
+"""`fulmen inspect` and `fulmen export`."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from fulmen.callbacks.averages.reading import averages_in
+from fulmen.checkpoints import storage
+from fulmen.checkpoints.io import export_checkpoint, open_checkpoint
+from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.tree import map_leaves
+
+_WIDTH = 100  # of a hyperparameter's value
+
+
+def add_subcommands(subcommands: Any) -> None:
+    inspecting = subcommands.add_parser("inspect", help="show a checkpoint's step, sizes, hyperparameters and averages")
+    exporting = subcommands.add_parser("export", help="write a checkpoint as one .ckpt or .safetensors file")
+    for parser, function in ((inspecting, inspect), (exporting, export)):
+        parser.set_defaults(function=function)
+        parser.add_argument("checkpoint", help="a .ckpt file or a sharded folder")
+        parser.add_argument(
+            "--weights_only",
+            type=str.lower,
+            choices=["true", "false"],
+            default="true",
+            help="false also reads Python objects, which can run code: only for a file that you trust",
+        )
+    exporting.add_argument("out", help="a name that ends in .ckpt, or in .safetensors for the weights alone")
+    exporting.add_argument(
+        "--ema", nargs="?", const=True, default=False, metavar="NAME", help="write the averaged weights"
+    )
+    exporting.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
+
+
+def inspect(checkpoint: str, weights_only: str) -> None:
+    content = open_checkpoint(checkpoint, weights_only == "true")
+    rows = list(_describe(storage.place(checkpoint).readable(), content))
+    width = max(len(label) for label, _ in rows)
+    for label, text in rows:
+        print(f"{label:{width}}  {text}".rstrip())
+
+
+def export(checkpoint: str, out: str, ema: bool | str, overwrite: bool, weights_only: str) -> None:
+    if not out.endswith((".ckpt", ".safetensors")):
+        raise ConfigurationError(f"The ending of {out} names no format. End it in .ckpt or .safetensors.")
+    destination = storage.place(out)
+    if destination.exists() and not overwrite:
+        raise ConfigurationError(f"{out} exists. Choose another name, or pass --overwrite.")
+    export_checkpoint(checkpoint, out, ema=ema, weights_only=weights_only == "true")
+    print(f"Wrote {out}: {'averaged' if ema else 'live'} weights, {_bytes(destination.size())}")
+
+
+def _describe(place: storage.StoragePath, checkpoint: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if place.is_folder():
+        yield "Checkpoint", f"a sharded folder, {_bytes(sum(child.size() for child in place.children()))}"
+    else:
+        yield "Checkpoint", f"one file, {_bytes(place.size())}"
+    yield "Step", str(checkpoint.get("global_step", "not stored"))
+    yield "Epoch", str(checkpoint.get("epoch", "not stored"))
+    yield "Weights", _sizes(checkpoint["state_dict"])
+    optimizers = checkpoint.get("optimizer_states", [])
+    for state in optimizers:
+        rates = dict.fromkeys(f"{float(group['lr']):g}" for group in state.get("param_groups", []) if group.get("lr"))
+        yield "Optimizer", _sizes(state.get("state", state)) + (f"; lr {', '.join(rates)}" if rates else "")
+    if fabric := checkpoint.get("fulmen", {}).get("fabric"):  # the script has chosen its own keys
+        yield "Fabric's entries", ", ".join(map(repr, fabric["keys"]))
+    elif not optimizers:
+        yield "Optimizer", "none, so there is nothing to resume"
+    averages = averages_in(checkpoint)
+    for name, state in averages.items():
+        yield f"Average {name!r}", _sizes([state["parameters"], state["buffers"]])
+    if not averages:
+        yield "Average", "the weights themselves" if "averaging_state" in checkpoint else "none"
+    yield from _section("Hyperparameters", checkpoint.get("hyper_parameters"))
+    yield from _section("Data hyperparameters", checkpoint.get("datamodule_hyper_parameters"))
+    metrics = checkpoint.get("fulmen", {}).get("metrics", {})
+    yield from _section("Metrics", {name: float(f"{float(value):.6g}") for name, value in metrics.items()})
+
+
+def _section(title: str, values: Any) -> Iterator[tuple[str, str]]:
+    if values:
+        yield title, ""
+        for name, value in (values if isinstance(values, Mapping) else vars(values)).items():
+            text = repr(value).replace("\n", " ")
+            label = str(name) if str(name).isprintable() else repr(name)
+            yield f"  {label}", text if len(text) <= _WIDTH else text[: _WIDTH - 3] + "..."
+
+
+def _sizes(state: Any) -> str:
+    tensors: list[Tensor] = []  # a tied weight once for each name, as the module has it
+    map_leaves(state, Tensor, tensors.append)
+    if not tensors:
+        return "no tensors"
+    types = sorted({str(each.dtype).removeprefix("torch.") for each in tensors})
+    values, size = sum(each.numel() for each in tensors), sum(each.numel() * each.dtype.itemsize for each in tensors)
+    return f"{values:,} values in {len(tensors):,} tensors, {_bytes(size)}, {' and '.join(types)}"
+
+
+def _bytes(count: int) -> str:
+    for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
+        if count >= size:
+            return f"{count / size:.1f} {unit}"
+    return f"{count} bytes"

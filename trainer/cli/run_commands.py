@@ -1,0 +1,54 @@
+"""The subcommands of `fulmen` that build a run from a config."""
+
+from contextlib import nullcontext
+from typing import Any
+
+from fulmen.callbacks import Callback
+from fulmen.cli.lightning_cli import LightningCLI
+from fulmen.hooks import ModuleHooks
+from fulmen.planner.meta_copy import building_without_weights
+from fulmen.strategies.comm.devices import device_indices
+from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.user_code import overrides
+from fulmen.trainer import Trainer
+from fulmen.utilities import rank_zero_warn
+
+
+class Command(LightningCLI):
+    """To add a subcommand, add it to `subcommands` and to `command.RUNS`, and give this class a method of its name."""
+
+    @staticmethod
+    def subcommands() -> dict[str, set[str]]:
+        return {**LightningCLI.subcommands(), "plan": {"model", "batch", "datamodule", "verbose"}}
+
+    def setup_parser(self, *args: Any, **kwargs: Any) -> None:
+        super().setup_parser(*args, **kwargs)
+        for parser in self.parser.subcommand_parsers.values():  # in a run's config, these belong under `trainer`
+            parser.foreign_keys -= {"devices", "accelerator"}
+
+    def instantiate_classes(self) -> None:
+        with building_without_weights() if self.subcommand == "plan" else nullcontext():
+            super().instantiate_classes()
+
+    def instantiate_trainer(self, **kwargs: Any) -> Trainer:
+        """A plan may be for devices that this machine lacks. As many CPU processes stand in, and none is started."""
+        try:
+            return super().instantiate_trainer(**kwargs)
+        except ConfigurationError:
+            if self.subcommand != "plan":
+                raise
+        options = self._section(self.config_init)
+        accelerator, devices = options["trainer.accelerator"], options["trainer.devices"]
+        options["accelerator"] = options["accelerator"] or (None if accelerator == "auto" else accelerator)
+        count = 1 if devices in ("auto", -1, "-1") else len(device_indices(devices, "cuda"))
+        return super().instantiate_trainer(**kwargs, accelerator="cpu", devices=count, sync_batchnorm=False)
+
+    def before_predict(self) -> None:
+        hooks = ("on_predict_batch_end", "on_predict_epoch_end", "on_predict_end")
+        owners = [(self.model, ModuleHooks), *((each, Callback) for each in self.trainer.callbacks)]
+        bar = self.trainer.progress_bar_callback
+        if not any(overrides(owner, hook, base) for owner, base in owners if owner is not bar for hook in hooks):
+            rank_zero_warn(
+                "Unless predict_step saves its results, nothing will. Add fulmen.callbacks.SaveLogits or a "
+                "BasePredictionWriter to trainer.callbacks."
+            )

@@ -1,0 +1,1 @@
+"""Other names for the same things: Lightning's, and those in older pickles."""

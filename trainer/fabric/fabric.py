@@ -1,0 +1,405 @@
+"""Fabric: the Trainer's strategies, for a loop that the user writes."""
+
+from __future__ import annotations
+
+import atexit
+import inspect
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from threading import get_ident
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from fulmen.attributes import HasRanks
+from fulmen.callbacks import EMA
+from fulmen.callbacks.averaging import Averaging
+from fulmen.checkpoints.io import PathLike
+from fulmen.checks import arguments as settings
+from fulmen.data import seeding
+from fulmen.fabric import checkpoints
+from fulmen.fabric.loaders import Batches, FabricLoader
+from fulmen.fabric.models import Models
+from fulmen.fabric.proxies import FabricModule, FabricOptimizer, unwrap
+from fulmen.loggers.base import share_versions
+from fulmen.strategies import Strategy
+from fulmen.strategies.comm import launch
+from fulmen.strategies.comm.devices import Devices
+from fulmen.strategies.comm.watchdog import watching
+from fulmen.strategies.common import rng
+from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_choice
+from fulmen.strategies.common.tree import map_batch, move_to_device
+from fulmen.strategies.registry import choose_strategy
+from fulmen.utilities import rank_zero_only, rank_zero_warn
+
+_REDUCTIONS = {"sum": torch.sum, "product": torch.prod, "max": torch.amax, "min": torch.amin}
+
+
+class Fabric(HasRanks):
+    """Runs your own loop under any strategy. The arguments are Lightning's; docs/fabric.md describes each."""
+
+    def __init__(
+        self,
+        *,
+        accelerator: str = "auto",
+        strategy: str | Strategy = "auto",
+        devices: Devices = "auto",
+        num_nodes: int = 1,
+        precision: str | int | None = None,
+        callbacks: Any = None,
+        loggers: Any = None,
+        **unknown: Any,
+    ) -> None:
+        asked = [name for name, value in unknown.items() if value or name != "plugins"]
+        reject_unknown(Fabric, asked, settings.ABSENT_ARGUMENTS)
+        self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision)
+        self.callbacks = _as_list(callbacks)
+        self.loggers = settings.choose_loggers(loggers or False, os.getcwd(), is_trial=False)
+        if any(isinstance(each, Averaging) for each in self.callbacks):
+            raise ConfigurationError("An average belongs to one model. Use fabric.setup(model, optimizer, ema=EMA()).")
+        self._models, self._batches = Models(self.strategy), Batches(self.strategy)
+        self._is_launched, self._syncs, self._forward_calls = False, True, 0
+        #: This rank's share of the weight in the last backward pass.
+        self._share = 1.0
+        self._watchdog = ExitStack()
+        if (run := getattr(type(self), "run", None)) is not None:  # a subclass's `run` launches itself
+            self.run = partial(self.launch, run)
+
+    # Processes
+
+    @property
+    def device(self) -> torch.device:
+        return self.strategy.device
+
+    @property
+    def is_filler_batch(self) -> bool:
+        """This rank is out of data, and holds another's batch only to keep in step."""
+        return self._batches.is_filler
+
+    def launch(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
+        """Start or join the processes. Each calls `function(fabric, *args, **kwargs)`, if one is given."""
+        if function is not None and not (callable(function) and inspect.signature(function).parameters):
+            raise ConfigurationError(f"launch cannot call {function!r}. Give a function that takes the Fabric first.")
+        strategy = self.strategy
+        if not self._is_launched and (start_method := strategy.worker_start_method):
+            if function is None:
+                raise ConfigurationError(
+                    f"The workers start by {start_method!r}, so they need a function to run. Put the loop in one, "
+                    "and call fabric.launch(function)."
+                )
+            work = partial(self._work, rng.capture(), function, args, kwargs)
+            return launch.run_in_workers(work, strategy.hardware, start_method, is_interruptible=False)
+        if not self._is_launched:
+            strategy.connect()
+            self._is_launched = True
+            if self.world_size > 1:
+                rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+            share_versions(self.loggers, strategy)
+            if strategy.timeout is not None:
+                pulse = partial(self._pulse, get_ident())
+                self._watchdog.enter_context(watching(strategy.group, strategy.timeout.total_seconds(), pulse))
+                atexit.register(self._watchdog.close)
+        return None if function is None else function(self, *args, **kwargs)
+
+    def _work(self, random_state: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        rng.restore(random_state)  # a spawned process has its own, and Python reseeds a forked one
+        torch.cuda.manual_seed_all(torch.initial_seed())
+        self.strategy.configure(self.strategy.hardware, self.strategy.precision)
+        result = self.launch(function, *args, **kwargs)
+        self.teardown()
+        return move_to_device(result, torch.device("cpu"))
+
+    def _pulse(self, thread: int) -> object:
+        """The script's own work may take any time. Only a process that stays inside the strategy can be stuck."""
+        frames = traceback.walk_stack(frame) if (frame := sys._current_frames().get(thread)) else ()
+        is_inside = any(each.f_globals.get("__name__", "").startswith("fulmen.strategies") for each, _ in frames)
+        return self._forward_calls if is_inside else time.monotonic()
+
+    def teardown(self) -> None:
+        """Give the models back whole and on the CPU, and close the loggers. Call it on every rank."""
+        self._models.release()
+        for logger in self.loggers if self.is_global_zero else ():
+            logger.finalize("success")
+        self.strategy.group.gather(None, "teardown")
+        self._watchdog.close()
+
+    @staticmethod
+    def seed_everything(seed: int | None = None, workers: bool | None = None, verbose: bool = True) -> int:
+        return seeding.seed_everything(seed, bool(workers), verbose)
+
+    # Setting up
+
+    def init_module(self, empty_init: bool | None = None) -> AbstractContextManager[None]:
+        """Inside, a model may be larger than memory if the strategy allows. It is initialised, `empty_init` or not."""
+        return self.strategy.building()
+
+    @contextmanager
+    def init_tensor(self) -> Iterator[None]:
+        """Inside, new tensors are on the device and in the number format of the weights."""
+        with self.device, self.strategy.precision.default_dtype():
+            yield
+
+    def setup(
+        self,
+        module: nn.Module,
+        *optimizers: Optimizer,
+        scheduler: Any = None,
+        move_to_device: bool = True,
+        ema: EMA | list[EMA] | None = None,
+    ) -> Any:
+        """Hand a model and its optimizers to the strategy. Returns what to use in their place, in the same order."""
+        self.launch()
+        self._models.check(module, optimizers, _as_list(ema))
+        if not move_to_device and any(each.device != self.device for each in module.parameters()):
+            raise ConfigurationError(f"The strategy places the model on {self.device}. Leave move_to_device out.")
+        self._batches.compare_random_states()
+        self._models.add(module, optimizers, _as_list(ema))
+        model = FabricModule(module, self._run_step, self._models)
+        self.call("on_after_setup", fabric=self, module=model)
+        rest = [FabricOptimizer(each, self._optimizer_step, self._models) for each in optimizers] + _as_list(scheduler)
+        return (model, *rest) if rest else model
+
+    def setup_module(self, module: nn.Module, move_to_device: bool = True, ema: EMA | list[EMA] | None = None) -> Any:
+        return self.setup(module, move_to_device=move_to_device, ema=ema)
+
+    def setup_optimizers(self, *optimizers: Optimizer) -> Any:
+        """For optimizers that are built after `setup_module`. One may span several models."""
+        self._models.check(None, optimizers, [])
+        self._models.add(None, optimizers, [])
+        return _one_or_all([FabricOptimizer(each, self._optimizer_step, self._models) for each in optimizers])
+
+    def setup_dataloaders(
+        self, *dataloaders: Any, use_distributed_sampler: bool = True, move_to_device: bool = True
+    ) -> Any:
+        """Loaders that deal their batches out among the ranks, as the Trainer's do."""
+        if not dataloaders or any(type(each) is FabricLoader for each in dataloaders):
+            raise ConfigurationError("setup_dataloaders takes one or more loaders, and each of them only once.")
+        self.launch()
+        self._batches.compare_random_states()
+        return _one_or_all(
+            [FabricLoader(each, self._batches, use_distributed_sampler, move_to_device) for each in dataloaders]
+        )
+
+    # A step, in order
+
+    def to_device(self, obj: Any) -> Any:
+        return move_to_device(obj, self.device)
+
+    def autocast(self) -> AbstractContextManager[None]:
+        """The precision's context, for work outside the models, which enter it by themselves."""
+        return self.strategy.precision.forward_context(self.device)
+
+    def _run_step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._models.require_values()
+        self._batches.note_forward()
+        self._forward_calls += 1
+        precision = self.strategy.precision
+        args, kwargs = precision.convert_batch((args, kwargs))
+        if self._models.root:
+            output = self.strategy.run_step(partial(step, *args, **kwargs))
+        else:  # after `teardown` the strategy has no part in it
+            with self.autocast():
+                output = step(*args, **kwargs)
+        if precision.is_plain:
+            return output
+        dtype = torch.get_default_dtype()  # so that the loss can be computed outside `autocast`
+        return map_batch(output, Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each)
+
+    @contextmanager
+    def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> Iterator[None]:
+        """Inside, gradients stay on their rank if the strategy has room for them. The result is the same."""
+        self._models.require(module)
+        before, self._syncs = self._syncs, self._syncs and not enabled
+        try:
+            yield
+        finally:
+            self._syncs = before
+
+    def backward(
+        self, tensor: Tensor, *args: Any, model: Any = None, num_items: float | Tensor | None = None, **kwargs: Any
+    ) -> None:
+        """Add the gradient of the mean over the ranks, each weighted by its batch's size or by `num_items`."""
+        strategy, weight = self.strategy, self._batches.take_weight(num_items)
+        if model is not None:
+            self._models.require(model)
+        self._models.prepare_training()
+        if not self._models.optimizers:
+            rank_zero_warn("No optimizer is set up. Sharding, loss scaling and EMA need it: use fabric.setup.")
+        total = sum(strategy.group.gather(weight, "fabric.backward"))
+        self._share = weight / total if total else 0.0
+        # The weight goes into the loss, so that gradients which wait for a later reduction have it already.
+        strategy.exchange(1.0)
+        if total:
+            is_mixed = strategy.precision.autocast_dtype is not None
+            with torch.autocast(self.device.type, enabled=False) if is_mixed else nullcontext():
+                scale = weight * self.world_size / total
+                strategy.backward(tensor, scale, lambda loss: loss.backward(*args, **kwargs), self._syncs)
+
+    def clip_gradients(
+        self,
+        module: nn.Module,
+        optimizer: Optimizer,
+        clip_val: float | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        error_if_nonfinite: bool = True,
+    ) -> Tensor | None:
+        """Clip the optimizer's gradients by value, or by their norm over all ranks, which is returned."""
+        self._models.require(module, optimizer)
+        limit = max_norm if clip_val is None else clip_val
+        if limit is None or None not in (clip_val, max_norm) or not limit >= 0:
+            raise ConfigurationError("clip_gradients needs either clip_val or max_norm, as a number that is 0 or more.")
+        if norm_type != 2:
+            raise ConfigurationError(f"norm_type={norm_type!r} is not supported. Use the 2-norm, or clip_val.")
+        self.strategy.finish_gradients(unwrap(optimizer))
+        norm = self.strategy.clip_gradients(unwrap(optimizer), limit, "norm" if clip_val is None else "value")
+        # Under loss scaling an overflow is routine, and skips the step.
+        if error_if_nonfinite and norm is not None and self.strategy.scaler is None and not norm.isfinite():
+            raise RuntimeError(f"The gradients' norm is {norm.item()}. To go on, pass error_if_nonfinite=False.")
+        return norm
+
+    def _optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None, options: Any) -> Any:
+        strategy, loss = self.strategy, None
+        self._models.require(optimizer)
+
+        def evaluate() -> Any:
+            nonlocal loss
+            loss = None if closure is None else closure()
+            if loss is not None and self.world_size > 1:  # a line search must see the same loss on every rank
+                loss = strategy.reduce(torch.as_tensor(loss if self._share else 0.0).detach() * self._share, "sum")
+            strategy.finish_gradients(optimizer)
+            return loss
+
+        self._models.before_step(optimizer)
+        if closure is None or strategy.scaler is not None:
+            evaluate()
+        else:
+            options["closure"] = evaluate
+        moved = strategy.optimizer_step(optimizer, **options)
+        strategy.sync_buffers()
+        if moved:
+            self._models.after_step(optimizer)
+        return loss
+
+    # Checkpoints
+
+    def save(
+        self, path: PathLike, state: Mapping[str, Any], filter: Mapping[str, Callable[[str, Any], bool]] | None = None
+    ) -> None:
+        """Write models, optimizers and any other values, whole or not at all. Call it on every rank."""
+        self.launch()
+        checkpoints.save(self._models, path, state, filter or {})
+
+    def load(
+        self, path: PathLike, state: dict[str, Any] | None = None, strict: bool = True, weights_only: bool | None = None
+    ) -> dict[str, Any]:
+        """Restore what `state` names, in place. Returns the rest of the checkpoint."""
+        self.launch()
+        return checkpoints.load(self._models, path, state or {}, strict, weights_only)
+
+    def load_raw(self, path: PathLike, obj: Any, strict: bool = True, weights_only: bool | None = None) -> None:
+        """Restore a model or an optimizer from a file that `torch.save(obj.state_dict())` wrote."""
+        self.launch()
+        checkpoints.load_raw(self._models, path, obj, strict, weights_only)
+
+    # Collectives. Every rank must make the same calls in the same order.
+
+    def barrier(self, name: str | None = None) -> None:
+        self.launch()
+        self.strategy.barrier(name)
+
+    def broadcast(self, obj: Any, src: int = 0) -> Any:
+        self.launch()
+        return map_batch(self.strategy.broadcast(obj, src), Tensor, lambda each: each.to(self.device))
+
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Each tensor or number in `data` from all ranks, as `(ranks, ...)`. On one process it is returned as it is."""
+        self.launch()  # it gives the strategy its group
+        gather = partial(self.strategy.group.all_gather, is_filler=self._batches.is_left_out, sync_grads=sync_grads)
+        return self._for_each(data, group, gather)
+
+    def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        """The "mean", "sum", "product", "max" or "min" over the ranks of each number, and each tensor in place."""
+        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
+        require_choice("reduce_op", name, ["mean", "avg", *_REDUCTIONS])
+
+        def reduce(own: Tensor) -> Tensor:
+            parts = self.strategy.group.gather((own.detach(), self._batches.is_left_out), "all_reduce")
+            stacked = torch.stack([part.to(self.device) for part, is_filler in parts if not is_filler])
+            result = _REDUCTIONS[name](stacked, 0) if name in _REDUCTIONS else stacked.sum(0) / len(stacked)  # type: ignore[operator]
+            if self.world_size > 1:
+                with torch.inference_mode(own.is_inference()):
+                    own.data.copy_(result)  # Lightning's scripts often drop the result
+            return result
+
+        return self._for_each(data, group, reduce)
+
+    def _for_each(self, data: Any, group: Any, collective: Callable[[Tensor], Tensor]) -> Any:
+        if group is not None:
+            raise ConfigurationError("Fabric's collectives work on all ranks. For a sub-group, call torch.distributed.")
+        self.launch()
+        numpy = sys.modules.get("numpy")
+        kinds = (int, float, *((numpy.ndarray, numpy.number) if numpy else ()))
+        data = apply_to_collection(data, kinds, torch.tensor)  # a copy, so that an array is never written to
+        return apply_to_collection(data, Tensor, lambda each: collective(each.to(self.device)))
+
+    @contextmanager
+    def rank_zero_first(self, local: bool = False) -> Iterator[None]:
+        """The first rank, or each node's if `local`, runs the block before the others do."""
+        self.launch()
+        is_first = (self.local_rank if local else self.global_rank) == 0
+        if not is_first:
+            self.barrier("rank_zero_first")
+        yield
+        if is_first:
+            self.barrier("rank_zero_first")
+        self.barrier("the end of rank_zero_first")
+
+    # Reporting
+
+    @property
+    def logger(self) -> Any:
+        if not self.loggers:
+            raise ConfigurationError("This Fabric has no logger. Pass one: Fabric(loggers=CSVLogger('logs')).")
+        return self.loggers[0]
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """Print on each node's first process only."""
+        if self.local_rank == 0:
+            print(*args, **kwargs)
+
+    def log(self, name: str, value: Any, step: int | None = None) -> None:
+        self.log_dict({name: value}, step)
+
+    def log_dict(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        """Give rank 0's values to the loggers. This does not communicate."""
+        for name, value in metrics.items():
+            if isinstance(value, Tensor) and value.numel() != 1:
+                raise ConfigurationError(f"The metric {name!r} has the shape {list(value.shape)}. Log one number.")
+        for logger in self.loggers if self.is_global_zero else ():
+            logger.log_metrics(apply_to_collection(dict(metrics), Tensor, Tensor.item), step)
+            logger.save()
+
+    def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:
+        """Call the method `hook_name` of each callback that has one, with those of the keywords that it takes."""
+        for callback in self.callbacks:
+            if (hook := getattr(callback, hook_name, None)) is not None:
+                taken = inspect.signature(hook).parameters
+                takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+                hook(*args, **{name: value for name, value in kwargs.items() if takes_any or name in taken})
+
+
+def _as_list(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+
+
+def _one_or_all(items: list[Any]) -> Any:
+    return items[0] if len(items) == 1 else tuple(items)

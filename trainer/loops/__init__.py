@@ -1,0 +1,1 @@
+"""What happens when: set-up, the three loops, saving, resuming and stopping."""

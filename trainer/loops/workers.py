@@ -1,0 +1,95 @@
+"""A run in forked or spawned workers, as from a notebook, and bringing its outcome back to this process."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fulmen.checkpoints.io import load_checkpoint
+from fulmen.checkpoints.safe_types import Plain, from_safe_types
+from fulmen.checks.signatures import with_stage
+from fulmen.loggers.base import FolderLogger
+from fulmen.loops import snapshot
+from fulmen.loops.find_last import resolve_last
+from fulmen.loops.lifecycle import running
+from fulmen.progress import Progress
+from fulmen.strategies.comm import launch, signals
+from fulmen.strategies.common import rng
+from fulmen.strategies.common.names import load_module_state
+
+if TYPE_CHECKING:
+    from fulmen.loops.call import CallArguments
+    from fulmen.loops.run import Run
+    from fulmen.trainer import Trainer
+
+
+def run_in_workers(trainer: Trainer, request: CallArguments, loop: Callable[[Run], Any]) -> Any:
+    """Weights, counters, metrics and callback state come back. Other attributes that the workers set do not."""
+    for callback in trainer.callbacks:
+        callback._attach(trainer, trainer.lightning_module)
+    resolve_last(trainer, request)
+    for logger in trainer.loggers:
+        if isinstance(logger, FolderLogger):
+            logger.version = logger.version  # chosen here, so that this process knows the folder too
+    work = partial(_work, trainer, request, loop, rng.capture())
+    strategy = trainer.strategy
+    result, outcome = launch.run_in_workers(
+        work, strategy.hardware, str(strategy.worker_start_method), request.name == "fit"
+    )
+    if outcome is None:  # a signal ended it
+        code, path = result
+        if path is not None:
+            _take_over(trainer, {"checkpoint": load_checkpoint(path, weights_only=request.weights_only)})
+        trainer.state.status = "interrupted"
+        raise signals.Interrupted(128 + signals.received if signals.received else code, path)
+    if outcome:  # on another node than the first, the parent gets the result alone
+        _take_over(trainer, from_safe_types(*outcome))
+    return result
+
+
+def _work(trainer: Trainer, request: CallArguments, loop: Callable[[Run], Any], random_state: Any) -> tuple[Any, Any]:
+    rng.restore(random_state)  # a spawned process has its own, and Python reseeds a forked one
+    torch.cuda.manual_seed_all(torch.initial_seed())  # that state is the CPU's alone
+    trainer.strategy.configure(trainer.strategy.hardware, trainer.strategy.precision)
+    try:
+        with running(trainer, request) as run:
+            result = loop(run)
+    except signals.Interrupted as interruption:
+        return (interruption.code, interruption.path), None
+    saved = snapshot.build(trainer, weights_only=False)
+    if not trainer.is_global_zero:  # only rank 0 has it whole
+        return result, ()
+    outcome = Plain(
+        {
+            "checkpoint": saved,
+            "published": vars(trainer.published),
+            "attributes": {name: getattr(trainer, name) for name in ("should_stop", "batch_counts", "ckpt_path")},
+            "random": rng.capture(),
+        }
+    )
+    return result, (outcome.value, outcome.conversions)
+
+
+def _take_over(trainer: Trainer, outcome: dict[str, Any]) -> None:
+    module, saved = trainer.lightning_module, outcome["checkpoint"]
+    module.trainer = trainer
+    module.configure_model()
+    if saved["state_dict"].keys() - trainer.strategy.module_state().keys():  # layers that `setup` builds
+        for owner in (trainer.datamodule, module):
+            if owner is not None:
+                with_stage(owner.setup)(str(trainer.state.fn))
+    if trainer.strategy.precision.weight_dtype is not None:
+        module.to(trainer.strategy.precision.weight_dtype)
+    load_module_state(module, saved["state_dict"], strict=False)
+    snapshot.load_callbacks(trainer.callbacks, saved)
+    trainer.progress = Progress(**saved["fulmen"].pop("progress"))
+    trainer.resume_state = saved["fulmen"]
+    trainer.optimizers_of_workers = {key: saved[key] for key in ("optimizer_states", "lr_schedulers")}
+    trainer.state.status = "finished"
+    vars(trainer.published).update(outcome.get("published", {}))
+    vars(trainer).update(outcome.get("attributes", {}))
+    if "random" in outcome:
+        rng.restore(outcome["random"])

@@ -1,0 +1,1 @@
+"""What `self.log` records, and how it is combined over batches and ranks."""

@@ -1,0 +1,1 @@
+"""One update of the weights, shared by the Trainer, Fabric and the planner."""
