@@ -24,7 +24,7 @@ from fulmen.strategies.engine import meta_init
 from fulmen.strategies.engine.precision import Precision
 from fulmen.strategies.offloading.activations import offloading_activations
 from fulmen.strategies.offloading.micro_batches import MicroBatched
-from fulmen.strategies.offloading.store import LOCK, Page, Plan, Store
+from fulmen.strategies.offloading.store import LOCK, Page, PrefetchOrder, Store
 from fulmen.strategies.offloading.tensor import (
     Offloaded,
     can_offload,
@@ -34,7 +34,7 @@ from fulmen.strategies.offloading.tensor import (
     pages_of,
     replace_storage_,
 )
-from fulmen.strategies.offloading.tiers import CPU, Disk, HostMemory, footprint
+from fulmen.strategies.offloading.tiers import CPU, Disk, HostMemory, padded_size
 
 #: What was meant as a kind of memory or as an address, and would become a folder of that name.
 _NO_FOLDER = r"|CPU|host|disk|nvme|cuda(:\d+)?|\w+://.*"
@@ -77,7 +77,7 @@ class OffloadStrategy(Strategy):
         self._block_bytes = self._tensor_bytes = 0
         self._stays_offloaded = self._has_reported = False
         #: What the last step used, in training and in evaluation. The next one will probably use the same.
-        self._last_steps: dict[bool, Plan] = {}
+        self._last_steps: dict[bool, PrefetchOrder] = {}
         self._forward_only: Container[Page] = ()
 
     def configure(self, hardware: Hardware, precision: Precision) -> None:
@@ -222,7 +222,7 @@ class OffloadStrategy(Strategy):
     def _claim(self, coming: list[Tensor]) -> int:
         """Make sure that the store has room for tensors like these, and return all that it will then hold."""
         tier, sizes = self.store.tier, [self._bytes([each]) for each in coming]
-        total = sum(map(footprint if self.folder else int, [*sizes, *(page.nbytes for page in self.store.pages)]))
+        total = sum(map(padded_size if self.folder else int, [*sizes, *(page.nbytes for page in self.store.pages)]))
         if isinstance(tier, Disk):
             tier.reserve(total)
         elif sum(sizes) > free_memory(CPU):
@@ -278,7 +278,7 @@ class OffloadStrategy(Strategy):
     @contextmanager
     def _retracing(self) -> Iterator[None]:
         """A backward pass uses what the forward pass did, in reverse."""
-        forward = self._last_steps.get(True, Plan()).order()
+        forward = self._last_steps.get(True, PrefetchOrder()).order()
         with self.store.expecting(page for page in forward[::-1] if page not in self._forward_only) as plan:
             yield
         self._forward_only = weakref.WeakSet(page for page in forward if page not in plan.used)

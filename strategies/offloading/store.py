@@ -32,7 +32,7 @@ class Page:
         self.is_dirty = False
 
 
-class Plan:
+class PrefetchOrder:
     """The pages that some work is expected to use, in order, and those that it has used."""
 
     def __init__(self, pages: Iterable[Page] = ()) -> None:
@@ -53,7 +53,7 @@ class Store:
         self.pages: weakref.WeakSet[Page] = weakref.WeakSet()
         #: The least recently used comes first.
         self._loaded: weakref.WeakKeyDictionary[Page, None] = weakref.WeakKeyDictionary()
-        self._plan = Plan()
+        self._plan = PrefetchOrder()
 
     def add(self, data: Tensor) -> Page:
         """A page that takes over `data`, which is flat bytes."""
@@ -96,9 +96,9 @@ class Store:
         self.tier.link.settle()
 
     @contextmanager
-    def expecting(self, pages: Iterable[Page]) -> Iterator[Plan]:
+    def expecting(self, pages: Iterable[Page]) -> Iterator[PrefetchOrder]:
         """Inside, using one of `pages` starts to load those after it. A wrong guess costs only time."""
-        outer, self._plan = self._plan, Plan(pages)
+        outer, self._plan = self._plan, PrefetchOrder(pages)
         try:
             yield self._plan
         finally:

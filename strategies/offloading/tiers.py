@@ -196,7 +196,7 @@ class Disk:
         return data
 
     def _allocate(self, nbytes: int) -> Extent:
-        room = footprint(nbytes)
+        room = padded_size(nbytes)
         if self._free[room]:
             extent = Extent(self._free[room].pop(), nbytes)
         else:
@@ -220,7 +220,7 @@ class Disk:
             ) from error
 
 
-def footprint(nbytes: int) -> int:
+def padded_size(nbytes: int) -> int:
     """The room that a tensor takes in the file. Sizes are few, so that batches of any length can reuse it."""
     step = max(512, 1 << max(0, nbytes.bit_length() - 5))
     return -(-nbytes // step) * step
