@@ -172,6 +172,11 @@ class TrainerAttributes(HasRanks):
         return self.state.status == "interrupted"
 
     @property
+    def is_resumed(self) -> bool:
+        """The running fit goes on from a checkpoint's progress."""
+        return self.run is not None and self.run.is_resumed
+
+    @property
     def estimated_stepping_batches(self) -> int | float:
         """The number of updates in the whole fit. The first read loads the training data, on every rank."""
         if self.max_epochs == -1:
@@ -263,6 +268,14 @@ class TrainerAttributes(HasRanks):
     def is_filler_batch(self) -> bool:
         """This rank is out of data, and holds another's batch only to keep in step."""
         return self.run is not None and self.run.turn is not None and self.run.turn.is_filler
+
+    @property
+    def data_seconds(self) -> float:
+        """The time that this run has waited for batches. Reading it switches the timing on, from the next pass."""
+        if self.run is None:
+            return 0.0
+        self.run.profiler.times_data = True
+        return self.run.profiler.data_seconds
 
     # Metrics and loggers
 

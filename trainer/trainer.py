@@ -271,6 +271,11 @@ class Trainer(TrainerAttributes):
         place, saver = storage.place(filepath), self.run and self.run.saver
         return place.exists() or bool(saver and place.path in saver.pending)
 
+    def check_finite(self) -> None:
+        """During a fit, raise a FloatingPointError if a loss or a weight is not finite. Call it on every rank."""
+        if self.run is not None and self.run.is_training:
+            self.run.guard.check()
+
     def sync_metrics(self) -> None:
         """Make the per-step values in `callback_metrics` their means over the ranks. Call it on every rank."""
         if self.run is not None and self.world_size > 1:
