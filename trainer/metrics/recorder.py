@@ -59,6 +59,23 @@ class LatestMetrics:
             values.clear()
 
 
+class _HookScope:
+    """Entered at every step and hook, so it is a class: `contextmanager` costs several times as much."""
+
+    __slots__ = ("_metrics", "_name", "_outer_name")
+
+    def __init__(self, metrics: Metrics, name: str) -> None:
+        self._metrics = metrics
+        self._name = name
+
+    def __enter__(self) -> None:
+        self._outer_name = self._metrics.hook
+        self._metrics.hook = self._name
+
+    def __exit__(self, *exception: object) -> None:
+        self._metrics.hook = self._outer_name
+
+
 class Metrics:
     """The series of one run."""
 
@@ -78,6 +95,10 @@ class Metrics:
         self._computed: dict[MetricKey, Tensor] = {}
 
     # Recording
+
+    def in_hook(self, name: str) -> _HookScope:
+        """A context in which `self.log` counts as called from the hook `name`."""
+        return _HookScope(self, name)
 
     def log(self, name: str, value: Any, options: tuple[Any, ...], batch_size: Any) -> None:
         series = self.series.get((self.hook, name, self.loader))
@@ -286,6 +307,45 @@ class Metrics:
         return self._computed[label]
 
     # For checkpoints
+
+    def state_dict(self) -> dict[str, Any]:
+        """What is equal on all ranks: "metrics", "measured_at" and "sums". Every rank must call this."""
+        rank_sums: dict[MetricKey, list[WeightedSum]] = {}
+        for sums in self.strategy.mesh.data.gather(_partials(self._training_series), "save_checkpoint"):
+            for key, weighted_sum in sums.items():
+                rank_sums.setdefault(key, [])
+                if weighted_sum is not None:
+                    rank_sums[key].append(weighted_sum)
+        return {
+            "metrics": dict(self.published.callback),
+            "measured_at": dict(self.published.measured_at),
+            "sums": [
+                (tuple(key), tuple(merge(parts, key.reduction)) if parts else None) for key, parts in rank_sums.items()
+            ],
+        }
+
+    def local_state_dict(self) -> dict[str, Any]:
+        """What differs from rank to rank: "metric_objects". It belongs in this rank's entry under "ranks"."""
+        self.undo_filler()  # A hook may save before the batch has ended.
+        left_out = self.about_to_reset(self.progress.epoch_ended)
+        return {"metric_objects": metric_objects.state_dict(self.module, left_out)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take the keys of `state_dict`, and every saved rank's `local_state_dict` in the list `state["ranks"]`.
+
+        The progress must have been restored already.
+        """
+        group = self.strategy.mesh.data
+        # If there are fewer ranks than at the save, a rank takes over from several.
+        local_states = [saved["metric_objects"] for saved in state["ranks"][group.rank :: group.size]]
+        metric_objects.load_state_dicts(self.module, local_states, self.strategy.device)
+        self.published.callback.update(state["metrics"])
+        self.published.measured_at.update(state["measured_at"])
+        self.published.names.update(self.published.callback)
+        # The sums are those of all ranks together, so only one rank goes on from them.
+        if group.rank == 0 and not self.progress.epoch_ended:
+            for key_fields, sum_fields in state["sums"]:
+                self.resume(MetricKey(*key_fields), None if sum_fields is None else WeightedSum(*sum_fields))
 
     def training_partials(self) -> dict[MetricKey, WeightedSum | None]:
         """This rank's sums of the running training epoch, for a checkpoint."""
