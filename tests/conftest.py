@@ -5,7 +5,8 @@ import sys
 
 import pytest
 import torch
-from jobs import Job
+
+from support.jobs import Job
 
 # One thread, so that parallel tests and their ranks do not fight over the cores, and sums keep their order.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -1,0 +1,136 @@
+"""The progress bar, written to a file and to a real terminal."""
+
+import contextlib
+import pickle
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import fulmen as L
+from fulmen.callbacks import ModelCheckpoint, TQDMProgressBar
+from fulmen.loggers import CSVLogger
+from fulmen.strategies.errors import ConfigurationError
+from support.models.counters import Counter, batches, fit
+
+
+def show(bar=None, model=None, **settings):
+    return fit(model or Counter(), bar or TQDMProgressBar(), enable_progress_bar=True, **settings)
+
+
+def in_terminal(run, size=(24, 120)):
+    """What `run` writes to a terminal."""
+    pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
+    screen, device = pty.openpty()
+    if hasattr(termios, "tcsetwinsize"):
+        termios.tcsetwinsize(device, size)
+
+    def read():
+        text = b""
+        with open(screen, "rb", buffering=0) as file, contextlib.suppress(OSError):
+            while chunk := file.read(4096):
+                text += chunk
+        return text.decode()
+
+    with ThreadPoolExecutor(1) as pool:
+        text = pool.submit(read)
+        with open(device, "w", encoding="utf-8") as terminal, contextlib.redirect_stdout(terminal):
+            run()
+        return text.result()
+
+
+def test_a_file_gets_plain_lines(capsys):
+    show(logger=CSVLogger("logs"))
+    text = capsys.readouterr().out
+    assert "\r" not in text and "\x1b" not in text
+    assert re.findall(r"Epoch (\d): 4/4 .*v_num=0, train_loss=(-\d+)", text) == [("0", "-3"), ("1", "-7"), ("2", "-11")]
+
+
+def test_many_short_epochs_do_not_flood_a_file(capsys):
+    show(train=1, val=0, max_epochs=200)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) < 50
+    assert lines[-1].startswith("Epoch 199: 1/1")
+
+
+def test_a_terminal_that_reports_no_size_still_gets_a_bar():
+    assert "Epoch 2" in in_terminal(show, size=(0, 0))
+
+
+class Talking(Counter):
+    def on_train_epoch_end(self):
+        self.print("hello", self.current_epoch)
+
+
+def test_a_terminal_gets_a_bar_and_prints_above_it():
+    bar = TQDMProgressBar()
+    text = in_terminal(lambda: show(bar, Talking()))
+    assert "Sanity check" in text
+    assert re.findall(r"\rhello (\d)\r\n", text) == ["0", "1", "2"]
+    assert re.search(r"Epoch 2: 100%.*4/4.*train_loss=-11\] *\r\n$", text)
+    assert pickle.loads(pickle.dumps(bar)).is_enabled
+
+
+@pytest.mark.parametrize(("leave", "epochs"), [(False, ["2"]), (True, ["0", "1", "2"])])
+def test_leave_keeps_each_epoch(leave, epochs):
+    text = in_terminal(lambda: show(TQDMProgressBar(leave=leave)))
+    assert re.findall(r"Epoch (\d)[^\r]*\r\n", text) == epochs
+
+
+def test_a_resumed_bar_starts_where_the_run_stopped(capsys):
+    def resume():
+        show(train=100, max_epochs=1, ckpt_path="out/saved.ckpt")
+
+    fit(Counter(), ModelCheckpoint("out", "saved", every_n_train_steps=80), train=100, max_epochs=1)
+    resume()
+    for text in (capsys.readouterr().out, in_terminal(resume)):
+        draws = re.findall(r"Epoch 0:[^\r\n]*? (\d+)/100 \[[^,]*, *([^,\]]*)", text)
+        assert draws[0][0] == "80" and draws[-1][0] == "100"
+        assert not re.search("[1-9]", draws[0][1])  # The 80 earlier batches give no rate.
+
+
+def test_evaluation_passes(capsys):
+    class Model(Counter):
+        def test_step(self, batch, batch_idx, dataloader_idx):
+            pass
+
+        def predict_step(self, batch):
+            return batch
+
+    trainer = L.Trainer(logger=False)
+    trainer.validate(Model(), batches(2), verbose=False)
+    trainer.test(Model(), [batches(2), batches(3)], verbose=False)
+    trainer.predict(Model(), batches(4))
+    text = capsys.readouterr().out
+    assert all(line in text for line in ("Validation: 2/2", "Testing: 5/5", "Predicting: 4/4"))
+
+
+def test_get_metrics_can_be_overridden(capsys):
+    class Custom(TQDMProgressBar):
+        def get_metrics(self, trainer, pl_module):
+            return {"phase": "{warm}", "tokens": 12345.0}
+
+    show(Custom())
+    assert "phase={warm}, tokens=12345]" in capsys.readouterr().out
+
+
+def test_disable_and_enable(capsys):
+    bar = TQDMProgressBar()
+    bar.disable()
+    show(bar)
+    show(TQDMProgressBar(refresh_rate=0))
+    assert capsys.readouterr().out == ""
+    bar.enable()
+    show(bar)
+    assert "Epoch 2: 4/4" in capsys.readouterr().out
+
+
+def test_bad_settings():
+    class OwnBars(TQDMProgressBar):
+        def init_validation_tqdm(self):
+            pass
+
+    with pytest.raises(ConfigurationError, match="get_metrics"):
+        OwnBars()
+    with pytest.raises(ConfigurationError, match="refresh_rate"):
+        TQDMProgressBar(refresh_rate=-1)

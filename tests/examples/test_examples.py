@@ -1,0 +1,69 @@
+"""The examples, run as scripts. test_packaging.py also runs the GPT, on several processes too."""
+
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fulmen as L
+from support.paths import EXAMPLES
+
+TINY = ["--accelerator=cpu", "--layers=1", "--width=32", "--batch-size=4", "--text=text.txt"]
+
+
+@pytest.fixture
+def run(monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *arguments])
+        monkeypatch.setenv("PL_GLOBAL_SEED", "0")  # so that what the example sets is undone
+        return runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+
+    return run
+
+
+def test_the_classifier_passes_95_percent_on_held_out_digits(run):
+    assert run("classifier.py")["trainer"].callback_metrics["test_accuracy"] > 0.95
+
+
+def test_the_gpt_learns_a_text_from_windows_and_resumes(run, capsys):
+    Path("text.txt").write_text("Blåbær på fjellet.\n" * 100, encoding="utf-8-sig", newline="\r\n")
+    run("gpt.py", *TINY, "--max-steps=100", "--dropout=0.1")
+    output = capsys.readouterr().out
+    assert float(re.search(r"Validation loss: (\S+)", output)[1]) < 0.5
+    assert "Blåbær på fjellet.\n" in output
+    first = L.load_checkpoint("lightning_logs/version_0/final.ckpt")
+    assert set(first["hyper_parameters"]["alphabet"]) == set("Blåbær på fjellet.\n")
+    torch.testing.assert_close(first["state_dict"]["head.weight"], first["state_dict"]["characters.weight"])
+
+    run("gpt.py", *TINY, "--max-steps=103", "--precision=bf16-mixed", "--resume=lightning_logs/version_0/final.ckpt")
+    second = L.load_checkpoint("lightning_logs/version_1/final.ckpt")
+    assert second["global_step"] == 103
+    torch.testing.assert_close(second["state_dict"], first["state_dict"], rtol=0, atol=0.01)
+
+
+def test_the_gpt_learns_the_same_when_it_is_offloaded_to_disk(run):
+    Path("text.txt").write_text("offload " * 100)
+    for flags in ([], ["--offload-to=scratch"]):
+        run("gpt.py", *TINY, "--max-steps=3", *flags)
+    plain, offloaded = (L.load_checkpoint(f"lightning_logs/version_{n}/final.ckpt")["state_dict"] for n in (0, 1))
+    torch.testing.assert_close(offloaded, plain)
+    assert Path("scratch").is_dir()
+
+
+def test_the_gpt_trains_on_the_shortest_text_that_it_accepts(run):
+    Path("text.txt").write_text("ab" * 325)
+    run("gpt.py", *TINY, "--max-steps=1")
+    assert L.load_checkpoint("lightning_logs/version_0/final.ckpt")["global_step"] == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "message"), [(b"a" * 649, "too short.*at least 650"), (b"\xff\xfe", "as UTF-8"), (None, "Cannot read")]
+)
+def test_the_gpt_says_what_is_wrong_with_a_text(run, content, message):
+    if content is not None:
+        Path("text.txt").write_bytes(content)
+    with pytest.raises(SystemExit, match=message):
+        run("gpt.py", *TINY)

@@ -1,0 +1,81 @@
+"""The strategy matrix. A new strategy joins every test that uses it by adding its name here."""
+
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import fulmen as L
+from support.ranks import run_ranks
+
+DISTRIBUTED = ["ddp", "zero1", "zero2", "fsdp"]
+#: On one process. "disk" is offload to a folder with nothing kept loaded, so that every use goes through the file.
+SINGLE = ["auto", "offload", "disk"]
+#: On a CPU, offload to host memory changes little, so only the main comparisons ask for `EVERY` strategy.
+EVERY = [*SINGLE, *DISTRIBUTED, "zero2_offload", "fsdp_offload"]
+
+
+class Setup(NamedTuple):
+    strategy: str
+    world: int
+
+    def __str__(self):
+        return f"{self.strategy}-{self.world}"
+
+    def trainer(self, **options):
+        quiet = {
+            "logger": False,
+            "enable_checkpointing": any(
+                isinstance(each, L.callbacks.ModelCheckpoint) for each in options.get("callbacks", [])
+            ),
+            "enable_progress_bar": False,
+            "enable_model_summary": False,
+            "num_sanity_val_steps": 0,
+            "max_epochs": 1,
+        }
+        strategy = L.strategies.OffloadStrategy(".", resident_blocks=0) if self.strategy == "disk" else self.strategy
+        return L.Trainer(accelerator="cpu", **{"strategy": strategy, "devices": self.world, **quiet, **options})
+
+    def run(self, function, *args):
+        """What `function(self, *args)` returns on each rank."""
+        return [function(self, *args)] if self.world == 1 else run_ranks(self.world, function, self, *args)
+
+
+def setups(*worlds, strategies=None):
+    """Runs a test under every strategy, on each of these numbers of processes."""
+    names = ["auto", "disk", *DISTRIBUTED] if strategies is None else dict.fromkeys(["auto", *strategies])
+    chosen = [Setup(name, world) for world in worlds for name in names if (name in SINGLE) == (world == 1)]
+    # A third rank matters most where gradients or weights are sharded.
+    repeats = [Setup(name, 3) for name in ("ddp", "zero1")] if 2 in worlds and strategies is None else []
+    marked = [pytest.param(each, marks=[pytest.mark.thorough] * (each in repeats)) for each in chosen]
+    return pytest.mark.parametrize("setup", marked, ids=str)
+
+
+def weights(trainer):
+    """The whole weights, read back through a checkpoint, as a user would under any strategy."""
+    trainer.save_checkpoint("weights.ckpt", weights_only=True)
+    state = L.load_checkpoint("weights.ckpt")["state_dict"]
+    trainer.strategy.barrier()
+    return dict(state)
+
+
+def assert_close(actual, expected, tolerance=1e-5):
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_dtype=False)
+
+
+class Rows(L.loggers.Logger):
+    """A logger that keeps its rows."""
+
+    name, version = "rows", 0
+
+    def __init__(self):
+        self.rows = []
+
+    def log_metrics(self, metrics, step=None):
+        self.rows.append({"step": step, **metrics})
+
+    def log_hyperparams(self, params):
+        self.hparams = params
+
+    def column(self, name):
+        return [row[name] for row in self.rows if name in row]

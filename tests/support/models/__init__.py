@@ -1,0 +1,1 @@
+"""Models, with their data and plain loops, that the test files of one subject share."""

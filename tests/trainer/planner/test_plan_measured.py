@@ -1,0 +1,179 @@
+"""The plan against the peak of live tensor memory in real runs, as torch's allocator reports it to the profiler,
+and against the bytes that the processes write to their sockets."""
+
+import gc
+import re
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile, record_function
+from torch.utils.data import DataLoader
+
+import fulmen as L
+from fulmen.callbacks import EMA
+from fulmen.strategies import DDPStrategy, FSDPStrategy, OffloadStrategy, ShardedStrategy
+from support.matrix import Setup
+from support.models.planner import GPT, Convolutions, TakingTurns, TwoOptimizers, Wide
+from support.ranks import run_ranks
+
+
+class HalfFrozen(GPT):
+    def __init__(self):
+        super().__init__()
+        self.blocks[:2].requires_grad_(False)
+        self.embed.requires_grad_(False)
+
+
+class Factored(GPT):
+    def configure_optimizers(self):
+        return torch.optim.Adafactor(self.parameters())
+
+
+class AllAtOnce(Wide):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), foreach=True)
+
+
+class Mark(L.Callback):
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        with record_function(f"after update {(batch_idx + 1) / trainer.accumulate_grad_batches:g}"):
+            pass
+
+
+def trainer_for(strategy, ranks, options):
+    options = {**options, "callbacks": [Mark(), *([EMA()] if options.get("callbacks") else [])]}
+    return Setup("", ranks).trainer(strategy=strategy if isinstance(strategy, str) else strategy(), **options)
+
+
+def train(kind, strategy, ranks, options):
+    model, count = kind(), 2 * ranks * options.get("accumulate_grad_batches", 1)
+    trainer_for(strategy, ranks, options).fit(model, DataLoader(range(count), collate_fn=lambda _: model.batch()))
+
+
+def measure(*case):
+    """The most bytes that were allocated at once during the second update."""
+    gc.freeze()  # or each collection would look at all of torch
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        train(*case)
+        gc.collect()
+    gc.unfreeze()
+    events = profiler.profiler.kineto_results.experimental_event_tree()
+    for event in events:
+        events += event.children
+    start, end = (next(each.start_time_ns for each in events if each.name == f"after update {n}") for n in (1, 2))
+    changes = sorted(
+        (each.start_time_ns, each.extra_fields.ptr, each.extra_fields.alloc_size)
+        for each in events
+        if each.name == "[memory]"
+    )
+    # The profiler misses a free on one of gloo's threads, which may be the last to let go of a collective's buffer.
+    open_at, spans = {}, []
+    for time, address, size in changes:
+        if size < 0 and address in open_at:
+            spans.append((open_at.pop(address), time, -size))
+        elif size > 0:
+            open_at[address] = time
+    level = peak = 0
+    for time, change in sorted(step for born, freed, size in spans for step in ((born, size), (freed, -size))):
+        level += change
+        peak = max(peak, level) if start <= time <= end else peak
+    return peak
+
+
+def measure_all(cases):
+    return [measure(kind, strategy, 2, options) for kind, strategy, options in cases]
+
+
+def compare(cases):
+    """For each case, its name, the planned peak and the measured one."""
+    several = [case for case in cases if case[1] not in ONE_DEVICE]
+    peaks = list(map(max, *run_ranks(2, measure_all, several)))
+    rows, plans = [], {}
+    for kind, strategy, options in cases:
+        ranks = 1 if strategy in ONE_DEVICE else 2
+        trainer, model = trainer_for(strategy, ranks, options), kind()
+        key = repr((kind, options, None if isinstance(strategy, str) else strategy))
+        plans[key] = plan = plans.get(key) or trainer.plan(model, model.batch(), devices=2, verbose=False)
+        assert plan.is_traced
+        name = strategy if isinstance(strategy, str) else plan.current
+        measured = peaks.pop(0) if ranks == 2 else measure(kind, strategy, 1, options)
+        rows.append(
+            (f"{kind.__name__} {name} {getattr(strategy, 'keywords', '')} {options}", plan[name].peak, measured)
+        )
+    return rows
+
+
+def assert_within_a_tenth(cases):
+    rows = compare(cases)
+    for name, planned, measured in rows:
+        print(f"{planned / 2**20:7.2f} {measured / 2**20:7.2f} {planned / measured:5.2f} {name}")
+    assert [row for row in rows if abs(row[1] / row[2] - 1) > 0.1] == []
+
+
+DISK = partial(OffloadStrategy, ".")
+IN_PIECES = partial(OffloadStrategy, ".", micro_batches=2, offload_activations=True)
+ONE_DEVICE = ["single_device", "offload", DISK, IN_PIECES]
+EVERY = [*ONE_DEVICE[:3], "ddp", "zero1", "zero2", "fsdp", "zero2_offload", "fsdp_offload"]
+
+
+@pytest.mark.parametrize("kind", [Wide, GPT, Convolutions])
+def test_the_peak_under_every_strategy(kind):
+    assert_within_a_tenth([(kind, strategy, {}) for strategy in EVERY])
+
+
+@pytest.mark.thorough
+def test_the_peak_with_other_settings():
+    accumulating, bf16 = {"accumulate_grad_batches": 2, "callbacks": "EMA"}, {"precision": "bf16-true"}
+    assert_within_a_tenth(
+        [
+            *((Wide, strategy, accumulating) for strategy in ("ddp", "zero1", "fsdp")),
+            (Wide, partial(ShardedStrategy, master_weights=True), bf16),
+            (Wide, partial(DDPStrategy, gradient_as_bucket_view=False), {}),
+            (Wide, partial(FSDPStrategy, sharding_strategy="SHARD_GRAD_OP"), {}),
+            (GPT, partial(FSDPStrategy, activation_checkpointing_policy="auto"), {}),
+            (Wide, "fsdp", {"precision": "bf16-mixed"}),
+            (GPT, IN_PIECES, {}),
+            (HalfFrozen, "zero2", {}),
+            (Factored, "fsdp", {}),
+            (AllAtOnce, "zero1", {}),
+            (TakingTurns, "single_device", {}),
+            *((TwoOptimizers, strategy, {}) for strategy in ("ddp", "zero2")),
+        ]
+    )
+
+
+def test_full_sharding_keeps_no_16_bit_copy_of_the_model():
+    cases = [(Wide, "fsdp", {"precision": "bf16-mixed"}), (Wide, "fsdp", {})]
+    mixed, plain = map(max, *run_ranks(2, measure_all, cases))
+    assert mixed < 1.03 * plain
+
+
+class Written(L.Callback):
+    """The bytes that this process has written anywhere, after each batch."""
+
+    def __init__(self):
+        self.totals = []
+
+    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+        self.totals.append(int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1]))
+
+
+def sent_in_an_update(strategies, batches):
+    sent = {}
+    for strategy in strategies:
+        model, written = GPT(), Written()
+        trainer = Setup(strategy, 2).trainer(callbacks=[written], accumulate_grad_batches=batches)
+        trainer.fit(model, [model.batch()] * 2 * batches)
+        sent[strategy] = written.totals[-1] - written.totals[batches - 1]
+    return sent
+
+
+@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="Linux counts the bytes")
+def test_the_traffic_of_an_update_of_three_batches():
+    strategies, model = ["ddp", "zero1", "zero2", "fsdp"], GPT()
+    first, second = run_ranks(2, sent_in_an_update, strategies, 3)
+    plan = Setup("auto", 1).trainer(accumulate_grad_batches=3).plan(model, model.batch(), devices=2, verbose=False)
+    sent = {name: (first[name] + second[name]) / 2 for name in strategies}
+    assert {name: plan[name].traffic for name in strategies} == pytest.approx(sent, rel=0.02)
