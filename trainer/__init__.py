@@ -1,15 +1,36 @@
 """Fulmen: a Lightning-style trainer for PyTorch. Write `import fulmen as L`."""
 
+import importlib
 import sys
+from typing import TYPE_CHECKING, Any
 
 from fulmen import callbacks, loggers, strategies, utilities
 from fulmen.callbacks import Callback
 from fulmen.checkpoints.io import export_checkpoint, load_checkpoint
+from fulmen.compat import old_pickles
 from fulmen.data.seeding import seed_everything
 from fulmen.datamodule import DataModule
-from fulmen.fabric import Fabric
 from fulmen.module import Module
 from fulmen.trainer import Trainer
+
+if TYPE_CHECKING:
+    from fulmen import fabric as fabric
+    from fulmen.fabric import Fabric
+else:
+
+    def __getattr__(name: str) -> Any:
+        """Fabric is imported on first use, because a Trainer does not need it."""
+        if name == "fabric":
+            return importlib.import_module("fulmen.fabric")
+        if name == "Fabric":
+            return importlib.import_module("fulmen.fabric").Fabric
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+
+old_pickles.install()
 
 LightningModule = Module
 LightningDataModule = DataModule

@@ -1,11 +1,36 @@
-"""YAML configs, `LightningCLI` and the `fulmen` command."""
+"""YAML configs, `LightningCLI` and the `fulmen` command. docs/cli.md describes them."""
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+__all__ = [
+    "ArgsType",
+    "LRSchedulerCallable",
+    "LRSchedulerTypeUnion",
+    "LightningArgumentParser",
+    "LightningCLI",
+    "OptimizerCallable",
+    "ReduceLROnPlateau",
+    "SaveConfigCallback",
+    "instantiate_class",
+]
 
-def __getattr__(name: str) -> Any:
-    # Imported on first use, because `fulmen inspect` and `fulmen export` work without jsonargparse.
-    if name[0].isupper() or name in ("instantiate_class", "__all__"):
-        return getattr(importlib.import_module("fulmen.cli.lightning_cli"), name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+if TYPE_CHECKING:
+    from fulmen.cli.lightning_cli import (
+        ArgsType,
+        LightningCLI,
+        LRSchedulerCallable,
+        LRSchedulerTypeUnion,
+        OptimizerCallable,
+        ReduceLROnPlateau,
+        instantiate_class,
+    )
+    from fulmen.cli.parser import LightningArgumentParser
+    from fulmen.cli.save_config import SaveConfigCallback
+else:
+
+    def __getattr__(name: str) -> Any:
+        """The names are imported on first use, because `fulmen inspect` and `export` work without jsonargparse."""
+        if name in __all__:
+            return getattr(importlib.import_module("fulmen.cli.lightning_cli"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,99 @@
+"""Keeps the module paths of version 0.1.0 importable, because pickles name each class by its module.
+
+When a class that a pickle may name moves or is renamed, point its row at the new place. If its old module still
+exists, Python never asks this table: put an alias into that module instead, as `Published` in `fulmen.metrics`.
+"""
+
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from fulmen.strategies.comm.group import Group
+
+
+class Placeholder(dict[Any, Any]):
+    """Takes the place of a class that is gone. It keeps the pickled attributes and items, and does nothing.
+
+    The `__setstate__` of the object that held it reads what it needs, and drops it.
+    """
+
+
+class PickledGroup(Group):
+    """A pickled Group lacks this attribute."""
+
+    on_next_collective = None
+
+
+PLACEHOLDER = "fulmen.compat.old_pickles:Placeholder"
+
+#: For each module that is gone, its names and where they are today.
+MOVED = {
+    # Parts of a pickled strategy
+    "fulmen.strategies.cluster": {"World": "fulmen.strategies.comm.cluster:World"},
+    "fulmen.strategies.group": {
+        "Group": "fulmen.compat.old_pickles:PickledGroup",
+        "OutOfStepError": "fulmen.strategies.comm.group:OutOfStepError",
+    },
+    "fulmen.strategies.hardware": {"Hardware": "fulmen.strategies.comm.devices:Hardware"},
+    "fulmen.strategies.masters": {"Masters": "fulmen.strategies.engine.masters:Masters"},
+    "fulmen.strategies.precision": {"Precision": "fulmen.strategies.engine.precision:Precision"},
+    "fulmen.strategies.reducer": {"Scratch": "fulmen.strategies.engine.bucket_reducer:Scratch"},
+    "fulmen.strategies.scaler": {"LossScaler": "fulmen.strategies.engine.scaler:LossScaler"},
+    "fulmen.strategies.shards": {
+        "Shard": "fulmen.strategies.engine.shards:Shard",
+        "Slicing": "fulmen.strategies.engine.shards:Slicing",
+    },
+    # Parts of a pickled callback, Trainer or Fabric
+    "fulmen.callbacks.subnetworks": {"Layout": "fulmen.callbacks.averages.selection:TensorSelection"},
+    "fulmen.config_parser": {
+        "AnyLogger": "fulmen.cli.parser:AnyLogger",
+        "LightningArgumentParser": "fulmen.cli.parser:LightningArgumentParser",
+    },
+    "fulmen.config_saving": {"SaveConfigCallback": "fulmen.cli.save_config:SaveConfigCallback"},
+    "fulmen.config_yaml": {
+        "ConfigError": "fulmen.cli.yaml_io:ConfigError",
+        "FreeText": "fulmen.cli.yaml_io:FreeText",
+        "Quoted": "fulmen.cli.yaml_io:Quoted",
+    },
+    "fulmen.fabric_data": {"Batches": "fulmen.fabric.loaders:Batches"},
+    "fulmen.fabric_models": {"Misfits": "fulmen.fabric.models:Misfits", "Models": "fulmen.fabric.models:Models"},
+    "fulmen.fabric_proxies": {"unwrap": "fulmen.fabric.proxies:unwrap"},
+    "fulmen.schedulers": {"SchedulerConfig": "fulmen.optim.schedulers:SchedulerConfig"},
+    # What `load_activations` and `trainer.plan` return
+    "fulmen.callbacks.capture_reader": {
+        "Activations": "fulmen.callbacks.rows.reader:Activations",
+        "Column": "fulmen.callbacks.rows.reader:Column",
+        "_Stored": "fulmen.callbacks.rows.reader:_Stored",
+    },
+    "fulmen.plan_report": {"Plan": "fulmen.planner.report:Plan"},
+    "fulmen.strategies.footprint": {"Footprint": "fulmen.planner.simulate:Footprint"},
+    # Exceptions that scripts catch, and the function that an installed `fulmen` script calls
+    "fulmen.checkpoint_io": {
+        "CheckpointError": "fulmen.checkpoints.io:CheckpointError",
+        "DamagedCheckpointError": "fulmen.checkpoints.io:DamagedCheckpointError",
+    },
+    "fulmen.command": {"main": "fulmen.cli.main:main"},
+    "fulmen.nonfinite": {"NonFiniteError": "fulmen.optim.nonfinite:NonFiniteError"},
+    "fulmen.strategies.launch": {"WorkerError": "fulmen.strategies.comm.launch:WorkerError"},
+    "fulmen.strategies.signals": {"Interrupted": "fulmen.strategies.comm.signals:Interrupted"},
+}
+
+
+class MovedModules(MetaPathFinder, Loader):
+    """Builds a module of the table when something imports it."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        return ModuleSpec(name, self) if name in MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        for name, new_path in MOVED[module.__name__].items():
+            setattr(module, name, pkgutil.resolve_name(new_path))
+
+
+def install() -> None:
+    """The finder comes last, so that Python asks it only for modules that do not exist."""
+    sys.meta_path.append(MovedModules())
