@@ -77,10 +77,12 @@ class Contestant:
             port = server.getsockname()[1]
         context, self.name, self.pipes, self.seconds = multiprocessing.get_context("spawn"), name, [], []
         for rank in range(args.ranks):
-            ours, theirs = context.Pipe()
-            context.Process(target=work, args=(name, rank, args, Path(folder, name), port, theirs), daemon=True).start()
-            self.pipes.append(ours)
-        theirs.close()
+            parent_end, child_end = context.Pipe()
+            context.Process(
+                target=work, args=(name, rank, args, Path(folder, name), port, child_end), daemon=True
+            ).start()
+            self.pipes.append(parent_end)
+        child_end.close()
         self.answers()
 
     def answers(self):
@@ -108,17 +110,17 @@ def race(names, args):
     with tempfile.TemporaryDirectory() as folder:
         contestants = [Contestant(name, args, folder) for name in names]
         for _ in range(WARM_UP + args.steps):
-            for each in contestants:
-                each.take_turn()
-        for each in contestants:
-            each.finish()
+            for contestant in contestants:
+                contestant.take_turn()
+        for contestant in contestants:
+            contestant.finish()
         for process in multiprocessing.active_children():
             process.join(30)
     expected = torch.tensor(contestants[0].losses)
     tolerance = torch.where(torch.arange(expected.shape[1]) < 5, 1e-4, 1e-2)  # rounding errors grow with each step
-    for each in contestants:
-        if not ((torch.tensor(each.losses) / expected - 1).abs() <= tolerance).all():
-            sys.exit(f"{each.name} has other losses: {each.losses}, against {expected.tolist()}")
+    for contestant in contestants:
+        if not ((torch.tensor(contestant.losses) / expected - 1).abs() <= tolerance).all():
+            sys.exit(f"{contestant.name} has other losses: {contestant.losses}, against {expected.tolist()}")
     return contestants
 
 
@@ -127,8 +129,8 @@ class Result:
 
     def __init__(self, entries):
         self.name = entries[0].name
-        self.seconds = [seconds for each in entries for seconds in each.seconds]
-        self.peaks = [each.peak / 2**20 for each in entries]
+        self.seconds = [seconds for contestant in entries for seconds in contestant.seconds]
+        self.peaks = [contestant.peak / 2**20 for contestant in entries]
 
     def row(self, baseline):
         low, ratio, high = statistics.quantiles(map(truediv, self.seconds, baseline.seconds))
@@ -142,10 +144,10 @@ def draw(results, ranks, path):
 
     figure = Figure(figsize=(8, 4.8), layout="constrained")
     axes = figure.subplots()
-    for each, marker in zip(results, "XosD^v<>Pph*", strict=False):
-        place = (statistics.median(each.peaks), ranks * BATCH * TOKENS / statistics.median(each.seconds))
-        is_ours = each.name.startswith("Fulmen")
-        axes.scatter(*place, s=70, marker=marker, color="#c2410c" if is_ours else "#64748b", label=each.name)
+    for result, marker in zip(results, "XosD^v<>Pph*", strict=False):
+        place = (statistics.median(result.peaks), ranks * BATCH * TOKENS / statistics.median(result.seconds))
+        is_ours = result.name.startswith("Fulmen")
+        axes.scatter(*place, s=70, marker=marker, color="#c2410c" if is_ours else "#64748b", label=result.name)
     axes.set(xlabel="Peak memory of a rank, MiB", ylabel="Tokens a second", xlim=0, ylim=0)
     axes.set(title=f"25M parameters on {ranks} ranks: up and left is better", ylim=(0, 1.08 * axes.get_ylim()[1]))
     axes.grid(alpha=0.3)
@@ -176,8 +178,8 @@ def main():
     results = [Result(entries) for entries in zip(*races, strict=True)]
     print(f"torch {torch.__version__}, {args.ranks} ranks on {args.device}, {args.races} races of {args.steps} steps\n")
     print("| | ms a step | Ratio (quartiles) | Peak MiB (range) | Ratio |\n|---|---|---|---|---|")
-    for each in results:
-        print(each.row(results[0]))
+    for result in results:
+        print(result.row(results[0]))
     print("\nEvery rank's losses agree with the baseline's at every step.")
     if args.plot:
         draw(results, args.ranks, args.plot)

@@ -44,7 +44,7 @@ class Transformer(L.Module):
 
 def contenders(model):
     ema, trainer, optimizer = model.ema, model.trainer, model.trainer.optimizers[0]
-    weights = [each.detach() for each in model.parameters()]
+    weights = [parameter.detach() for parameter in model.parameters()]
     averages = list(ema.state_dict()["parameters"].values())
 
     def fulmen():
@@ -96,10 +96,10 @@ def main():
     trainer.fit(model, DataLoader(torch.randn(2, 8, 512), 2))
     assert model.ema.counts[""] > args.rounds  # each timed call was a real update
 
-    count = sum(each.numel() for each in model.parameters())
+    count = sum(parameter.numel() for parameter in model.parameters())
     print(f"{count:,} parameters on {trainer.strategy.device}, {torch.get_num_threads()} CPU thread(s)")
     for name, times in model.seconds.items():
-        ratio = statistics.median(own / bare for own, bare in zip(times, model.seconds[BARE], strict=True))
+        ratio = statistics.median(seconds / bare for seconds, bare in zip(times, model.seconds[BARE], strict=True))
         print(f"{name:26} {1000 * statistics.median(times):8.2f} ms {ratio:6.2f}x")
 
 

@@ -114,7 +114,7 @@ def main():
     with torch.device("meta"):
         layout = GPT(args.layers, args.width)
         layout.configure_model()
-    state = 4 * sum(each.nbytes for each in layout.parameters())
+    state = 4 * sum(parameter.nbytes for parameter in layout.parameters())
     cap = args.cap_mib * MIB if args.cap_mib else state // 10
     print(f"{state / 16e6:.0f}M parameters: {state / 2**30:.2f} GiB of weights, gradients and moments, and an EMA.")
     print(
@@ -125,9 +125,9 @@ def main():
     disk = in_new_process(args, True, cap) or sys.exit("The offloaded run ran out of memory.")
     uncapped = in_new_process(args, False, None) or sys.exit("The uncapped run ran out of memory.")
     print("| | s a step | ratio | Peak MiB | of the state |\n|---|---|---|---|---|")
-    for name, own in (("in memory, uncapped", uncapped), ("offloaded to disk, capped", disk)):
-        times = f"{own['seconds']:.1f} | {own['seconds'] / uncapped['seconds']:.2f}"
-        print(f"| {name} | {times} | {own['peak'] / MIB:.0f} | {own['peak'] / state:.3f} |")
+    for name, result in (("in memory, uncapped", uncapped), ("offloaded to disk, capped", disk)):
+        times = f"{result['seconds']:.1f} | {result['seconds'] / uncapped['seconds']:.2f}"
+        print(f"| {name} | {times} | {result['peak'] / MIB:.0f} | {result['peak'] / state:.3f} |")
     print(f"\nIn memory under the cap: {'runs out of memory' if fails_capped else 'it fits'}.")
     print(
         f"The offloaded run read {disk['read'] / MIB:.0f} MiB from the disk itself, and the rest from the page cache."

@@ -61,9 +61,9 @@ def tensor_memory(_):
     def peak(work):
         with profile(profile_memory=True) as recording:
             work()
-        events = [each for each in recording.profiler.kineto_results.events() if each.name() == "[memory]"]
+        events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
         total = largest = 0
-        for event in sorted(events, key=lambda each: each.start_ns()):
+        for event in sorted(events, key=lambda event: event.start_ns()):
             total += event.nbytes()
             largest = max(largest, total)
         return largest
@@ -80,16 +80,17 @@ def tensor_memory(_):
         L.Trainer(accelerator="cpu", max_epochs=1, **QUIET).fit(Layers(2, 256), batches)
 
     batches = torch.utils.data.DataLoader(torch.ones(200 * 32, 256), 32)
-    own, base = peak(trainer), peak(plain)
-    print(f"Peak tensor memory, against a plain loop: {own / base:.3f}x, {own - base:+} bytes")
+    with_trainer, base = peak(trainer), peak(plain)
+    print(f"Peak tensor memory, against a plain loop: {with_trainer / base:.3f}x, {with_trainer - base:+} bytes")
 
 
 def background_save(turns):
     class Saves(L.Callback):
         def on_train_batch_end(self, trainer, module, *_):
-            state = [*module.parameters(), *(t for each in trainer.optimizers[0].state.values() for t in each.values())]
+            moments = trainer.optimizers[0].state.values()
+            state = [*module.parameters(), *(tensor for entry in moments for tensor in entry.values())]
             start = time.perf_counter()
-            copies = [each.detach().clone() for each in state]
+            copies = [tensor.detach().clone() for tensor in state]
             copying = time.perf_counter() - start
             del copies
             Path("/proc/self/clear_refs").write_text("5")  # VmHWM starts again
@@ -97,7 +98,7 @@ def background_save(turns):
             trainer.save_checkpoint(Path(folder, "saved.ckpt"))
             stalls.append((time.perf_counter() - start) / copying)
             trainer.run.saver.wait()
-            peaks.append((memory("VmHWM") - before) / sum(each.nbytes for each in state))
+            peaks.append((memory("VmHWM") - before) / sum(tensor.nbytes for tensor in state))
 
     stalls, peaks = [], []
     with tempfile.TemporaryDirectory() as folder:
@@ -125,7 +126,7 @@ def growth(turns):
 
 
 def main():
-    parts = {each.__name__: each for each in (imports, tensor_memory, background_save, growth)}
+    parts = {part.__name__: part for part in (imports, tensor_memory, background_save, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

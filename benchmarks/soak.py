@@ -155,8 +155,10 @@ def soak(context, root, strategy, kills, dice):
 
     Attempt(context, folder, strategy, step + 10).end(120)
     Attempt(context, unbroken, strategy, step + 10, 10**6).end(600)
-    ours, theirs = (L.load_checkpoint(each / "final.ckpt")["state_dict"] for each in (folder, unbroken))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+    restarted, expected = (
+        L.load_checkpoint(run_folder / "final.ckpt")["state_dict"] for run_folder in (folder, unbroken)
+    )
+    torch.testing.assert_close(restarted, expected, rtol=0, atol=0)
     if leftovers := list(folder.glob("checkpoints/.*")):
         sys.exit(f"Temporary files were left: {leftovers}")
     print(

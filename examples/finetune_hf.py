@@ -55,8 +55,8 @@ class LanguageModel(L.LightningModule):
 
     def configure_optimizers(self):
         groups = [
-            {"params": [each for each in self.parameters() if each.ndim > 1], "weight_decay": 0.1},
-            {"params": [each for each in self.parameters() if each.ndim <= 1], "weight_decay": 0.0},
+            {"params": [parameter for parameter in self.parameters() if parameter.ndim > 1], "weight_decay": 0.1},
+            {"params": [parameter for parameter in self.parameters() if parameter.ndim <= 1], "weight_decay": 0.0},
         ]
         optimizer = torch.optim.AdamW(groups, lr=self.hparams.lr)
         steps = self.hparams.max_steps
@@ -74,7 +74,7 @@ def read_passages(path, tokenizer, context):
         text = "\n\n".join(topics.values()) if path is None else path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         sys.exit(f"Cannot read {path} as UTF-8 text: {error}")
-    paragraphs = [each for each in dict.fromkeys(re.split(r"\n\s*\n", text)) if each.strip()]
+    paragraphs = [paragraph for paragraph in dict.fromkeys(re.split(r"\n\s*\n", text)) if paragraph.strip()]
     encoded = tokenizer(paragraphs, verbose=False)["input_ids"] if paragraphs else []
     passages = [
         torch.tensor(tokens[start : start + context + 1])

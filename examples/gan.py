@@ -74,7 +74,7 @@ class GAN(L.LightningModule):
 
     def configure_optimizers(self):
         networks = (self.generator, self.discriminator)
-        return [torch.optim.Adam(each.parameters(), lr=self.hparams.lr, betas=(0.5, 0.99)) for each in networks]
+        return [torch.optim.Adam(network.parameters(), lr=self.hparams.lr, betas=(0.5, 0.99)) for network in networks]
 
 
 def write_png(path, images, zoom=4):

@@ -81,8 +81,8 @@ class GPT(L.LightningModule):
 
     def configure_optimizers(self):
         groups = [
-            {"params": [each for each in self.parameters() if each.ndim > 1], "weight_decay": 0.1},
-            {"params": [each for each in self.parameters() if each.ndim <= 1], "weight_decay": 0.0},
+            {"params": [parameter for parameter in self.parameters() if parameter.ndim > 1], "weight_decay": 0.1},
+            {"params": [parameter for parameter in self.parameters() if parameter.ndim <= 1], "weight_decay": 0.0},
         ]
         optimizer = torch.optim.AdamW(groups, lr=self.hparams.lr, betas=(0.9, 0.99))
         steps = self.hparams.max_steps

@@ -236,7 +236,7 @@ def test_a_layer_that_is_never_called_is_named():
 
 def test_sequences_of_varying_length_with_the_batch_on_the_second_axis():
     sequences, lstm = [X[:length] for length in (2, 3, 5, 1, 4)], nn.LSTM(4, 3)
-    data = DataLoader(sequences, 2, collate_fn=lambda each: (pad_sequence(each), [len(one) for one in each]))
+    data = DataLoader(sequences, 2, collate_fn=lambda items: (pad_sequence(items), [len(item) for item in items]))
     rows = captured(Runs(lambda self, batch: self.lstm(batch[0]), lstm=lstm), data, "lstm", batch_dim=1)
     assert [len(row) for row in rows["lstm/0"]] == [3, 3, 5, 5, 4]
     assert rows["lstm/1/0"].shape == (5, 1, 3)

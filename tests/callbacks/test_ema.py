@@ -111,7 +111,7 @@ def test_several_averages_nest_and_are_exported_by_name():
             assert (averages(slow)["weight"], averages(fast)["weight"], model.weight) == (0.6875, 1.25, 1.25)
         assert model.weight == 0.6875
     assert (model.weight, model.seen) == (2, [0.6875])
-    loaded = [Counter.load_from_checkpoint("a.ckpt", ema=each).weight for each in (False, "fast", "slow")]
+    loaded = [Counter.load_from_checkpoint("a.ckpt", ema=name).weight for name in (False, "fast", "slow")]
     assert loaded == [2, 1.25, 0.6875]
     with pytest.raises(ConfigurationError, match=r"\['fast', 'slow'\]. Choose one"):
         Counter.load_from_checkpoint("a.ckpt", ema=True)
@@ -266,16 +266,18 @@ def test_layers_that_are_lazy_compiled_or_added_later():
     model.first, model.norm = nn.LazyLinear(3), torch.compile(model.norm, backend="eager")
     with torch.compiler.set_stance("force_eager"):
         trainer(callbacks=[ema]).fit(model, samples(2))
-    assert_equal(averages(ema), {name.replace("_orig_mod.", ""): each for name, each in model.named_parameters()})
+    assert_equal(
+        averages(ema), {name.replace("_orig_mod.", ""): parameter for name, parameter in model.named_parameters()}
+    )
 
 
 def test_the_average_can_teach_inside_a_step_under_autocast():
     class Student(Net):
         def training_step(self, batch, batch_idx):
-            own = self(batch)
+            prediction = self(batch)
             with ema.averaged(), torch.no_grad():
                 self.seen.append(self.first(batch))
-            return (own - batch).square().mean()
+            return (prediction - batch).square().mean()
 
     model, plain, ema, options = Student(), Net(), EMA(1.0), {"precision": "bf16-mixed"}
     trainer(callbacks=[ema], **options).fit(model, samples(3))
@@ -361,7 +363,7 @@ def test_a_swap_allocates_no_second_copy(precision):
     with profile(profile_memory=True) as recorded:
         swap.__enter__()
     swap.__exit__(None, None, None)
-    changes = [each.self_cpu_memory_usage for each in recorded.events()]
+    changes = [event.self_cpu_memory_usage for event in recorded.events()]
     assert sum(changes) < model.weight.nbytes / 20
     assert 0 < max(changes) <= model.weight.nbytes / 3
 
@@ -370,12 +372,14 @@ def train_with_the_average_on_the_host(device, precision):
     results = []
     for place in (None, "cpu"):
         model, ema, held = Net(), EMA(0.5, device=place), set()
-        model.on_train_end = lambda ema=ema, held=held: held.update(each.device.type for each in averages(ema).values())
+        model.on_train_end = lambda ema=ema, held=held: held.update(
+            average.device.type for average in averages(ema).values()
+        )
         run = trainer(callbacks=[ema], strategy=Strategy(device), precision=precision, val_check_interval=2)
         run.fit(model, samples(4), samples(1))
         assert held == {place or torch.device(device).type}
-        assert {each.device.type for each in averages(ema).values()} == {"cpu"}
-        results.append([averages(ema), [each.cpu() for each in model.seen]])
+        assert {average.device.type for average in averages(ema).values()} == {"cpu"}
+        results.append([averages(ema), [tensor.cpu() for tensor in model.seen]])
         assert_equal(model.state_dict(), plain_run(device, precision))
     assert_close(*results)
     return ledger.peak_bytes
@@ -474,7 +478,7 @@ def test_lightnings_callbacks_give_lightnings_results(make):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
 
     def floats(weights):  # Lightning averages the integer buffers too
-        return {name: each for name, each in weights.items() if each.is_floating_point()}
+        return {name: tensor for name, tensor in weights.items() if tensor.is_floating_point()}
 
     def our_fit(**resume):
         model = Net()

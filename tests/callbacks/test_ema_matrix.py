@@ -69,7 +69,7 @@ class Duel(Cascade):
                 optimizer.step()
 
     def configure_optimizers(self):
-        return [torch.optim.SGD(each.parameters(), lr=0.1) for each in (self.a, self.b)]
+        return [torch.optim.SGD(network.parameters(), lr=0.1) for network in (self.a, self.b)]
 
 
 def by_hand(model, turns):
@@ -79,9 +79,9 @@ def by_hand(model, turns):
         for network in (trained, "a+b") if trained else ():
             decay = min(0.3, (1 + counts[network]) / (10 + counts[network]))
             counts[network] += 1
-            for name, each in average.named_parameters():
+            for name, parameter in average.named_parameters():
                 if network == ("a+b" if name == "a.0.down.weight" else name[0]):
-                    each.data = decay * each.data + (1 - decay) * model.get_parameter(name).data
+                    parameter.data = decay * parameter.data + (1 - decay) * model.get_parameter(name).data
         history.append((copy.deepcopy(model.state_dict()), copy.deepcopy(average)))
     return history, counts
 
@@ -156,8 +156,8 @@ def check_everything(setup):
     assert_close(weights(run), dict(live))
     final = saved_average(run)
     assert_close(final, dict(average.state_dict()))
-    held = [each.rows if isinstance(each, Shard) else each for each in ema.state_dict()["parameters"].values()]
-    held = sum(each.untyped_storage().nbytes() // 4 for each in held if each.dim())
+    held = [part.rows if isinstance(part, Shard) else part for part in ema.state_dict()["parameters"].values()]
+    held = sum(part.untyped_storage().nbytes() // 4 for part in held if part.dim())
 
     # After the fit. Rank 0 alone fails, and no rank needs the others to get its weights back.
     before = copy.deepcopy(model.state_dict())
@@ -200,7 +200,7 @@ def test_uneven_and_empty_shares(setup):
 
 def check_and_resume_on_one(setup):
     held = setup.run(check_everything)
-    shapes = [each.shape for each in Cascade().parameters() if each.requires_grad and each.dim()]
+    shapes = [parameter.shape for parameter in Cascade().parameters() if parameter.requires_grad and parameter.dim()]
     if setup.strategy in ("auto", "ddp"):
         assert held == [sum(shape.numel() for shape in shapes)] * setup.world
     else:
@@ -254,7 +254,7 @@ def check_formats_and_faults(setup):
 
     class Failing(Cascade):
         def own_rows(self):
-            return [getattr(each, "to_local", each.detach)().clone() for each in self.parameters()]
+            return [getattr(parameter, "to_local", parameter.detach)().clone() for parameter in self.parameters()]
 
         def on_train_batch_end(self, *_):
             self.live = self.own_rows()

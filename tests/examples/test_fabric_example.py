@@ -31,8 +31,8 @@ def plain_loop(epochs):
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
                 optimizer.step()
                 optimizer.zero_grad()
-                for own, live in zip(average.parameters(), model.parameters(), strict=True):
-                    own.data.lerp_(live.data, 0.1)
+                for averaged, live in zip(average.parameters(), model.parameters(), strict=True):
+                    averaged.data.lerp_(live.data, 0.1)
         right = sum((average(images).argmax(1) == labels).sum() for images, labels in DataLoader(held_out, 48))
     return model.state_dict(), average.state_dict(), right / len(held_out)
 

@@ -35,12 +35,15 @@ def pretrained(monkeypatch):
     # Paragraphs of very different lengths, so that a mean over batches is far from the mean over tokens.
     paragraphs = [[WORDS[(start + i) % 7] for i in range(length)] for start in range(4) for length in (2, 3, 12)]
     Path("text.txt").write_text("\n\n".join(map(" ".join, paragraphs)), encoding="utf-8-sig", newline="\r\n")
-    return model.eval(), [torch.tensor([WORDS.index(word) for word in each]) for each in paragraphs]
+    return model.eval(), [torch.tensor([WORDS.index(word) for word in paragraph]) for paragraph in paragraphs]
 
 
 def plain_loop(model, passages):
     """The losses and the average. 11 passages in batches of 4 end in a short one."""
-    groups = [{"params": [each for each in model.parameters() if (each.ndim > 1) == wide]} for wide in (True, False)]
+    groups = [
+        {"params": [parameter for parameter in model.parameters() if (parameter.ndim > 1) == wide]}
+        for wide in (True, False)
+    ]
     groups[1]["weight_decay"] = 0
     optimizer, average, losses = torch.optim.AdamW(groups, weight_decay=0.1), copy.deepcopy(model), []
     torch.manual_seed(0)
@@ -55,8 +58,8 @@ def plain_loop(model, passages):
         for group in optimizer.param_groups:
             group["lr"] = RATE * (1 - step / STEPS)
         optimizer.step()
-        for own, live in zip(average.parameters(), model.parameters(), strict=True):
-            own.data.lerp_(live.data, 1 - (1 + step) / (10 + step))
+        for averaged, live in zip(average.parameters(), model.parameters(), strict=True):
+            averaged.data.lerp_(live.data, 1 - (1 + step) / (10 + step))
         losses.append(loss.item())
     return losses, average
 

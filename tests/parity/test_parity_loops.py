@@ -59,10 +59,10 @@ def traced_parts(s, model=None, also=()):
     # Overriding these changes what happens, so only the tests that are about them do.
     apart = ("optimizer_step", "on_validation_model_train", "on_test_model_train", *transfers)
     apart += ("on_after_optimizer_step",)  # Lightning has no such hook
-    own = [name for name in hook_names(ModuleHooks) if name not in apart and "dataloader" not in name]
+    module_hooks = [name for name in hook_names(ModuleHooks) if name not in apart and "dataloader" not in name]
     callback_hooks = [name for name in hook_names(Callback) if name not in ("state_dict", "on_after_optimizer_step")]
     return (
-        traced(s, model or s.Model, [*own, *also], "module")(),
+        traced(s, model or s.Model, [*module_hooks, *also], "module")(),
         traced(s, Data, hook_names(DataModule), "data")(),
         traced(s, s.L.Callback, callback_hooks, "callback")(),
     )

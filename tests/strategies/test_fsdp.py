@@ -75,7 +75,7 @@ def test_blocks_are_given_by_class_or_predicate():
     model = Holder(first=Down(), rest=stack(Residual, 2))
     assert found(model, {Down}) == found(model, Down) == ["first"]
     assert found(model, {Block}) == ["first", "rest.0", "rest.1"]
-    assert found(model, lambda each: type(each) is Residual) == ["rest.0", "rest.1"]
+    assert found(model, lambda layer: type(layer) is Residual) == ["rest.0", "rest.1"]
     assert found(model, partial(size_based_auto_wrap_policy, min_num_params=40)) == ["first", "rest.0", "rest.1"]
     with pytest.raises(ValueError, match="matches no layer"):
         found(model, {nn.Conv1d})
@@ -210,7 +210,7 @@ def buffers(setup):
 
 class Regularises(Net):
     def loss(self, batch):
-        return super().loss(batch) + sum(each.square().sum() for each in self.blocks.parameters())
+        return super().loss(batch) + sum(parameter.square().sum() for parameter in self.blocks.parameters())
 
 
 def weights_outside_their_block(setup):
@@ -231,7 +231,7 @@ class NotesLayout(Net):
         weight = self.blocks[0].up.weight
         self.rows = len(weight.to_local())
         self.timeouts = {
-            each._get_backend(self.device).options._timeout for each in weight.device_mesh.get_all_groups()
+            group._get_backend(self.device).options._timeout for group in weight.device_mesh.get_all_groups()
         }
 
 

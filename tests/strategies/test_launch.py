@@ -102,9 +102,9 @@ def write(body, path="script.py", before=""):
 
 def reports(places):
     found = [json.loads(path.read_text()) for path in sorted(Path().glob("rank-*.json"))]
-    assert [each["place"] for each in found] == places
-    for each in found:
-        assert each["listens"] and set(each["listens"]) <= LOOPBACK
+    assert [report["place"] for report in found] == places
+    for report in found:
+        assert report["listens"] and set(report["listens"]) <= LOOPBACK
     return found
 
 
@@ -129,9 +129,9 @@ report(second, arguments=sys.argv[1:], folder=Path.cwd().name)
 """
     script = write(body, "my project/my script.py", before="import os\nos.chdir('my project')\n")
     output = start(script, "--name", "two words", OMP_NUM_THREADS=None).finish()
-    for each in reports(TWO_DEVICES):
-        assert (each["arguments"], each["folder"]) == (["--name", "two words"], "my project")
-        assert 1 <= each["threads"] <= max(1, len(os.sched_getaffinity(0)) // 2)
+    for report in reports(TWO_DEVICES):
+        assert (report["arguments"], report["folder"]) == (["--name", "two words"], "my project")
+        assert 1 <= report["threads"] <= max(1, len(os.sched_getaffinity(0)) // 2)
     assert sorted(os.listdir("my project/lightning_logs")) == ["version_0", "version_1"]
     assert "Traceback" not in output
     assert not list(Path().glob("fulmen-*"))
@@ -213,7 +213,7 @@ for fail, expected in [
         "    shell.run_cell(cell, store_history=True).raise_error()\n"
     )
     start("notebook.py", IPYTHONDIR=Path("ipython").absolute(), OMP_NUM_THREADS=2).finish()
-    assert [each["threads"] for each in reports(TWO_DEVICES)] == [2, 2]
+    assert [report["threads"] for report in reports(TWO_DEVICES)] == [2, 2]
 
 
 @pytest.mark.thorough

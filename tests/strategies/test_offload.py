@@ -55,7 +55,7 @@ class Penalised(Net):
     def loss(self, batch):
         batch = batch.clone().requires_grad_()
         [slope] = torch.autograd.grad(self(batch).sum(), batch, create_graph=True)
-        outside = self.blocks[1].encode(batch).mean() + sum(each.square().sum() for each in self.parameters())
+        outside = self.blocks[1].encode(batch).mean() + sum(parameter.square().sum() for parameter in self.parameters())
         return slope.square().mean() + 0.1 * outside
 
 
@@ -94,7 +94,7 @@ class Complex(Net):
 
 
 def matrices_only(parameters):
-    return optim.Muon([each for each in parameters if each.dim() == 2], lr=0.01)
+    return optim.Muon([parameter for parameter in parameters if parameter.dim() == 2], lr=0.01)
 
 
 STRUCTURES = [Net, Twice, Tied, Frozen, Penalised, Taught, Assorted, Complex]
@@ -119,7 +119,7 @@ def test_optimizers_equal_a_plain_loop_and_keep_their_state_in_the_store(name):
         ONE, partial(Net, OPTIMIZERS[name]), strategy=disk(resident_blocks=1), rounds=4, accumulate=2
     )
     kept = [value for state in trainer.optimizers[0].state.values() for value in state.values() if value.dim()]
-    assert {type(each) for each in kept} == {Offloaded}
+    assert {type(tensor) for tensor in kept} == {Offloaded}
 
 
 LBFGS = partial(optim.LBFGS, lr=0.1, max_iter=2)
@@ -211,8 +211,8 @@ class OwnAverage(L.Callback):
     kept = None
 
     def on_train_batch_end(self, trainer, pl_module, *args):
-        weights = [each.detach() for each in pl_module.stem.parameters()]
-        self.kept = self.kept or [each.clone() for each in weights]
+        weights = [parameter.detach() for parameter in pl_module.stem.parameters()]
+        self.kept = self.kept or [weight.clone() for weight in weights]
         torch._foreach_lerp_(self.kept, weights, 0.5)
 
     def state_dict(self):

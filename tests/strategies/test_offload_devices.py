@@ -35,7 +35,7 @@ class Deep(L.Module):
         self.register_buffer("target", torch.ones(WIDTH))
 
     def training_step(self, batch, batch_idx):
-        self.places |= {each.device.type for each in (batch, self.target, *self.parameters())}
+        self.places |= {tensor.device.type for tensor in (batch, self.target, *self.parameters())}
         return (self.blocks(batch) * self.scale - self.target).square().mean()
 
     def validation_step(self, batch, batch_idx):
@@ -117,16 +117,16 @@ class Sharp(torch.optim.Optimizer):
     def __init__(self, parameters):
         self.inner = torch.optim.Adam(parameters, lr=0.01, eps=0.1)
         super().__init__(self.inner.param_groups, {})
-        self.slow = {each: each.detach().clone() for each in self.param_groups[0]["params"]}
+        self.slow = {parameter: parameter.detach().clone() for parameter in self.param_groups[0]["params"]}
 
     def step(self, closure=None):
         closure()
-        for each in self.slow:
-            each.data = each.data + 0.5 * each.grad
+        for parameter in self.slow:
+            parameter.data = parameter.data + 0.5 * parameter.grad
         loss = closure()
         self.inner.step()
-        for each, slow in self.slow.items():
-            each.data = slow.lerp_(each.data, 0.5).clone()
+        for parameter, slow in self.slow.items():
+            parameter.data = slow.lerp_(parameter.data, 0.5).clone()
         return loss
 
     def state_dict(self):
@@ -159,8 +159,8 @@ def fit_unusual(device):
     for strategy in ("auto", OffloadStrategy("store"), OffloadStrategy(device=device)):
         module = Unusual()
         ONE.trainer(strategy=strategy).fit(module, DataLoader(torch.ones(2, WIDTH)))
-        moments = [each["exp_avg"] for each in module.trainer.optimizers[0].state_dict()["state"].values()]
-        results.append([module.state_dict(), *(torch.tensor(each.tolist()) for each in (module.shift, *moments))])
+        moments = [state["exp_avg"] for state in module.trainer.optimizers[0].state_dict()["state"].values()]
+        results.append([module.state_dict(), *(torch.tensor(tensor.tolist()) for tensor in (module.shift, *moments))])
     return results
 
 

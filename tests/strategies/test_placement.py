@@ -43,7 +43,7 @@ def fit_places_the_module_and_brings_it_back(device):
     assert model.seen == {NAME}
     assert model.device.type == "cpu"
     assert devices_in([model.state_dict(), trainer.optimizers[0].state_dict()]) == {"cpu"}
-    assert devices_in([each.grad for each in parameters]) <= {"cpu"}
+    assert devices_in([parameter.grad for parameter in parameters]) <= {"cpu"}
     assert devices_in([dict(trainer.callback_metrics), dict(trainer.logged_metrics)]) == {"cpu"}
     assert model.head.weight is model.embedding.weight
     assert list(map(id, model.parameters())) == list(map(id, parameters))

@@ -117,7 +117,7 @@ def test_two_optimizers_that_share_a_backward_pass_are_each_unscaled_once(overfl
                 optimizer.step()
 
         def configure_optimizers(self):
-            return [torch.optim.SGD([each], lr=1) for each in self.parameters()]
+            return [torch.optim.SGD([parameter], lr=1) for parameter in self.parameters()]
 
     model = Two()
     L.Trainer(accelerator="cpu", precision="16-mixed", max_steps=2, **QUIET).fit(model, loader())

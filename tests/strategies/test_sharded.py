@@ -18,7 +18,7 @@ from support.sharding import SHARDED, Net, compare, global_batches, held_bytes, 
 
 
 def muon(parameters):
-    return optim.Muon([each for each in parameters if each.dim() == 2], lr=0.01)
+    return optim.Muon([parameter for parameter in parameters if parameter.dim() == 2], lr=0.01)
 
 
 def torch_optimizers(setup):
@@ -123,18 +123,22 @@ def test_optimizers_equal_a_plain_loop(setup):
 
 
 SCHEDULERS = [
-    lambda each: lr_scheduler.LambdaLR(each, lambda step: 1 / (step + 1)),
-    lambda each: lr_scheduler.MultiplicativeLR(each, lambda step: 0.9),
-    lambda each: lr_scheduler.StepLR(each, 2),
-    lambda each: lr_scheduler.MultiStepLR(each, [1, 2]),
-    lambda each: lr_scheduler.PolynomialLR(each, 4),
-    lambda each: lr_scheduler.CosineAnnealingLR(each, 4),
-    lambda each: lr_scheduler.CosineAnnealingWarmRestarts(each, 2),
-    lambda each: lr_scheduler.CyclicLR(each, 0.01, 0.1, 2),
-    lambda each: lr_scheduler.OneCycleLR(each, 0.1, total_steps=10),
-    lambda each: lr_scheduler.ChainedScheduler([lr_scheduler.ConstantLR(each), lr_scheduler.ExponentialLR(each, 0.9)]),
-    lambda each: lr_scheduler.SequentialLR(each, [lr_scheduler.LinearLR(each), lr_scheduler.StepLR(each, 1)], [1]),
-    lambda each: optim.swa_utils.SWALR(each, 0.01, anneal_epochs=2),
+    lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1 / (step + 1)),
+    lambda optimizer: lr_scheduler.MultiplicativeLR(optimizer, lambda step: 0.9),
+    lambda optimizer: lr_scheduler.StepLR(optimizer, 2),
+    lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [1, 2]),
+    lambda optimizer: lr_scheduler.PolynomialLR(optimizer, 4),
+    lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 4),
+    lambda optimizer: lr_scheduler.CosineAnnealingWarmRestarts(optimizer, 2),
+    lambda optimizer: lr_scheduler.CyclicLR(optimizer, 0.01, 0.1, 2),
+    lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=10),
+    lambda optimizer: lr_scheduler.ChainedScheduler(
+        [lr_scheduler.ConstantLR(optimizer), lr_scheduler.ExponentialLR(optimizer, 0.9)]
+    ),
+    lambda optimizer: lr_scheduler.SequentialLR(
+        optimizer, [lr_scheduler.LinearLR(optimizer), lr_scheduler.StepLR(optimizer, 1)], [1]
+    ),
+    lambda optimizer: optim.swa_utils.SWALR(optimizer, 0.01, anneal_epochs=2),
 ]
 
 
@@ -183,7 +187,7 @@ def test_adam_resumes_on_other_ranks_under_another_strategy():
         optimizer.zero_grad()
         reference.loss(samples(6)).backward()
         optimizer.step()
-        moments = {name: optimizer.state[each] for name, each in reference.named_parameters()}
+        moments = {name: optimizer.state[parameter] for name, parameter in reference.named_parameters()}
         expected.append(copy.deepcopy((dict(reference.state_dict()), moments)))
     saved = run_ranks(2, adam_updates, [(Setup(name, 2), 1, None) for name in SHARDED])
     assert_close(saved, [[expected[0]] * 3] * 2)
@@ -221,7 +225,7 @@ def evaluation_alone(setup):
         [metrics] = getattr(setup.trainer(), name)(module, data, verbose=False)
         assert_close(metrics["loss"], Net().loss(samples(7)).item())
     assert_close(torch.cat(setup.trainer().predict(module, data)), Net()(samples(7)))
-    compare(setup, Net, prepare=lambda each: (setup.trainer().predict(each, data), each)[1])
+    compare(setup, Net, prepare=lambda module: (setup.trainer().predict(module, data), module)[1])
 
 
 def module_comes_back_whole(setup):

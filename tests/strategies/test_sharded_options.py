@@ -46,7 +46,7 @@ class Wide(Net):
 
     def late_in_backward(self, _):
         gc.collect()
-        alive = [each for each in gc.get_objects() if type(each) in (torch.Tensor, nn.Parameter) and each.is_cpu]
+        alive = [value for value in gc.get_objects() if type(value) in (torch.Tensor, nn.Parameter) and value.is_cpu]
         self.held["peak"] = held_bytes(alive) / self.whole
         self.held["early"] = collectives(self) - self.sent
 
@@ -55,10 +55,10 @@ class Wide(Net):
 
     def on_before_optimizer_step(self, optimizer):
         self.held["sent"] = collectives(self) - self.sent
-        self.held["gradients"] = held_bytes(each.grad for each in self.parameters()) / self.whole
+        self.held["gradients"] = held_bytes(parameter.grad for parameter in self.parameters()) / self.whole
 
     def on_train_end(self):
-        moments = [value for each in self.trainer.optimizers[0].state.values() for value in each.values()]
+        moments = [value for state in self.trainer.optimizers[0].state.values() for value in state.values()]
         self.held["state"] = held_bytes(moments) / self.whole / 2
         self.held["weights"] = held_bytes(self.parameters()) / self.whole
 
@@ -120,7 +120,7 @@ def master_loop(setup, dtype, scale):
 
 class SetsLossScale(L.Callback):
     def on_train_start(self, trainer, module):
-        assert {each.dtype for each in module.parameters()} == {trainer.strategy.precision.weight_dtype}
+        assert {parameter.dtype for parameter in module.parameters()} == {trainer.strategy.precision.weight_dtype}
         if trainer.strategy.scaler:
             trainer.strategy.scaler.load_state_dict({"scale": 256, "_growth_tracker": 0})
 
@@ -162,7 +162,9 @@ class CountsActivations(Net):
 
     def training_step(self, batch, batch_idx):
         self.kept = []
-        with torch.autograd.graph.saved_tensors_hooks(lambda each: self.kept.append(each.shape) or each, lambda x: x):
+        with torch.autograd.graph.saved_tensors_hooks(
+            lambda tensor: self.kept.append(tensor.shape) or tensor, lambda x: x
+        ):
             return self.loss(batch)
 
 

@@ -26,7 +26,7 @@ class Setup(NamedTuple):
         quiet = {
             "logger": False,
             "enable_checkpointing": any(
-                isinstance(each, L.callbacks.ModelCheckpoint) for each in options.get("callbacks", [])
+                isinstance(callback, L.callbacks.ModelCheckpoint) for callback in options.get("callbacks", [])
             ),
             "enable_progress_bar": False,
             "enable_model_summary": False,
@@ -47,7 +47,7 @@ def setups(*worlds, strategies=None):
     chosen = [Setup(name, world) for world in worlds for name in names if (name in SINGLE) == (world == 1)]
     # A third rank matters most where gradients or weights are sharded.
     repeats = [Setup(name, 3) for name in ("ddp", "zero1")] if 2 in worlds and strategies is None else []
-    marked = [pytest.param(each, marks=[pytest.mark.thorough] * (each in repeats)) for each in chosen]
+    marked = [pytest.param(setup, marks=pytest.mark.thorough) if setup in repeats else setup for setup in chosen]
     return pytest.mark.parametrize("setup", marked, ids=str)
 
 

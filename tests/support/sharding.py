@@ -124,5 +124,5 @@ def _run_checks(setup, checks):
 
 def held_bytes(tensors):
     """The memory behind `tensors`, each storage once."""
-    local = [each.to_local() if hasattr(each, "to_local") else each for each in tensors if each is not None]
-    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in local}.values())
+    local = [tensor.to_local() if hasattr(tensor, "to_local") else tensor for tensor in tensors if tensor is not None]
+    return sum({tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in local}.values())

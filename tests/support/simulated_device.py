@@ -76,7 +76,7 @@ class SimulatedTensor(torch.Tensor):
 
 
 def _compute(operation, *args, **kwargs):
-    tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+    tensors = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Tensor)]
     target = kwargs.get("device")
     stays = target is None or target.type == NAME
     if operation in (aten.to.dtype_layout, aten.to.device, aten.to.dtype, aten.to.other):  # under inference mode
@@ -85,12 +85,12 @@ def _compute(operation, *args, **kwargs):
         stays = isinstance(args[0], SimulatedTensor)
         if stays and not isinstance(args[1], SimulatedTensor):
             ledger.uploads.append((tuple(args[1].shape), bool(args[2] if args[2:] else kwargs.get("non_blocking"))))
-    elif any(not isinstance(each, SimulatedTensor) and each.dim() for each in tensors):
+    elif any(not isinstance(tensor, SimulatedTensor) and tensor.dim() for tensor in tensors):
         raise RuntimeError(f"{operation} got tensors on two devices, {NAME} and cpu.")
     if not stays or {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & set(operation.tags):
         ledger.host_reads += 1
 
-    given = {id(_host(each)): each for each in tensors}
+    given = {id(_host(tensor)): tensor for tensor in tensors}
     if target is not None:
         kwargs["device"] = torch.device("cpu")
     if operation is aten._to_copy.default:

@@ -106,7 +106,7 @@ def test_toggling_with_a_shared_trunk_and_a_frozen_layer():
 
         def configure_optimizers(self):
             self.trunk.bias.requires_grad_(False)
-            return [torch.optim.SGD([*self.trunk.parameters(), own]) for own in self.head.parameters()]
+            return [torch.optim.SGD([*self.trunk.parameters(), parameter]) for parameter in self.head.parameters()]
 
     model = Toggling()
     fit(model, max_epochs=1, limit_train_batches=1)

@@ -18,7 +18,7 @@ class Tied(L.Module):
         self.seen = set()
 
     def forward(self, tokens):
-        self.seen |= {each.device.type for each in (self, tokens, *self.parameters(), *self.buffers())}
+        self.seen |= {holder.device.type for holder in (self, tokens, *self.parameters(), *self.buffers())}
         return self.head(self.norm(self.embedding(tokens)))
 
     def loss(self, batch):
@@ -61,4 +61,4 @@ def plain_loop(batches, epochs):
 
 
 def devices_in(value):
-    return {each.device.type for each in torch.utils._pytree.tree_leaves(value) if torch.is_tensor(each)}
+    return {leaf.device.type for leaf in torch.utils._pytree.tree_leaves(value) if torch.is_tensor(leaf)}

@@ -33,7 +33,10 @@ class LARC:
 
     @torch.no_grad()
     def step(self):
-        for parameter in (each for group in self.param_groups for each in group["params"] if each.grad is not None):
+        parameters = [parameter for group in self.param_groups for parameter in group["params"]]
+        for parameter in parameters:
+            if parameter.grad is None:
+                continue
             parameter.grad.mul_(0.02 * parameter.norm() / (parameter.grad.norm() + 1e-8))
         self.inner.step()
 

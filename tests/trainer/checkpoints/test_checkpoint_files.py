@@ -356,7 +356,7 @@ def folds(count, restarts):
     os.environ.update(SLURM_JOB_ID="77", SLURM_RESTART_COUNT=str(restarts))
     del os.environ["RANK"], os.environ["WORLD_SIZE"], os.environ["LOCAL_RANK"], os.environ["FULMEN_STORE"]
     trainers = [two_epochs(None, callbacks=[ModelCheckpoint("run", f"fold-{fold}")]) for fold in range(count)]
-    return [each.ckpt_path and Path(each.ckpt_path).stem for each in trainers]
+    return [trainer.ckpt_path and Path(trainer.ckpt_path).stem for trainer in trainers]
 
 
 def test_each_fit_of_a_requeued_job_goes_on_from_its_own_checkpoint():

@@ -101,7 +101,7 @@ def test_every_pair_of_strategies_and_process_counts_continues_alike():
             assert_close(result["weights"], expected["weights"], tolerance=1e-6)
             # The first epoch's means span the checkpoint.
             for name in ("loss_epoch", "object", "val"):
-                assert_close(*([row[name] for row in each["rows"] if name in row] for each in (result, expected)))
+                assert_close(*([row[name] for row in run["rows"] if name in row] for run in (result, expected)))
 
 
 # Data that keeps its own place
@@ -234,7 +234,7 @@ def test_an_inexact_resume_says_so_once(make_loader):
     trainer.save_checkpoint("two.ckpt")
     with pytest.warns(UserWarning, match="may not be exact") as caught:
         ONE.trainer(max_epochs=2).fit(Sees(), make_loader(), ckpt_path="two.ckpt")
-    assert sum("may not be exact" in str(each.message) for each in caught) == 1
+    assert sum("may not be exact" in str(warning.message) for warning in caught) == 1
 
 
 # What hooks do to the run

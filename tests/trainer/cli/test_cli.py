@@ -86,7 +86,7 @@ def test_a_subcommand_of_ones_own():
             return {"count": {"model", "datamodule"}}
 
         def count(self, model, datamodule, times: int = 1):
-            self.result = times * sum(each.numel() for each in model.parameters())
+            self.result = times * sum(parameter.numel() for parameter in model.parameters())
 
     assert Own(Net, Data, args=["count", "--times=2", "--model.width=2"]).result == 2 * (8 + 3)
 
@@ -149,16 +149,18 @@ def test_the_plateau_scheduler_by_its_name_alone_takes_a_monitor():
 
 
 def test_fixed_optimizer_and_scheduler_classes_replace_the_modules_own():
-    own = with_arguments(lambda parser: (parser.add_optimizer_args(Adam), parser.add_lr_scheduler_args(ExponentialLR)))
+    cli_class = with_arguments(
+        lambda parser: (parser.add_optimizer_args(Adam), parser.add_lr_scheduler_args(ExponentialLR))
+    )
     with pytest.warns(UserWarning, match="replaces Net.configure_optimizers"):
-        cli = run("fit", "--optimizer.lr=1e-2", "--lr_scheduler.gamma=0.5", "--trainer.max_epochs=2", cli=own)
+        cli = run("fit", "--optimizer.lr=1e-2", "--lr_scheduler.gamma=0.5", "--trainer.max_epochs=2", cli=cli_class)
     assert_close(weights(cli), plain_loop(partial(Adam, lr=0.01), 2, make_scheduler=partial(ExponentialLR, gamma=0.5)))
 
 
 @pytest.mark.parametrize(("choice", "options"), [(Adam, []), ((SGD, Adam), ["--first=Adam"])])
 def test_a_linked_optimizer(choice, options):
-    own = with_arguments(lambda parser: parser.add_optimizer_args(choice, "first", link_to="model.recipe"))
-    cli = run("fit", *options, "--first.lr=1e-2", model=Linked, cli=own)
+    cli_class = with_arguments(lambda parser: parser.add_optimizer_args(choice, "first", link_to="model.recipe"))
+    cli = run("fit", *options, "--first.lr=1e-2", model=Linked, cli=cli_class)
     assert_close(weights(cli), plain_loop(partial(Adam, lr=0.01)))
 
 

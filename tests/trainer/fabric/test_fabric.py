@@ -56,7 +56,7 @@ def loader(count, size, **options):
 
 
 def adam(*models):
-    return torch.optim.AdamW([each for model in models for each in model.parameters()], lr=0.03, eps=1e-3)
+    return torch.optim.AdamW([parameter for model in models for parameter in model.parameters()], lr=0.03, eps=1e-3)
 
 
 def make(setup, **options):
@@ -100,7 +100,7 @@ def uneven_loop(setup):
         averaged_outputs = model(samples(3)[0])
         content = saved(fabric, model=model, optimizer=optimizer)
     average = averaged_state_dict(L.load_checkpoint("state.ckpt"))
-    moments = {name: each["exp_avg"] for name, each in content["optimizer"]["state"].items()}
+    moments = {name: state["exp_avg"] for name, state in content["optimizer"]["state"].items()}
     fabric.teardown()
     assert_close(model.state_dict(), content["model"], 0)
     return content["model"], average, averaged_outputs, moments, norms
@@ -119,9 +119,9 @@ def test_uneven_batches_accumulation_clipping_and_ema_match_a_plain_loop(setup):
                 optimizer.step()
                 optimizer.zero_grad()
                 scheduler.step()
-                for own, live in zip(average.parameters(), model.parameters(), strict=True):
-                    own.data.lerp_(live.data, 0.5)
-    moments = {name: optimizer.state[each]["exp_avg"] for name, each in model.named_parameters()}
+                for averaged, live in zip(average.parameters(), model.parameters(), strict=True):
+                    averaged.data.lerp_(live.data, 0.5)
+    moments = {name: optimizer.state[parameter]["exp_avg"] for name, parameter in model.named_parameters()}
     assert min(norms) < 2 < max(norms)
     expected = model.state_dict(), average.state_dict(), average(samples(3)[0]), moments, norms
     close_on_all(setup.run(uneven_loop), expected)
@@ -174,7 +174,9 @@ def test_several_models_and_optimizers_match_a_plain_loop(setup):
         F.mse_loss(critic(late.encode(x)), y).backward()
         both.step()
     play(torch.Tensor.backward, generator, critic, optimizers, data)
-    close_on_all(setup.run(gan), ([each.state_dict() for each in (generator, critic, late)], generator.state_dict()))
+    close_on_all(
+        setup.run(gan), ([network.state_dict() for network in (generator, critic, late)], generator.state_dict())
+    )
 
 
 def two_large_models(setup):
@@ -186,7 +188,7 @@ def two_large_models(setup):
     optimizer = fabric.setup_optimizers(adam(first, second))
     fabric.backward(F.mse_loss(second(first(x[fabric.global_rank :: 2])), y[fabric.global_rank :: 2]))
     optimizer.step()
-    rows = [len(each.blocks[0].linear.weight.to_local()) for each in (first, second)]
+    rows = [len(model.blocks[0].linear.weight.to_local()) for model in (first, second)]
     outputs = second(first(x)).detach()
     fabric.teardown()
     return outputs, rows
@@ -232,8 +234,8 @@ def test_num_items_and_a_loop_that_bypasses_fabric(setup):
 def streams_and_line_search(setup):
     fabric, model, (x, y) = make(setup), Net(), samples(5)
     model, optimizer = fabric.setup(model, torch.optim.LBFGS(model.parameters(), 1, 3, line_search_fn="strong_wolfe"))
-    own = (index for index in ([0, 2, 4], [1])[fabric.global_rank])
-    for index in fabric.setup_dataloaders(own):
+    stream = (index for index in ([0, 2, 4], [1])[fabric.global_rank])
+    for index in fabric.setup_dataloaders(stream):
 
         def closure(index=index):
             optimizer.zero_grad()
@@ -292,14 +294,14 @@ def collectives(setup):
         Path("cache").touch()
     fabric.log("a", torch.tensor(rank + 1.0), step=3)
     fabric.log_dict({"b": 2})
-    own = torch.tensor(rank + 2.0, requires_grad=True)
-    (fabric.all_gather(own, sync_grads=True) * (rank + 1)).sum().backward()
+    local = torch.tensor(rank + 2.0, requires_grad=True)
+    (fabric.all_gather(local, sync_grads=True) * (rank + 1)).sum().backward()
     names = ("mean", "sum", "max", "min", "product")
-    reductions = [fabric.all_reduce(own.clone(), reduce_op=name).item() for name in names]
+    reductions = [fabric.all_reduce(local.clone(), reduce_op=name).item() for name in names]
     with torch.inference_mode():
         count = torch.tensor(rank + 1)
-    fabric.all_reduce({"own": own, "count": count}, reduce_op="sum")
-    assert (own, count) == (5, 3)  # in place
+    fabric.all_reduce({"own": local, "count": count}, reduce_op="sum")
+    assert (local, count) == (5, 3)  # in place
     torch.manual_seed(0)
     data = fabric.setup_dataloaders(loader(4, 2))
     draws = [torch.rand(()).item(), *(torch.rand(()).item() for _ in data)]
@@ -308,7 +310,7 @@ def collectives(setup):
             fabric.broadcast(f"from {rank}", src=1),
             fabric.all_gather({"n": rank, "v": np.array([rank, 5])})["v"].tolist(),
             reductions,
-            own.grad.item(),
+            local.grad.item(),
             fabric.loggers[1].version,
         ),
         "own": (was_there, rows.rows),
@@ -390,7 +392,7 @@ def test_disk_offload_loads_a_file_without_holding_it_and_hands_back_real_tensor
     for path in ("run.ckpt", "folder.ckpt"):
         fabric.save("folder.ckpt", {"model": model, **extras})
         rest = fabric.load(path, {"model": model})
-        assert [(type(each), each.sum()) for [each] in rest.values()] == [(torch.Tensor, 2), (torch.Tensor, 3)]
+        assert [(type(tensor), tensor.sum()) for [tensor] in rest.values()] == [(torch.Tensor, 2), (torch.Tensor, 3)]
     assert_close(model.state_dict(), source.state_dict(), 0)
 
 
@@ -501,11 +503,15 @@ def test_the_signatures_are_lightnings():
         if name[0] != "_" and name not in absent:
             assert name in dir(make(ALONE)), name
             if callable(theirs):
-                wanted, own = (inspect.signature(getattr(each.Fabric, name)).parameters for each in (lightning, L))
+                wanted, offered = (
+                    inspect.signature(getattr(library.Fabric, name)).parameters for library in (lightning, L)
+                )
                 wanted = {
-                    key: each.default for key, each in wanted.items() if key not in ("_reapply_compile", "function")
+                    key: parameter.default
+                    for key, parameter in wanted.items()
+                    if key not in ("_reapply_compile", "function")
                 }
-                assert [(key, own[key].default) for key in own if key in wanted] == list(wanted.items()), name
+                assert [(key, offered[key].default) for key in offered if key in wanted] == list(wanted.items()), name
 
 
 def overflowing(setup):

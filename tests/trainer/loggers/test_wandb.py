@@ -52,7 +52,7 @@ def records(folder, kind):
         if place in (1, 4):  # whole, or the last piece
             found.append(Record.FromString(pieces))
             pieces = b""
-    return [getattr(each, kind) for each in found if each.HasField(kind)]
+    return [getattr(record, kind) for record in found if record.HasField(kind)]
 
 
 def values(items):
@@ -60,12 +60,12 @@ def values(items):
 
 
 def history(folder):
-    rows = (values(each.item) for each in records(folder, "history"))
+    rows = (values(record.item) for record in records(folder, "history"))
     return [{name: value for name, value in row.items() if name[0] != "_"} for row in rows]
 
 
 def config(folder):
-    return {name: value for each in records(folder, "config") for name, value in values(each.update).items()}
+    return {name: value for record in records(folder, "config") for name, value in values(record.update).items()}
 
 
 def module_for(library):
@@ -105,7 +105,7 @@ def test_a_run_matches_lightnings_logger_which_also_works_here():
         logger = kind.loggers.WandbLogger("first", folder, id="abc", project="birds", prefix="p", tags=["t"])
         path = fit(library, logger).checkpoint_callback.best_model_path
         [run] = records(folder, "run")
-        axes = [(each.glob_name, each.step_metric) for each in records(folder, "metric") if each.glob_name]
+        axes = [(record.glob_name, record.step_metric) for record in records(folder, "metric") if record.glob_name]
         described = run.display_name, run.project, run.run_id, list(run.tags)
         results.append((described, history(folder), config(folder), axes, os.path.relpath(path, folder)))
     assert results[0] == results[1] == results[2]
@@ -123,8 +123,8 @@ def test_media_tables_and_checkpoints():
     assert history("new/folder")[0]["trainer/global_step"] == 7
     [table] = Path("new/folder").glob("wandb/offline-run-*/files/media/table/*.json")
     assert json.loads(table.read_text()) == {"columns": ["prompt"], "data": [["=1+1"]]}
-    models = [each for each in records("new/folder", "artifact") if each.name == "bird"]
-    assert [(json.loads(each.metadata)["score"], "best" in each.aliases) for each in models] == [
+    models = [artifact for artifact in records("new/folder", "artifact") if artifact.name == "bird"]
+    assert [(json.loads(artifact.metadata)["score"], "best" in artifact.aliases) for artifact in models] == [
         (0.5, True),
         (None, False),
     ]

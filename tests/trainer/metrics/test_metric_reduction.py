@@ -223,12 +223,12 @@ class Contrastive(L.Module):
         torch.manual_seed(0)
         self.net = nn.Linear(3, 3)
 
-    def loss(self, own, everyone):
-        return (own @ everyone.T).logsumexp(1).mean()
+    def loss(self, local, everyone):
+        return (local @ everyone.T).logsumexp(1).mean()
 
     def training_step(self, batch, batch_idx):
-        own = self.net(batch)
-        return self.loss(own, self.all_gather(own, sync_grads=True).reshape(-1, 3))
+        local = self.net(batch)
+        return self.loss(local, self.all_gather(local, sync_grads=True).reshape(-1, 3))
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)

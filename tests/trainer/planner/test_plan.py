@@ -50,7 +50,9 @@ class Stack(Net):
 
 def test_the_figures_of_the_zero_paper():
     model = Stack(layers=64, width=10_816)
-    wide, narrow = (plan(model, settings={"precision": each}, devices=64) for each in ("32-true", "bf16-true"))
+    wide, narrow = (
+        plan(model, settings={"precision": precision}, devices=64) for precision in ("32-true", "bf16-true")
+    )
     assert model.layers is None
     assert wide.parameters == pytest.approx(7.5e9, rel=0.002)
     rows = [wide["ddp"], narrow["zero1 with masters"], narrow["zero2 with masters"], wide["fsdp"]]
@@ -87,8 +89,8 @@ def test_traffic_is_that_of_the_table_of_strategies(batches):
 
 @pytest.mark.parametrize("layout", [{"device_mesh": (2, 2)}, {"sharding_strategy": "HYBRID_SHARD"}], ids=str)
 def test_hybrid_sharding_divides_by_the_shards_alone(layout):
-    own = Setup(FSDPStrategy(**layout), 2).trainer(num_nodes=2)
-    result = own.plan(Stack(8, 64), verbose=False)
+    planning_trainer = Setup(FSDPStrategy(**layout), 2).trainer(num_nodes=2)
+    result = planning_trainer.plan(Stack(8, 64), verbose=False)
     assert (result.current, result.devices, result["fsdp"].model_state) == ("fsdp", 4, 16 * result.parameters / 2)
 
 
@@ -124,12 +126,15 @@ def test_its_remedies_work():
     recomputing = {"strategy": L.strategies.Strategy(activation_checkpointing_policy="auto")}
     assert plan(model, settings=recomputing, budget="3.5 MiB").best == "single_device"
     size = int(re.search(r"batches of (\d+), not 8", result.advice)[1])
-    cut = [plan(model, [each[:count] for each in model.batch()], budget="3.5 MiB") for count in (size, size + 1)]
-    assert [each.best for each in cut] == ["single_device", None]
+    cut = [plan(model, [tensor[:count] for tensor in model.batch()], budget="3.5 MiB") for count in (size, size + 1)]
+    assert [cut_plan.best for cut_plan in cut] == ["single_device", None]
 
     model = Stack(32, 256)
     count = int(re.search(r"With (\d+) devices, strategy='fsdp'", plan(model, budget="6MiB").advice)[1])
-    assert [plan(model, devices=each, budget="6MiB").best == "fsdp" for each in (count // 2, count)] == [False, True]
+    assert [plan(model, devices=devices, budget="6MiB").best == "fsdp" for devices in (count // 2, count)] == [
+        False,
+        True,
+    ]
 
 
 def test_under_mixed_precision_fsdp_is_planned_without_16_bit_weights_whatever_the_trainers_strategy():
@@ -178,20 +183,23 @@ class Stateful(Convolutions):
 
 
 def test_nothing_is_changed(capsys):
-    model, own = Stateful(), trainer(precision="bf16-mixed", callbacks=[EMA()])
+    model, planning_trainer = Stateful(), trainer(precision="bf16-mixed", callbacks=[EMA()])
     batch, parameters = model.batch(), list(model.parameters())
 
     def state():
         return copy.deepcopy([model.state_dict(), model.total, batch, torch.get_rng_state(), random.getstate()[1]])
 
-    before, attributes, trainers = state(), dict(vars(model)), dict(vars(own))
-    result = own.plan(model, batch)
+    before, attributes, trainers = state(), dict(vars(model)), dict(vars(planning_trainer))
+    result = planning_trainer.plan(model, batch)
     assert result.is_traced
     assert capsys.readouterr().out == f"{result}\n"
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
-    assert all(each is old and each.grad is None for each, old in zip(model.parameters(), parameters, strict=True))
-    assert (vars(model), vars(own), model.seen, model.training) == (attributes, trainers, [], True)
-    assert (own.global_step, own.callback_metrics, list(Path().iterdir())) == (0, {}, [])
+    assert all(
+        parameter is old and parameter.grad is None
+        for parameter, old in zip(model.parameters(), parameters, strict=True)
+    )
+    assert (vars(model), vars(planning_trainer), model.seen, model.training) == (attributes, trainers, [], True)
+    assert (planning_trainer.global_step, planning_trainer.callback_metrics, list(Path().iterdir())) == (0, {}, [])
 
 
 class WithStep(Wide):
@@ -264,7 +272,7 @@ class ExpectsWeights(Stack):
         self.logger.log_hyperparams({"width": 8})
 
     def configure_optimizers(self):
-        return torch.optim.Adam(each for each in self.parameters() if not hasattr(each, "is_frozen"))
+        return torch.optim.Adam(parameter for parameter in self.parameters() if not hasattr(parameter, "is_frozen"))
 
 
 def test_hooks_may_treat_the_weights_and_the_logger_as_real():
@@ -298,7 +306,7 @@ def test_hooks_see_the_planned_number_of_ranks():
 
 def test_the_batch_may_be_several_loaders():
     model = Stack(2, 8)
-    loaders = [DataLoader(each, batch_size=2) for each in model.batch(4)]
+    loaders = [DataLoader(tensor, batch_size=2) for tensor in model.batch(4)]
     assert plan(model, loaders).strategies == plan(model).strategies
 
 

@@ -62,11 +62,11 @@ def measure(*case):
     events = profiler.profiler.kineto_results.experimental_event_tree()
     for event in events:
         events += event.children
-    start, end = (next(each.start_time_ns for each in events if each.name == f"after update {n}") for n in (1, 2))
+    start, end = (next(event.start_time_ns for event in events if event.name == f"after update {n}") for n in (1, 2))
     changes = sorted(
-        (each.start_time_ns, each.extra_fields.ptr, each.extra_fields.alloc_size)
-        for each in events
-        if each.name == "[memory]"
+        (event.start_time_ns, event.extra_fields.ptr, event.extra_fields.alloc_size)
+        for event in events
+        if event.name == "[memory]"
     )
     # The profiler misses a free on one of gloo's threads, which may be the last to let go of a collective's buffer.
     open_at, spans = {}, []
