@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen import callbacks, loggers, strategies, utilities
 from fulmen.callbacks import Callback
-from fulmen.checkpoints.io import export_checkpoint, load_checkpoint
+from fulmen.checkpoints.export import export_checkpoint
+from fulmen.checkpoints.io import load_checkpoint
 from fulmen.compat import old_pickles
 from fulmen.data.seeding import seed_everything
 from fulmen.datamodule import DataModule

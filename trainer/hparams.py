@@ -3,37 +3,14 @@
 import dataclasses
 import inspect
 import typing
-from argparse import Namespace
 from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, suggest
+from fulmen.utilities import AttributeDict, as_dict, is_settings_object
 
 T = TypeVar("T")
-
-
-class AttributeDict(dict[str, Any]):
-    """A dict whose keys can be used as attributes."""
-
-    def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"There is no hyperparameter {name!r}. {suggest(name, map(str, self))}")
-        return self[name]
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        self[name] = value
-
-    def __delattr__(self, name: str) -> None:
-        getattr(self, name)  # for its AttributeError
-        del self[name]
-
-    @property
-    def __dict__(self) -> dict[str, Any]:  # type: ignore[override]  # it stands in for a Namespace, as in `vars(args)`
-        return self
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (), None, None, iter(self.items())
 
 
 class _Constructor(classmethod):
@@ -47,7 +24,7 @@ class _Constructor(classmethod):
         return super().__get__(None, owner) if instance is None else refuse
 
 
-if TYPE_CHECKING:  # type checkers know only the builtin by name
+if TYPE_CHECKING:  # Type checkers know only the builtin by name.
     from builtins import classmethod as constructor
 else:
     constructor = _Constructor
@@ -88,44 +65,45 @@ class HasHyperparameters:
             if name not in arguments:
                 raise ConfigurationError(f"save_hyperparameters: __init__ has no {name!r}. {suggest(name, arguments)}")
         values = {name: arguments[name] for name in names} if args else arguments
-        for holder in args:
-            if holder is not None and not isinstance(holder, str):
-                held = as_dict(holder)
-                values.update(held)
-                # The argument that it came from is found by its keys, for it may have been converted: `vars(args)`.
-                candidates = {name: as_dict(value) for name, value in arguments.items() if is_settings_object(value)}
-                sources = (name for name, candidate in candidates.items() if candidate.keys() == held.keys())
-                self.hparams_name = next(sources, "kwargs")
+        for settings in args:
+            if settings is None or isinstance(settings, str):
+                continue
+            if not is_settings_object(settings):
+                raise ConfigurationError(
+                    f"save_hyperparameters got a {type(settings).__name__}. "
+                    "Give names, or one dict, Namespace or dataclass."
+                )
+            values.update(as_dict(settings))
+            self.hparams_name = _argument_name_of(settings, arguments)
         self.hparams.update(values)
-        for name in [ignore] if isinstance(ignore, str) else ignore or []:
+        if isinstance(ignore, str):
+            ignore = [ignore]
+        for name in ignore or []:
             self.hparams.pop(name, None)
         self.logs_hparams = logger
         vars(self)["_hparams_initial"] = dict(self.hparams)
 
 
-def is_settings_object(value: Any) -> bool:
-    return isinstance(value, Mapping | Namespace) or (dataclasses.is_dataclass(value) and not isinstance(value, type))
+def _argument_name_of(settings: Any, arguments: dict[str, Any]) -> str:
+    """The argument that `settings` came from. It is found by its keys, as it may have been converted: `vars(args)`."""
+    keys = as_dict(settings).keys()
+    for name, value in arguments.items():
+        if is_settings_object(value) and as_dict(value).keys() == keys:
+            return name
+    return "kwargs"
 
 
-def as_dict(holder: Any) -> dict[Any, Any]:
-    if not is_settings_object(holder):
-        raise ConfigurationError(
-            f"save_hyperparameters got a {type(holder).__name__}. Give names, or one dict, Namespace or dataclass."
-        )
-    if dataclasses.is_dataclass(holder) and not isinstance(holder, Mapping):
-        return {field.name: getattr(holder, field.name) for field in dataclasses.fields(holder)}
-    return dict(vars(holder) if isinstance(holder, Namespace) else holder)
-
-
-def construct(cls: type[T], saved: Mapping[str, Any], holder_name: str | None, overrides: dict[str, Any]) -> T:
+def construct(cls: type[T], saved: Mapping[str, Any], hparams_name: str | None, overrides: dict[str, Any]) -> T:
     """Call `cls` with the `saved` hyperparameters that it takes, and with `overrides`."""
     parameters = inspect.signature(cls.__init__).parameters
-    arguments = {holder_name: AttributeDict(saved)} if holder_name in parameters.keys() - {"kwargs"} else dict(saved)
+    arguments = dict(saved)
+    if hparams_name in parameters and hparams_name != "kwargs":
+        arguments = {hparams_name: AttributeDict(saved)}
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         reject_unknown(cls, overrides.keys() - parameters.keys())
         arguments = {name: value for name, value in arguments.items() if name in parameters}
     hints = _type_hints(cls.__init__)
-    arguments = {name: _as_annotated(value, hints.get(str(name))) for name, value in arguments.items()} | overrides
+    arguments = {name: _as_annotated(value, hints.get(name)) for name, value in arguments.items()} | overrides
     for name, parameter in list(parameters.items())[1:]:
         is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
         if is_named and parameter.default is parameter.empty and name not in arguments:
@@ -137,7 +115,7 @@ def construct(cls: type[T], saved: Mapping[str, Any], holder_name: str | None, o
 
 
 def _as_annotated(value: Any, annotation: Any) -> Any:
-    """A stored config as the dataclass that the user's own code names. The file never chooses a class."""
+    """A stored config as the dataclass that the user's code names. The file never chooses a class."""
     for cls in (annotation, *typing.get_args(annotation)):
         if isinstance(value, AttributeDict) and isinstance(cls, type) and dataclasses.is_dataclass(cls):
             hints = _type_hints(cls)
@@ -149,7 +127,7 @@ def _as_annotated(value: Any, annotation: Any) -> Any:
 def _type_hints(owner: Any) -> dict[str, Any]:
     try:
         return typing.get_type_hints(owner)
-    except (NameError, TypeError):  # an annotation that only a type checker can resolve
+    except (NameError, TypeError):  # Only a type checker can resolve some annotations.
         return {}
 
 

@@ -264,11 +264,11 @@ class Trainer(TrainerAttributes):
         if self.is_global_zero and self.run is not None and self.run.saver is not None:
             self.run.saver.remove(filepath)
         elif self.is_global_zero:
-            storage.place(filepath).remove()
+            storage.resolve(filepath).remove()
 
     def checkpoint_exists(self, filepath: PathLike) -> bool:
         """Whether something is at this path, or is being saved there in the background."""
-        place, saver = storage.place(filepath), self.run and self.run.saver
+        place, saver = storage.resolve(filepath), self.run and self.run.saver
         return place.exists() or bool(saver and place.path in saver.pending)
 
     def check_finite(self) -> None:

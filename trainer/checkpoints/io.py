@@ -13,10 +13,10 @@ from typing import IO, Any, Literal
 import torch
 from torch import Tensor
 
-from fulmen.callbacks.averages.reading import averaged_state_dict, averages_in
+from fulmen.callbacks.averages.reading import averages_in
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.lazy import StoredTensor, in_file, open_safetensors, read_all
-from fulmen.checkpoints.safe_types import Plain, from_safe_types, replace_at
+from fulmen.checkpoints.safe_types import from_safe_types, replace_at, to_safe_types
 from fulmen.checkpoints.storage import MANIFEST, StoragePath
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm.group import Group
@@ -51,7 +51,7 @@ class Snapshot:
 
     def __init__(self, checkpoint: dict[str, Any], *, is_folder: bool, group: Group, copies: bool = False) -> None:
         self.is_folder, self.is_first = is_folder, group.rank == 0
-        plain = Plain(checkpoint, keeps_tensors=self.is_first, copies=copies)
+        plain = to_safe_types(checkpoint, keeps_tensors=self.is_first, copies=copies)
         for where, kind in plain.unsafe.items():
             rank_zero_warn(
                 f"checkpoint{''.join(f'[{key!r}]' for key in where)} is a {kind}, so the file may load only with "
@@ -80,13 +80,13 @@ class Snapshot:
 
     def write(self, path: PathLike, group: Group) -> None:
         """For a folder, every rank of `group` must call this."""
-        destination = storage.place(path)
-        with _naming_the_path(destination), ExitStack() as stack:
+        destination = storage.resolve(path)
+        with explaining_write_errors(destination), ExitStack() as stack:
             new = stack.enter_context(destination.replacement()) if self.is_first else None
             if self.is_folder:
                 from fulmen.checkpoints.folder import open_tensors, write_tensors
 
-                folder = storage.place(group.broadcast(new and new.path, 0, "save_checkpoint"))
+                folder = storage.resolve(group.broadcast(new and new.path, 0, "save_checkpoint"))
                 write_tensors(self.shards, folder, group)
                 if new is not None:
                     open_tensors(new)  # fails if the ranks do not share a file system
@@ -96,7 +96,7 @@ class Snapshot:
 
 
 @contextmanager
-def _naming_the_path(destination: StoragePath) -> Iterator[None]:
+def explaining_write_errors(destination: StoragePath) -> Iterator[None]:
     try:
         yield
     except (OSError, RuntimeError, ValueError) as error:
@@ -124,13 +124,13 @@ def mode_for(strategy: Strategy) -> Mode:
 
 
 def open_checkpoint(path: PathLike | IO[bytes], weights_only: bool | None, mode: Mode = "mapped") -> dict[str, Any]:
-    checkpoint = open_dict(path, weights_only, mode)
+    checkpoint = open_saved_dict(path, weights_only, mode)
     if "state_dict" not in checkpoint:
         raise _damaged(path, "it has no 'state_dict'; for bare weights, use module.load_state_dict")
     return checkpoint
 
 
-def open_dict(path: PathLike | IO[bytes], weights_only: bool | None, mode: Mode) -> dict[str, Any]:
+def open_saved_dict(path: PathLike | IO[bytes], weights_only: bool | None, mode: Mode) -> dict[str, Any]:
     """What a file or a folder holds, whatever its keys are."""
     source = _find(path) if isinstance(path, str | os.PathLike) else path
     folder = source if isinstance(source, StoragePath) and source.is_folder() else None
@@ -159,7 +159,7 @@ def _damaged(path: object, cause: str) -> DamagedCheckpointError:
 
 
 def _find(path: PathLike) -> StoragePath:
-    source = storage.place(path).readable()
+    source = storage.resolve(path).readable()
     if source.is_whole():
         return source
     if source.exists():
@@ -220,42 +220,6 @@ def _read_extras(stored: dict[str, Any]) -> dict[str, Any]:
     averages = averages_in(stored) if isinstance(stored.get("callbacks"), dict) else {}
     left = {id(each) for each in leaves([large, averages, own.get("window")], StoredTensor)}
     return map_leaves(stored, StoredTensor, lambda each: each if id(each) in left else each.read())
-
-
-def export_checkpoint(
-    path: PathLike, out: PathLike, *, ema: bool | str = False, weights_only: bool | None = True
-) -> None:
-    """Write a checkpoint file or folder as one `.ckpt` file, or its weights alone if `out` ends in `.safetensors`.
-
-    `ema=True`, or the name of an EMA callback, writes the averaged weights, and nothing to resume from.
-    """
-    checkpoint = open_checkpoint(path, weights_only)
-    if ema:
-        kept: dict[str, Any] = {
-            key: checkpoint[key]
-            for key in ("epoch", "global_step", "hyper_parameters", "hparams_name")
-            if key in checkpoint
-        }
-        checkpoint = {**kept, "state_dict": averaged_state_dict(checkpoint, None if ema is True else ema)}
-    if os.fspath(out).endswith(".safetensors"):
-        _write_safetensors(checkpoint["state_dict"], storage.place(out))
-        return
-    whole = map_leaves(checkpoint, Tensor, lambda tensor: tensor.detach())  # this reads those that are still on disk
-    snapshot = Snapshot(whole, is_folder=False, group=Group())
-    if saved_at := checkpoint.get("fulmen", {}).get("saved_at"):  # or "last" would take it for the newest
-        snapshot.content["fulmen"]["saved_at"] = saved_at
-    snapshot.write(out, Group())
-
-
-def _write_safetensors(state: dict[str, Any], destination: StoragePath) -> None:
-    from safetensors.torch import save
-
-    # Each name gets bytes of its own, since safetensors cannot tie two.
-    weights = {name: value for name, value in state.items() if isinstance(value, Tensor)}
-    weights = {name: value.clone(memory_format=torch.contiguous_format) for name, value in weights.items()}
-    data = save(weights, {"format": "pt"})
-    with _naming_the_path(destination), destination.replacement() as new, new.writing() as file:
-        file.write(data)
 
 
 def read_hparams_file(path: PathLike) -> dict[str, Any]:

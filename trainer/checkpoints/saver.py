@@ -46,12 +46,12 @@ class BackgroundSaver:
         self._moment = moment
         # In a list that the job empties, so that nothing holds the copy once it is written.
         snapshots = [Snapshot(checkpoint, is_folder=is_folder, group=self._group, copies=True)]
-        absolute = storage.place(path).path  # the script may change directory meanwhile
+        absolute = storage.resolve(path).path  # the script may change directory meanwhile
         self.pending.add(absolute)
         self._submit(lambda: _write(snapshots.pop(), absolute, self._side_group))
 
     def remove(self, path: PathLike) -> None:
-        self._submit(storage.place(path).remove)
+        self._submit(storage.resolve(path).remove)
 
     def wait(self) -> None:
         """Until all is on disk. Raises what went wrong."""

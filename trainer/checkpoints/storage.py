@@ -36,9 +36,12 @@ def os_error(cause: BaseException, message: str) -> OSError:
     return OSError(message) if number is None else OSError(number, message)
 
 
-def place(path: "str | os.PathLike[str]") -> "StoragePath":
+def resolve(path: "str | os.PathLike[str]") -> "StoragePath":
+    """A URL or a local path as a StoragePath. A local one becomes absolute."""
     path = os.fspath(path)
-    return _RemotePlace(path.rstrip("/")) if is_remote(path) else StoragePath(os.path.abspath(os.path.expanduser(path)))
+    if is_remote(path):
+        return _RemotePath(path.rstrip("/"))
+    return StoragePath(os.path.abspath(os.path.expanduser(path)))
 
 
 class StoragePath:
@@ -177,7 +180,7 @@ class StoragePath:
         return time.time() - max(each.modified() for each in (self, *self.children())) > _ABANDONED_SECONDS
 
 
-class _RemotePlace(StoragePath):
+class _RemotePath(StoragePath):
     def __init__(self, path: str) -> None:
         from fsspec.core import url_to_fs
 

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from fulmen.callbacks.averages.reading import averages_in
 from fulmen.checkpoints import storage
-from fulmen.checkpoints.io import export_checkpoint, open_checkpoint
+from fulmen.checkpoints.export import export_checkpoint
+from fulmen.checkpoints.io import open_checkpoint
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.tree import map_leaves
 
@@ -36,7 +37,7 @@ def add_subcommands(subcommands: Any) -> None:
 
 def inspect(checkpoint: str, weights_only: str) -> None:
     content = open_checkpoint(checkpoint, weights_only == "true")
-    rows = list(_describe(storage.place(checkpoint).readable(), content))
+    rows = list(_describe(storage.resolve(checkpoint).readable(), content))
     width = max(len(label) for label, _ in rows)
     for label, text in rows:
         print(f"{label:{width}}  {text}".rstrip())
@@ -45,7 +46,7 @@ def inspect(checkpoint: str, weights_only: str) -> None:
 def export(checkpoint: str, out: str, ema: bool | str, overwrite: bool, weights_only: str) -> None:
     if not out.endswith((".ckpt", ".safetensors")):
         raise ConfigurationError(f"The ending of {out} names no format. End it in .ckpt or .safetensors.")
-    destination = storage.place(out)
+    destination = storage.resolve(out)
     if destination.exists() and not overwrite:
         raise ConfigurationError(f"{out} exists. Choose another name, or pass --overwrite.")
     export_checkpoint(checkpoint, out, ema=ema, weights_only=weights_only == "true")

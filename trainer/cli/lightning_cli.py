@@ -188,7 +188,7 @@ class LightningCLI:
         self.config: Namespace = parser.parse(given)
         subcommand = self.config.get("subcommand")
         path = subcommand and self.load_from_checkpoint_support and self.config[subcommand].get("ckpt_path")
-        if path and path not in ("last", "best") and storage.place(path).exists():
+        if path and path not in ("last", "best") and storage.resolve(path).exists():
             self._default_to_checkpoint(partial(parser.parse, given), subcommand, path)
 
     def _default_to_checkpoint(self, parse: Callable[[Namespace], Namespace], subcommand: str, path: str) -> None:

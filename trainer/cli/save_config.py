@@ -53,7 +53,7 @@ class SaveConfigCallback(Callback):
         for number in itertools.count():
             # The files of a multifile config keep their names, so it is their folder that gets the number.
             name = f"{stem}-{number}/{self.config_filename}" if self.multifile else f"{stem}-{number}{ending}"
-            path = storage.place(os.path.join(folder, name if number else self.config_filename))
+            path = storage.resolve(os.path.join(folder, name if number else self.config_filename))
             if self.overwrite or not path.exists():
                 break
             with path.open("rb") as file:

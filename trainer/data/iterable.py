@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from fulmen.checkpoints.safe_types import Plain
+from fulmen.checkpoints.safe_types import to_safe_types
 from fulmen.strategies.comm.signals import shield_loader_worker
 from fulmen.strategies.common.tree import leaves, map_leaves
 from fulmen.utilities import rank_zero_warn
@@ -97,7 +97,7 @@ class IterableSource:
 
     def state_dict(self) -> dict[str, Any]:
         ahead = map_leaves(self._ahead, Tensor, Tensor.clone)  # a slice would bring its whole storage
-        if Plain(ahead).unsafe:
+        if to_safe_types(ahead).unsafe:
             return {}
         owner = stateful_part(self.loader)
         return {"ahead": ahead, "state": None if owner is None else owner.state_dict()}
@@ -172,7 +172,7 @@ def _skip(batches: Iterator[Any], count: int) -> None:
 
 
 def _same(first: Any, second: Any) -> bool:
-    ours, theirs = (leaves(Plain(each).value, Tensor) for each in (first, second))
+    ours, theirs = (leaves(to_safe_types(each).value, Tensor) for each in (first, second))
     if len(first) != len(second) or [each.shape for each in ours] != [each.shape for each in theirs]:
         return False
     return all(map(torch.equal, ours, theirs)) if ours else repr(first) == repr(second)

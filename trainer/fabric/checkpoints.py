@@ -9,7 +9,7 @@ from typing import Any
 from torch import nn
 
 from fulmen.callbacks import EMA
-from fulmen.checkpoints.io import PathLike, mode_for, open_dict
+from fulmen.checkpoints.io import PathLike, mode_for, open_saved_dict
 from fulmen.checkpoints.saver import save_now
 from fulmen.data.iterable import is_stateful
 from fulmen.fabric.models import Models
@@ -44,7 +44,7 @@ def save(models: Models, path: PathLike, state: Mapping[str, Any], filters: Mapp
 
 
 def load(models: Models, path: PathLike, state: dict[str, Any], strict: bool, weights_only: bool | None) -> Any:
-    saved = open_dict(path, weights_only, mode_for(models.strategy))
+    saved = open_saved_dict(path, weights_only, mode_for(models.strategy))
     own = saved.pop("fulmen", {}).get("fabric", {})
     if "state_dict" in own:  # `save` added it
         weights = saved.pop("state_dict")
@@ -60,7 +60,7 @@ def load(models: Models, path: PathLike, state: dict[str, Any], strict: bool, we
 
 
 def load_raw(models: Models, path: PathLike, target: Any, strict: bool, weights_only: bool | None) -> None:
-    saved = open_dict(path, weights_only, mode_for(models.strategy))
+    saved = open_saved_dict(path, weights_only, mode_for(models.strategy))
     _restore(models, {"": target}, {"": saved.get("state_dict", saved)}, strict)
 
 

@@ -98,12 +98,12 @@ def _folders(trainer: Trainer) -> Iterator[StoragePath]:
     logger = trainer.logger
     for callback in trainer.checkpoint_callbacks or [ModelCheckpoint()]:
         if callback.dirpath is not None:
-            yield storage.place(callback.dirpath)
+            yield storage.resolve(callback.dirpath)
         elif isinstance(logger, FolderLogger) and not logger.has_version:
-            versions = (each for each in storage.place(logger.root_dir).children() if _version(each) is not None)
+            versions = (each for each in storage.resolve(logger.root_dir).children() if _version(each) is not None)
             yield from (version / "checkpoints" for version in versions)
         else:
-            yield storage.place(default_folder(trainer))
+            yield storage.resolve(default_folder(trainer))
 
 
 def _checkpoints_in(folder: StoragePath, endings: tuple[str, ...], tidies: bool) -> Iterator[StoragePath]:
@@ -121,7 +121,7 @@ def _continue_logs(trainer: Trainer, checkpoint: StoragePath) -> None:
     first = trainer.logger
     if not isinstance(first, FolderLogger) or first.has_version:
         return
-    root = storage.place(first.root_dir)
+    root = storage.resolve(first.root_dir)
     if checkpoint.path.startswith(root.path + os.sep):
         version = _version(root / os.path.relpath(checkpoint.path, root.path).split(os.sep)[0])
         if version is not None:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from fulmen.checkpoints.io import load_checkpoint
-from fulmen.checkpoints.safe_types import Plain, from_safe_types
+from fulmen.checkpoints.safe_types import from_safe_types, to_safe_types
 from fulmen.checks.signatures import with_stage
 from fulmen.loggers.base import FolderLogger
 from fulmen.loops import snapshot
@@ -62,7 +62,7 @@ def _work(trainer: Trainer, request: CallArguments, loop: Callable[[Run], Any], 
     saved = snapshot.build(trainer, weights_only=False)
     if not trainer.is_global_zero:  # only rank 0 has it whole
         return result, ()
-    outcome = Plain(
+    outcome = to_safe_types(
         {
             "checkpoint": saved,
             "published": vars(trainer.published),

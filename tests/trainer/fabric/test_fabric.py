@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import fulmen as L
 from fulmen.callbacks import EMA, averaged_state_dict
-from fulmen.checkpoints.io import open_checkpoint, open_dict
+from fulmen.checkpoints.io import open_checkpoint, open_saved_dict
 from fulmen.checkpoints.lazy import StoredTensor
 from fulmen.strategies.errors import ConfigurationError
 from support.matrix import EVERY, Rows, Setup, assert_close, setups
@@ -386,7 +386,7 @@ def test_disk_offload_loads_a_file_without_holding_it_and_hands_back_real_tensor
     extras = {"recent": deque([torch.ones(2)]), "callbacks": [torch.ones(3)]}
     alone.save("run.ckpt", {"model": source, **extras})
     torch.save(source.state_dict(), "raw.pt")
-    for saved in (open_dict("run.ckpt", True, "streamed")["model"], open_dict("raw.pt", True, "streamed")):
+    for saved in (open_saved_dict("run.ckpt", True, "streamed")["model"], open_saved_dict("raw.pt", True, "streamed")):
         assert isinstance(saved["blocks.0.linear.weight"], StoredTensor)
     model = fabric.setup(model)
     for path in ("run.ckpt", "folder.ckpt"):

@@ -1,0 +1,58 @@
+"""Writing a saved checkpoint again: as one file, or as its weights alone."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen.callbacks.averages.reading import averaged_state_dict
+from fulmen.checkpoints import storage
+from fulmen.checkpoints.io import PathLike, Snapshot, explaining_write_errors, open_checkpoint
+from fulmen.checkpoints.storage import StoragePath
+from fulmen.strategies.comm.group import Group
+from fulmen.strategies.common.tree import map_leaves
+
+_KEYS_KEPT_WITH_AVERAGE = ("epoch", "global_step", "hyper_parameters", "hparams_name")
+
+
+def export_checkpoint(
+    path: PathLike, out: PathLike, *, ema: bool | str = False, weights_only: bool | None = True
+) -> None:
+    """Write a checkpoint file or folder as one `.ckpt` file, or its weights alone if `out` ends in `.safetensors`.
+
+    `ema=True`, or the name of an EMA callback, writes the averaged weights, and nothing to resume from.
+    """
+    checkpoint = open_checkpoint(path, weights_only)
+    if ema:
+        weights = averaged_state_dict(checkpoint, None if ema is True else ema)
+        checkpoint = {key: checkpoint[key] for key in _KEYS_KEPT_WITH_AVERAGE if key in checkpoint}
+        checkpoint["state_dict"] = weights
+    if os.fspath(out).endswith(".safetensors"):
+        _write_safetensors(checkpoint["state_dict"], storage.resolve(out))
+    else:
+        _write_one_file(checkpoint, out)
+
+
+def _write_one_file(checkpoint: dict[str, Any], out: PathLike) -> None:
+    # Any operation on a tensor that is still on disk reads it.
+    loaded = map_leaves(checkpoint, Tensor, lambda tensor: tensor.detach())
+    snapshot = Snapshot(loaded, is_folder=False, group=Group())
+    # The copy keeps the original's time, so that ckpt_path="last" does not take it for the newest checkpoint.
+    if saved_at := checkpoint.get("fulmen", {}).get("saved_at"):
+        snapshot.content["fulmen"]["saved_at"] = saved_at
+    snapshot.write(out, Group())
+
+
+def _write_safetensors(state_dict: dict[str, Any], destination: StoragePath) -> None:
+    from safetensors.torch import save
+
+    # Every tensor is cloned, because safetensors cannot store tied weights.
+    weights = {
+        name: value.clone(memory_format=torch.contiguous_format)
+        for name, value in state_dict.items()
+        if isinstance(value, Tensor)
+    }
+    data = save(weights, {"format": "pt"})
+    with explaining_write_errors(destination), destination.replacement() as temporary, temporary.writing() as file:
+        file.write(data)
