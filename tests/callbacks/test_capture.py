@@ -29,6 +29,7 @@ from fulmen.strategies import Strategy
 from fulmen.strategies.errors import ConfigurationError
 from support.matrix import Setup, assert_close, setups, weights
 from support.paths import EXAMPLES, FIXTURES
+from support.proc import needs_proc, peak_resident_mib
 from support.ranks import RankFailure, run_ranks
 
 X = torch.randn(7, 4, generator=torch.Generator().manual_seed(0))
@@ -548,10 +549,10 @@ def peak_mib(batches):
     trainer(callbacks=[SaveActivations("out", "f")]).validate(model, DataLoader(range(batches)))
     assert load_activations("out")["f"][batches - 1].sum() == 2**18
     shutil.rmtree("out")
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
+    return peak_resident_mib()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+@needs_proc
 def test_peak_memory_is_the_same_for_20_and_200_batches_of_1_mb():
     [few], [many] = run_ranks(1, peak_mib, 20), run_ranks(1, peak_mib, 200)
     assert many - few < 32  # two chunks and the writer's copy, if the disk lags; holding everything would add 180

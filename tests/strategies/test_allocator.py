@@ -2,21 +2,16 @@
 
 import os
 import platform
-import re
-from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
 from support.matrix import Setup
+from support.proc import resident_mib
 from support.sharding import Net, loader
 
 pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs glibc")
-
-
-def resident_mib():
-    return int(re.search(r"VmRSS:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
 
 
 class Wide(nn.Module):

@@ -1,12 +1,9 @@
 """Full sharding: which blocks it finds, what a step may do with them, and models that no rank could hold."""
 
 import copy
-import re
 import resource
-import sys
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +19,7 @@ from fulmen.strategies.common.blocks import find_blocks
 from fulmen.strategies.engine.meta_init import DiskBackedInit
 from support.matrix import Setup, assert_close, setups, weights
 from support.models.sharded import CallsParts, Penalty
+from support.proc import needs_proc, peak_resident_mib
 from support.ranks import run_ranks
 from support.sharding import Block, Net, compare, global_batches, held_bytes, loader, refused, run_checks, samples
 
@@ -345,33 +343,29 @@ class Large(L.Module):
         return optim.SGD(self.net[-1].parameters(), lr=100)
 
 
-def peak_mib():
-    return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) / 1024
-
-
 def large(setup):
     compare(setup, Net)  # so that the code that a run needs is in memory already
-    before, data = peak_mib(), loader(setup, 1)
+    before, data = peak_resident_mib(), loader(setup, 1)
     setup.trainer().validate(module := on_meta(partial(Large, late=False)), data, verbose=False)
     first = module.net[1].weight.to_local().clone()
-    growth = [peak_mib() - before]
+    growth = [peak_resident_mib() - before]
     with pytest.raises(ValueError, match="Go on with that Trainer"):
         setup.trainer(strategy="ddp").fit(module, data)
 
     module, trainer = Large(late=True), setup.trainer()
-    before = peak_mib()
+    before = peak_resident_mib()
     for epochs in (1, 2):
         trainer.max_epochs = epochs
         trainer.fit(module, data)
     loss = trainer.validate(module, data, verbose=False)[0]["loss"]
-    growth.append(peak_mib() - before)
+    growth.append(peak_resident_mib() - before)
     assert torch.equal(module.net[1].weight.to_local(), first)
     assert held_bytes(module.parameters()) < 70 * 2**20
     trainer.save_checkpoint("large.ckpt")
     return growth, loss
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@needs_proc
 def test_no_rank_holds_a_large_model_and_it_stays_sharded():
     setup = Setup("fsdp", 3)
     results = setup.run(large)

@@ -4,7 +4,6 @@ import json
 import os
 import re
 import socket
-import sys
 import time
 from pathlib import Path
 
@@ -12,9 +11,10 @@ import pytest
 
 import fulmen as L
 from fulmen.strategies.comm.cluster import first_host, launched_world
+from support.proc import needs_proc
 from support.ranks import run_ranks
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = needs_proc
 
 #: The start of every script. `check` trains and evaluates, and compares with a plain loop on whole batches.
 COMMON = """

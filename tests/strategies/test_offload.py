@@ -21,11 +21,11 @@ from fulmen.strategies import OffloadStrategy
 from fulmen.strategies.engine import meta_init
 from fulmen.strategies.offloading.tensor import Offloaded
 from support.matrix import Setup, assert_close
+from support.proc import from_proc, needs_io_counts
 from support.ranks import run_ranks
 from support.sharding import Block, Net, compare, loader, samples
 
 ONE = Setup("auto", 1)
-on_linux = pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="reads /proc")
 
 
 def disk(**options):
@@ -380,10 +380,6 @@ class Large(L.Module):
         return optim.AdamW(self.parameters())
 
 
-def from_proc(file, label):
-    return int(re.search(rf"{label}:\s*(\d+)", Path("/proc/self", file).read_text())[1])
-
-
 def fit_large(strategy, ckpt_path=None, **options):
     trainer = ONE.trainer(strategy=strategy, callbacks=[L.callbacks.EMA(0.5)], gradient_clip_val=1.0, **options)
     data = DataLoader(torch.ones(2, 512), 2)
@@ -404,7 +400,7 @@ def resume_within(spare_mib):
     return growth, metrics["loss"]
 
 
-@on_linux
+@needs_io_counts
 def test_a_large_model_trains_saves_and_resumes_under_a_cap_that_memory_would_break():
     fit_large("auto").save_checkpoint("first.ckpt")
     [(growth, loss)] = run_ranks(1, resume_within, 100)
@@ -412,7 +408,7 @@ def test_a_large_model_trains_saves_and_resumes_under_a_cap_that_memory_would_br
     assert loss == pytest.approx(fit_large("auto", max_epochs=3).callback_metrics["loss"].item(), rel=1e-6)
 
 
-@on_linux
+@needs_io_counts
 def test_frozen_blocks_are_read_and_never_written_back():
     class Adapted(Large):
         def configure_optimizers(self):
@@ -466,7 +462,7 @@ def fail_before_the_first_step(limit, size, strategy):
     return trainer.global_step, str(caught.value)
 
 
-@on_linux
+@needs_io_counts
 @pytest.mark.parametrize(
     ("limit", "mib", "strategy", "message"),
     [

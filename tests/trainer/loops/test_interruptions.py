@@ -3,7 +3,6 @@
 import os
 import signal
 import socket
-import sys
 import time
 from pathlib import Path
 
@@ -13,10 +12,11 @@ import fulmen as L
 from fulmen.callbacks import ModelCheckpoint
 from support.matrix import Setup, assert_close, setups
 from support.paths import ROOT
+from support.proc import needs_proc
 from support.ranks import RankFailure, run_ranks
 from support.resuming import assert_identical, train
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+pytestmark = needs_proc
 ONE = Setup("auto", 1)
 
 

@@ -2,9 +2,7 @@
 and against the bytes that the processes write to their sockets."""
 
 import gc
-import re
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +14,7 @@ from fulmen.callbacks import EMA
 from fulmen.strategies import DDPStrategy, FSDPStrategy, OffloadStrategy, ShardedStrategy
 from support.matrix import Setup
 from support.models.planner import GPT, Convolutions, TakingTurns, TwoOptimizers, Wide
+from support.proc import from_proc, needs_io_counts
 from support.ranks import run_ranks
 
 
@@ -157,7 +156,7 @@ class Written(L.Callback):
         self.totals = []
 
     def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
-        self.totals.append(int(re.search(r"wchar: (\d+)", Path("/proc/self/io").read_text())[1]))
+        self.totals.append(from_proc("io", "wchar"))
 
 
 def sent_in_an_update(strategies, batches):
@@ -170,7 +169,7 @@ def sent_in_an_update(strategies, batches):
     return sent
 
 
-@pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="Linux counts the bytes")
+@needs_io_counts
 def test_the_traffic_of_an_update_of_three_batches():
     strategies, model = ["ddp", "zero1", "zero2", "fsdp"], GPT()
     first, second = run_ranks(2, sent_in_an_update, strategies, 3)
