@@ -8,6 +8,8 @@ import torch
 
 from support.jobs import Job
 
+pytest.register_assert_rewrite("support.models")
+
 # One thread, so that parallel tests and their ranks do not fight over the cores, and sums keep their order.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)

@@ -7,54 +7,17 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from torch.optim.swa_utils import get_ema_avg_fn, get_ema_multi_avg_fn
-from torch.profiler import profile
 from torch.utils.data import DataLoader
 
 import fulmen as L
-from fulmen.callbacks import EMA, EMAWeightAveraging, ModelCheckpoint, WeightAveraging, averaged_state_dict
-from fulmen.strategies import Strategy
+from fulmen.callbacks import EMA, EMAWeightAveraging, WeightAveraging, averaged_state_dict
 from fulmen.strategies.errors import ConfigurationError
-from support.matrix import Setup, assert_close
-from support.simulated_device import ledger, on_simulated_device
-
-trainer = Setup("auto", 1).trainer
-
-
-class Counter(L.Module):
-    """Its weight starts at 0, and each update adds the mean of its batches. A batch of 0 is skipped."""
-
-    def __init__(self):
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(()))
-        self.seen = []
-
-    def training_step(self, batch, batch_idx):
-        return -self.weight * batch.float().mean() if batch.any() else None
-
-    def validation_step(self, batch, batch_idx):
-        self.seen.append(self.weight.item())
-
-    test_step = predict_step = validation_step
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=1)
-
-
-def ones(count):
-    return DataLoader([1] * count)
-
-
-def averages(ema):
-    return ema.state_dict()["parameters"]
+from support.matrix import assert_close
+from support.models.ema import Counter, Layers, Net, assert_equal, averages, ones, samples, trainer
 
 
 def copied(module):
     return copy.deepcopy(module.state_dict())
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize(
@@ -191,35 +154,6 @@ def test_a_hyperparameter_called_ema_stays_one():
         assert (loaded.hparams.ema, loaded.weight) == expected
 
 
-class Layers:
-    def __init__(self):
-        super().__init__()
-        torch.manual_seed(0)
-        self.norm, self.first, self.second = nn.BatchNorm1d(3), nn.Linear(3, 3), nn.Linear(3, 3)
-        self.register_buffer("cache", torch.ones(2), persistent=False)
-        self.seen = []
-
-    def forward(self, x):
-        return self.second(self.first(self.norm(x)))
-
-    def training_step(self, batch, batch_idx):
-        return (self(batch) - batch).square().mean()
-
-    def validation_step(self, batch, batch_idx):
-        self.seen.append(self(batch))
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.02)
-
-
-class Net(Layers, L.Module):
-    pass
-
-
-def samples(batches):
-    return DataLoader(5 + torch.randn(8 * batches, 3, generator=torch.Generator().manual_seed(1)), 8)
-
-
 @pytest.mark.parametrize("average_buffers", [False, True])
 def test_buffers_are_copied_or_averaged(average_buffers):
     class Recording(Net):
@@ -324,83 +258,6 @@ def test_the_format_of_the_state():
         trainer(callbacks=[EMA(modules=["norm"])]).validate(model, samples(1), ckpt_path="old.ckpt")
 
 
-class Wide(L.Module):
-    def __init__(self, rows):
-        super().__init__()
-        self.weight = nn.Parameter(torch.randn(rows, 1024))
-
-    def training_step(self, batch, batch_idx):
-        return self.weight.sum()
-
-    def validation_step(self, batch, batch_idx):
-        pass
-
-    def configure_optimizers(self):
-        return torch.optim.SGD(self.parameters(), lr=0.1)
-
-
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_a_swap_into_16_bits_loses_no_bit_of_either(dtype):
-    model, ema = Wide(128), EMA()
-    trainer(callbacks=[ema], precision="bf16-true" if dtype == torch.bfloat16 else "16-true").fit(model, ones(1))
-    assert (model.weight.dtype, averages(ema)["weight"].dtype) == (dtype, torch.float32)
-    # Every 16-bit pattern as a weight; exact ties, and any patterns, as averages.
-    live = torch.arange(2**17).to(torch.int16).view(128, 1024)
-    bits = torch.cat([torch.arange(2**16) << 16 | 2**15, torch.randint(2**32, (2**16,))]).int().view(128, 1024)
-    model.weight.data.view(torch.int16).copy_(live)
-    ema.load_state_dict(ema.state_dict() | {"parameters": {"weight": bits.view(torch.float32)}})
-    with ema.averaged():
-        assert_equal(model.weight.data, bits.view(torch.float32).to(dtype))
-    assert_equal(model.weight.data.view(torch.int16), live)
-    assert_equal(averages(ema)["weight"].view(torch.int32), bits)
-
-
-@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
-def test_a_swap_allocates_no_second_copy(precision):
-    model, ema = Wide(4096), EMA(0.5)
-    trainer(callbacks=[ema], precision=precision).fit(model, ones(1))
-    swap = ema.averaged()
-    with profile(profile_memory=True) as recorded:
-        swap.__enter__()
-    swap.__exit__(None, None, None)
-    changes = [event.self_cpu_memory_usage for event in recorded.events()]
-    assert sum(changes) < model.weight.nbytes / 20
-    assert 0 < max(changes) <= model.weight.nbytes / 3
-
-
-def train_with_the_average_on_the_host(device, precision):
-    results = []
-    for place in (None, "cpu"):
-        model, ema, held = Net(), EMA(0.5, device=place), set()
-        model.on_train_end = lambda ema=ema, held=held: held.update(
-            average.device.type for average in averages(ema).values()
-        )
-        run = trainer(callbacks=[ema], strategy=Strategy(device), precision=precision, val_check_interval=2)
-        run.fit(model, samples(4), samples(1))
-        assert held == {place or torch.device(device).type}
-        assert {average.device.type for average in averages(ema).values()} == {"cpu"}
-        results.append([averages(ema), [tensor.cpu() for tensor in model.seen]])
-        assert_equal(model.state_dict(), plain_run(device, precision))
-    assert_close(*results)
-    return ledger.peak_bytes
-
-
-def plain_run(device, precision):
-    model = Net()
-    trainer(strategy=Strategy(device), precision=precision).fit(model, samples(4))
-    return model.state_dict()
-
-
-def test_the_average_on_the_host_of_a_simulated_device():
-    assert on_simulated_device(train_with_the_average_on_the_host, "32-true") > 0
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
-def test_the_average_on_cuda_and_on_its_host(precision):
-    train_with_the_average_on_the_host("cuda:0", precision)
-
-
 @pytest.mark.parametrize(
     ("make", "message"),
     [
@@ -451,78 +308,6 @@ def test_the_average_is_never_trained_and_never_idle_in_silence():
     with pytest.raises(ConfigurationError, match="would train the average"):
         trainer(callbacks=[ema]).fit(model, ones(1))
     assert (model.weight, averages(ema)["weight"]) == (1, 0)
-
-
-def late_epochs(base):
-    class LateEpochs(base):
-        def should_update(self, step_idx=None, epoch_idx=None):
-            return step_idx == 0 or (epoch_idx or 0) >= 1
-
-    return LateEpochs()
-
-
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda names: names.WeightAveraging(),
-        lambda names: names.WeightAveraging("cpu", False, multi_avg_fn=get_ema_multi_avg_fn(0.7)),
-        lambda names: names.WeightAveraging(avg_fn=get_ema_avg_fn(0.7)),
-        lambda names: late_epochs(names.WeightAveraging),
-        lambda names: names.EMAWeightAveraging(decay=0.8, update_every_n_steps=2, update_starting_at_step=1),
-        lambda names: names.EMAWeightAveraging(decay=0.8, update_every_n_steps=0, update_starting_at_epoch=0),
-    ],
-)
-def test_lightnings_callbacks_give_lightnings_results(make):
-    lightning = pytest.importorskip("lightning.pytorch")
-    options = {"max_epochs": 3, "accumulate_grad_batches": 2}
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "num_sanity_val_steps": 0}
-
-    def floats(weights):  # Lightning averages the integer buffers too
-        return {name: tensor for name, tensor in weights.items() if tensor.is_floating_point()}
-
-    def our_fit(**resume):
-        model = Net()
-        callbacks = [make(L.callbacks), ModelCheckpoint("ours", "{epoch}", save_top_k=-1, save_last=True)]
-        trainer(callbacks=callbacks, **options).fit(model, samples(6), samples(1), **resume)
-        return model
-
-    theirs = type("Theirs", (Layers, lightning.LightningModule), {})()
-    callbacks = [make(lightning.callbacks), lightning.callbacks.ModelCheckpoint("theirs", "{epoch}", save_top_k=-1)]
-    lightning.Trainer(accelerator="cpu", callbacks=callbacks, **options, **quiet).fit(theirs, samples(6), samples(1))
-    ours, expected = our_fit(), floats(theirs.state_dict())
-    assert_close(ours.seen[1:], theirs.seen[1:])  # before its first update, Lightning validates the initial weights
-    assert_close(floats(ours.state_dict()), expected)
-    for path in ("ours/last.ckpt", "theirs/epoch=2.ckpt"):
-        assert_close(floats(Net.load_from_checkpoint(path, ema=True).state_dict()), expected)
-    assert_equal(our_fit(ckpt_path="ours/epoch=1.ckpt").state_dict(), ours.state_dict())
-    assert_close(floats(our_fit(ckpt_path="theirs/epoch=1.ckpt").state_dict()), expected)
-
-
-def test_a_16_bit_buffer_keeps_its_average_from_a_checkpoint_of_lightning():
-    lightning = pytest.importorskip("lightning.pytorch")
-
-    def fit(library, epochs, **resume):
-        class Counting(library.LightningModule):
-            def __init__(self):
-                super().__init__()
-                self.weight = nn.Parameter(torch.zeros(()))
-                self.register_buffer("batches", torch.zeros((), dtype=torch.bfloat16))
-
-            def training_step(self, batch, batch_idx):
-                self.batches += 1
-                return -self.weight
-
-            configure_optimizers = Counter.configure_optimizers
-
-        model = Counting()
-        callbacks = [library.callbacks.WeightAveraging(), library.callbacks.ModelCheckpoint(".", "{epoch}")]
-        quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-        run = library.Trainer(accelerator="cpu", max_epochs=epochs, callbacks=callbacks, **quiet)
-        run.fit(model, ones(2), **resume)
-        return model.batches.item()
-
-    assert fit(lightning, 1) == (1 + 2) / 2
-    assert fit(L, 2, ckpt_path="epoch=0.ckpt") == (1 + 2 + 3 + 4) / 4
 
 
 def test_the_exported_weights_load_into_a_plain_module():
