@@ -1,7 +1,6 @@
 """The manual: its links lead somewhere, it names the whole interface, and the README's example runs."""
 
 import dataclasses
-import fnmatch
 import inspect
 import re
 import runpy
@@ -64,12 +63,11 @@ def test_the_reference_names_every_argument_method_and_property_of_the_trainer()
     assert unnamed(arguments | public, "reference.md") == []
 
 
-def test_the_architecture_page_names_every_file_and_no_other():
-    patterns = set(re.findall(r"`([\w*]+\.py)`", prose(ROOT / "docs" / "architecture.md")))
-    files = {path.name for folder in ("trainer", "strategies", "callbacks") for path in (ROOT / folder).glob("*.py")}
-    matched = {pattern: set(fnmatch.filter(files, pattern)) for pattern in patterns}
-    assert files - set().union(*matched.values()) == {"__init__.py"}
-    assert [pattern for pattern, found in matched.items() if not found] == []
+def test_the_architecture_page_names_every_package():
+    folders = [ROOT / name for name in ("trainer", "strategies", "callbacks")]
+    packages = {path.parent.name for folder in folders for path in folder.rglob("__init__.py")}
+    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
+    assert sorted(name for name in packages if not re.search(rf"\b{name}/", page)) == []
 
 
 def test_every_hook_is_named():

@@ -6,6 +6,7 @@ import shutil
 import site
 import subprocess
 import sys
+import tarfile
 import venv
 import zipfile
 from pathlib import Path
@@ -30,12 +31,12 @@ def run(*command, cwd=None):
 
 @pytest.fixture(scope="module")
 def source(tmp_path_factory):
-    """A copy of the working tree without what git ignores."""
+    """A copy of the working tree without what git ignores. The links in .src stay links, as in a clone."""
     folder = tmp_path_factory.mktemp("source")
     for name in run("git", "ls-files", "-z", "--cached", "--others", "--exclude-standard", cwd=ROOT).split("\0"):
-        if (ROOT / name).is_file():
+        if (ROOT / name).is_file() or (ROOT / name).is_symlink():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
+            shutil.copy(ROOT / name, folder / name, follow_symlinks=False)
     run("git", "init", cwd=folder)
     run("git", "add", ".", cwd=folder)
     identity = ["-c", "user.name=Test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
@@ -59,6 +60,12 @@ def test_the_wheel_holds_every_source_file_under_one_name(source, wheel):
     }
     with zipfile.ZipFile(wheel) as archive:
         assert {name for name in archive.namelist() if ".dist-info/" not in name} == expected | {"fulmen/py.typed"}
+
+
+def test_the_sdist_holds_no_link_and_no_second_copy_of_the_source(wheel):
+    [path] = wheel.parent.glob("*.tar.gz")
+    with tarfile.open(path) as archive:
+        assert [member.name for member in archive if member.issym() or ".src" in member.name.split("/")] == []
 
 
 @pytest.mark.parametrize(("origin", "options"), [("wheel", []), ("git", ["--devices=2", "--strategy=ddp"])])

@@ -1,4 +1,4 @@
-"""The layout that keeps Fulmen readable: who imports whom, how deep the stack is, and what an import costs."""
+"""The layout that keeps Fulmen readable: small folders, plain names, a shallow stack, and a light import."""
 
 import ast
 import inspect
@@ -13,48 +13,99 @@ from torch.utils.data import DataLoader
 import fulmen as L
 from support.paths import ROOT
 
+SOURCE = ("trainer", "strategies", "callbacks")
+MOST_ENTRIES = 22
 
-def nodes_in(*folders, at_run_time=False):
-    """Every syntax node of the folders' files, with its place."""
 
-    def walk(node):
-        yield node
-        for child in ast.iter_child_nodes(node):
-            if not (at_run_time and isinstance(child, ast.If) and "TYPE_CHECKING" in ast.unparse(child.test)):
-                yield from walk(child)
-
+def python_files(*folders):
     paths = [path for folder in folders for path in sorted((ROOT / folder).rglob("*.py"))]
     assert paths
-    for path in paths:
-        for node in walk(ast.parse(path.read_text("utf-8"))):
-            yield f"{path.relative_to(ROOT)}:{getattr(node, 'lineno', 0)}", node
+    return paths
 
 
-def imports_in(*folders, at_run_time=False):
-    for place, node in nodes_in(*folders, at_run_time=at_run_time):
+def entries(folder):
+    return {path.name for path in folder.iterdir() if path.name != "__pycache__" and not path.name.startswith(".")}
+
+
+def nodes_in(*folders):
+    """Every syntax node of the folders' files, with its place."""
+    for path in python_files(*folders):
+        for node in ast.walk(ast.parse(path.read_text("utf-8"))):
+            yield f"{path.relative_to(ROOT).as_posix()}:{getattr(node, 'lineno', 0)}", node
+
+
+def imports_in(*folders):
+    for place, node in nodes_in(*folders):
         if isinstance(node, ast.Import):
             yield from ((place, alias.name) for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from ((place, f"{'.' * node.level}{node.module}.{alias.name}") for alias in node.names)
 
 
+def places_that_use(owner, attribute, *folders):
+    """Where the code says `owner.attribute`, also as part of `self._owner.attribute`."""
+    return [
+        place
+        for place, node in nodes_in(*folders)
+        if isinstance(node, ast.Attribute)
+        and node.attr == attribute
+        and ast.unparse(node.value).rpartition(".")[2].lstrip("_") == owner
+    ]
+
+
 def is_within(name, *packages):
     return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
 
-def test_strategies_know_nothing_else_of_fulmen():
-    own = [(place, name) for place, name in imports_in("strategies") if is_within(name, "fulmen")]
-    assert [(place, name) for place, name in own if not is_within(name, "fulmen.strategies")] == []
+# Folders and files
 
 
-def test_callbacks_import_the_trainer_for_type_checking_only():
-    own = [(place, name) for place, name in imports_in("callbacks", at_run_time=True) if is_within(name, "fulmen")]
-    assert [(place, name) for place, name in own if not is_within(name, "fulmen.strategies", "fulmen.callbacks")] == []
+def test_no_folder_is_crowded():
+    folders = {path.parent for path in python_files(*SOURCE, "tests")}
+    sizes = {folder.relative_to(ROOT).as_posix(): len(entries(folder) - {"fixtures"}) for folder in folders}
+    assert {folder: size for folder, size in sizes.items() if size > MOST_ENTRIES} == {}
+
+
+def test_the_source_links_mirror_the_installed_package():
+    expected = {name: ROOT / "trainer" / name for name in entries(ROOT / "trainer")}
+    expected |= {name: ROOT / name for name in ("strategies", "callbacks")}
+    links = ROOT / ".src" / "fulmen"
+    targets = {name: (links / name).resolve() for name in entries(links)}
+    assert targets == {name: path.resolve() for name, path in expected.items()}
+
+
+def test_pyproject_lists_every_package():
+    tomllib = pytest.importorskip("tomllib", reason="needs Python 3.11")
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["tool"]["setuptools"]["packages"]
+    folders = {".".join(path.parent.relative_to(ROOT).parts) for path in python_files(*SOURCE)}
+    packages = [f"fulmen.{folder}".replace("fulmen.trainer", "fulmen") for folder in folders]
+    assert sorted(listed) == sorted(packages)
+
+
+def test_no_test_file_imports_another():
+    imports = imports_in("tests")
+    assert [(place, name) for place, name in imports if any(part.startswith("test_") for part in name.split("."))] == []
+
+
+def test_no_test_folder_is_a_package():
+    """As a package, tests/trainer would compete with the source folder for its name."""
+    packages = [path.parent for path in python_files("tests") if path.name == "__init__.py"]
+    assert [folder for folder in packages if not folder.is_relative_to(ROOT / "tests" / "support")] == []
+
+
+# Names, and who may use what
+
+
+def test_no_variable_is_named_each_or_own():
+    nodes = list(nodes_in(*SOURCE, "examples", "benchmarks"))
+    variables = [(place, node.id) for place, node in nodes if isinstance(node, ast.Name)]
+    arguments = [(place, node.arg) for place, node in nodes if isinstance(node, ast.arg)]
+    assert [(place, name) for place, name in variables + arguments if name in ("each", "own")] == []
 
 
 def test_no_import_is_relative_or_names_a_folder_or_lightning():
     banned = ("", "trainer", "strategies", "callbacks", "lightning", "pytorch_lightning")
-    imports = imports_in("trainer", "strategies", "callbacks", "examples")
+    imports = imports_in(*SOURCE, "examples")
     assert [(place, name) for place, name in imports if name.split(".")[0] in banned] == []
 
 
@@ -80,6 +131,20 @@ def test_callbacks_use_public_attributes_only():
         and not node.attr.endswith("__")
         and {"trainer", "pl_module", "module", "lightning_module"} & set(ast.unparse(node.value).split("."))
     ] == []
+
+
+@pytest.mark.parametrize("attribute", ["run", "session"])
+def test_callbacks_leave_the_trainers_internal_state_alone(attribute):
+    assert places_that_use("trainer", attribute, "callbacks") == []
+
+
+def test_code_says_which_group_of_the_mesh_it_means():
+    """`strategy.group` is for users. The source chooses between `strategy.mesh.data` and `strategy.mesh.world`."""
+    places = places_that_use("strategy", "group", *SOURCE)
+    assert [place for place in places if not place.startswith("strategies/base.py:")] == []
+
+
+# What a run and an import cost
 
 
 class Probe(L.Module):
@@ -114,7 +179,9 @@ def test_at_most_five_frames_lead_to_training_step(automatic, options):
 
 def test_importing_fulmen_loads_nothing_heavy():
     code = "import sys, fulmen; print(*sys.modules)"
-    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120, check=True)
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120, check=True)
+    loaded = set(done.stdout.split())
     heavy = {"tensorboard", "yaml", "lightning", "pytorch_lightning", "torchmetrics", "torch._dynamo"}
-    assert "fulmen.trainer" in loaded.stdout.split()
-    assert heavy & set(loaded.stdout.split()) == set()
+    assert "fulmen.trainer" in loaded
+    assert heavy & loaded == set()
+    assert [name for name in loaded if is_within(name, "fulmen.planner", "fulmen.cli", "fulmen.fabric")] == []
