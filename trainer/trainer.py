@@ -13,7 +13,10 @@ from fulmen.callbacks import Callback
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.io import PathLike
 from fulmen.checkpoints.saver import save_now
-from fulmen.checks import arguments as settings
+from fulmen.checks import arguments, settings
+from fulmen.checks.absent import ABSENT_ARGUMENTS
+from fulmen.checks.defaults import choose_callbacks, choose_loggers
+from fulmen.checks.findings import enforce
 from fulmen.datamodule import DataModule
 from fulmen.loops import snapshot
 from fulmen.loops.call import CallArguments, make_request, parts_to_restore
@@ -87,7 +90,7 @@ class Trainer(TrainerAttributes):
     ) -> None:
         # A config written out by Lightning holds `plugins: null`, which asks for nothing.
         asked = [name for name, value in unknown.items() if value or name not in ("plugins", "model_registry")]
-        reject_unknown(Trainer, asked, settings.ABSENT_ARGUMENTS)
+        reject_unknown(Trainer, asked, ABSENT_ARGUMENTS)
         self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision)
         if timeout is not None:
             self.strategy.timeout = settings.timeout(timeout)
@@ -112,15 +115,15 @@ class Trainer(TrainerAttributes):
         self.reload_dataloaders_every_n_epochs = reload_dataloaders_every_n_epochs
         self.enable_autolog_hparams = enable_autolog_hparams
         self.fast_dev_run = fast_dev_run
-        settings.check(self)
+        enforce(arguments.check(self))
         settings.apply_shortcuts(self)
         settings.set_torch_flags(deterministic, benchmark)
 
         self.default_root_dir = os.path.expanduser(default_root_dir or os.getcwd())
         logger = False if barebones and logger is None else logger
-        self.loggers = settings.choose_loggers(logger, self.default_root_dir, is_trial=bool(fast_dev_run))
+        self.loggers = choose_loggers(logger, self.default_root_dir, is_trial=bool(fast_dev_run))
         switches = (enable_checkpointing, enable_progress_bar, enable_model_summary)
-        self.callbacks = settings.choose_callbacks(callbacks, *switches, by_default=not barebones)
+        self.callbacks = choose_callbacks(callbacks, *switches, by_default=not barebones)
 
         # What outlives a call of fit, validate, test or predict. What does not is in the Run.
         self.state, self.progress, self.published = TrainerState(), Progress(), LatestMetrics()

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from fulmen.checks.arguments import ABSENT_ARGUMENTS
+from fulmen.checks.absent import ABSENT_ARGUMENTS
 from fulmen.cli import yaml_io
 from fulmen.cli.yaml_io import ConfigError, Document, Keys
 from fulmen.strategies.common.errors import suggest

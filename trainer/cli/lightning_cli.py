@@ -15,7 +15,7 @@ from torch.optim.lr_scheduler import LRScheduler
 import fulmen
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.io import open_checkpoint
-from fulmen.checks import arguments as settings
+from fulmen.checks.defaults import as_callbacks, in_order
 from fulmen.cli import yaml_io
 from fulmen.cli.parser import AUTOMATIC, Choice, LightningArgumentParser, Namespace, as_class
 from fulmen.cli.save_config import SaveConfigCallback
@@ -253,14 +253,14 @@ class LightningCLI:
         parser, section = self._parser(self.subcommand), self._get(self.config_init, "trainer", Namespace())
         arguments = {**vars(section), **kwargs}
         added = [callback for key in parser.callback_keys if (callback := self._get(self.config_init, key))]
-        added += settings.as_callbacks(self.trainer_defaults.get("callbacks"))
+        added += as_callbacks(self.trainer_defaults.get("callbacks"))
         if self.save_config_callback is not None and not arguments.get("fast_dev_run"):
             added.append(self.save_config_callback(parser, self._section(self.config), **self.save_config_kwargs))
         if "callbacks" in arguments:
-            arguments["callbacks"] = settings.as_callbacks(arguments["callbacks"]) + added
+            arguments["callbacks"] = as_callbacks(arguments["callbacks"]) + added
             return self.trainer_class(**arguments)
         trainer = self.trainer_class(**arguments)  # of a class or a function that chooses its own callbacks
-        trainer.callbacks = settings.in_order(trainer.callbacks + added)
+        trainer.callbacks = in_order(trainer.callbacks + added)
         return trainer
 
     @staticmethod

@@ -19,7 +19,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fulmen.callbacks import Callback
-from fulmen.checks import arguments as settings
+from fulmen.checks.absent import ABSENT_ARGUMENTS
 from fulmen.cli import errors, yaml_io
 from fulmen.cli.yaml_io import ConfigError, Document, FreeText, Quoted
 from fulmen.compat.lightning import translate
@@ -201,7 +201,7 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):
         """A dict of settings, or a command line."""
         _blanks.clear()
         config = self.parse_object(given, defaults) if isinstance(given, dict) else self.parse_args(given, defaults)
-        self._refuse_blanks(config, _blanks - settings.ABSENT_ARGUMENTS.keys())  # those can be nothing but null
+        self._refuse_blanks(config, _blanks - ABSENT_ARGUMENTS.keys())  # those can be nothing but null
         return config
 
     def parse_args(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Namespace:  # type: ignore[override]
@@ -325,6 +325,10 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):
         raise failures[0]
 
 
+# It is the default of a public argument, so it keeps the name that it was released under. See compat/old_pickles.py.
+LightningArgumentParser.__module__ = "fulmen.config_parser"
+
+
 def as_class(given: Callable[..., Any]) -> type:
     """A class as it is, or one whose constructor is this function."""
     return given if isinstance(given, type) else jsonargparse.class_from_function(given)
@@ -359,7 +363,7 @@ def _without_passed_on_defaults(cls: type, kwargs: dict[str, Any]) -> dict[str, 
 
 
 def _refusal(name: str) -> Callable[[Any], NoReturn]:
-    return partial(_refuse, f"Fulmen has no {name}. {settings.ABSENT_ARGUMENTS[name]}")
+    return partial(_refuse, f"Fulmen has no {name}. {ABSENT_ARGUMENTS[name]}")
 
 
 def _refuse(message: str, value: Any) -> NoReturn:

@@ -67,3 +67,7 @@ class SaveConfigCallback(Callback):
         else:
             with path.replacement() as new, new.writing() as file:
                 file.write(content)
+
+
+# It is the default of a public argument, so it keeps the name that it was released under. See compat/old_pickles.py.
+SaveConfigCallback.__module__ = "fulmen.config_saving"

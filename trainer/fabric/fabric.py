@@ -23,7 +23,8 @@ from fulmen.attributes import HasRanks
 from fulmen.callbacks import EMA
 from fulmen.callbacks.averaging import Averaging
 from fulmen.checkpoints.io import PathLike
-from fulmen.checks import arguments as settings
+from fulmen.checks.absent import ABSENT_ARGUMENTS
+from fulmen.checks.defaults import choose_loggers
 from fulmen.data import seeding
 from fulmen.fabric import checkpoints
 from fulmen.fabric.loaders import Batches, FabricLoader
@@ -59,10 +60,10 @@ class Fabric(HasRanks):
         **unknown: Any,
     ) -> None:
         asked = [name for name, value in unknown.items() if value or name != "plugins"]
-        reject_unknown(Fabric, asked, settings.ABSENT_ARGUMENTS)
+        reject_unknown(Fabric, asked, ABSENT_ARGUMENTS)
         self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision)
         self.callbacks = _as_list(callbacks)
-        self.loggers = settings.choose_loggers(loggers or False, os.getcwd(), is_trial=False)
+        self.loggers = choose_loggers(loggers or False, os.getcwd(), is_trial=False)
         if any(isinstance(each, Averaging) for each in self.callbacks):
             raise ConfigurationError("An average belongs to one model. Use fabric.setup(model, optimizer, ema=EMA()).")
         self._models, self._batches = Models(self.strategy), Batches(self.strategy)

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from fulmen.checkpoints.io import PathLike
-from fulmen.checks import arguments as settings
+from fulmen.checks.absent import from_lightning
+from fulmen.checks.defaults import with_module_callbacks
+from fulmen.checks.findings import enforce
 from fulmen.checks.hooks import check_hooks
 from fulmen.datamodule import DataModule
 from fulmen.loops.snapshot import PARTS
@@ -69,10 +71,10 @@ def make_request(
     trainer.lightning_module = trainer.strategy.module = module
     trainer.datamodule, trainer.state.fn = datamodule, name
     earlier = trainer.checkpoint_callback
-    trainer.callbacks = settings.with_module_callbacks(trainer.callbacks, module)
+    trainer.callbacks = with_module_callbacks(trainer.callbacks, module)
     if ckpt_path == "best" and earlier is not None and earlier not in trainer.callbacks:
         ckpt_path = earlier.best_model_path or ckpt_path  # its replacement has saved nothing
-    check_hooks(trainer)
+    enforce(check_hooks(trainer))
     for stage in loaders:
         trainer.loaders.pop(stage, None)
         trainer.batch_counts.pop(stage, None)
@@ -97,7 +99,7 @@ def require_type(what: str, value: Any, base: type) -> None:
         found = f"the class {value.__name__}" if isinstance(value, type) else f"a {type(value).__name__}"
         raise ConfigurationError(
             f"The {what} is {found}. Give an instance of a subclass of fulmen.{base.__name__}"
-            f"{settings.from_lightning(value)}."
+            f"{from_lightning(value)}."
         )
 
 

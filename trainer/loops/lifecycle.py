@@ -11,6 +11,7 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fulmen.checkpoints.saver import BackgroundSaver
+from fulmen.checks.findings import enforce
 from fulmen.checks.hooks import check_stored_state
 from fulmen.checks.signatures import with_stage
 from fulmen.data import seeding
@@ -99,7 +100,7 @@ def _set_up_module(run: Run, stage: str) -> None:
     module.trainer = trainer  # for Modules that were built just now
     run.collect_hooks()  # and for callbacks and hooks that were added
     run.data.settle_validation()
-    check_stored_state(trainer)
+    enforce(check_stored_state(trainer))
 
 
 def _make_ready(run: Run, request: CallArguments, saved: dict[str, Any] | None) -> None:

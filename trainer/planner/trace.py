@@ -17,7 +17,8 @@ from torch.utils.data import DataLoader
 from fulmen.attributes import TrainerState
 from fulmen.callbacks.averages.selection import TensorSelection
 from fulmen.callbacks.averaging import Averaging
-from fulmen.checks import arguments as settings
+from fulmen.checks.defaults import as_callbacks
+from fulmen.checks.findings import enforce
 from fulmen.checks.hooks import check_hooks
 from fulmen.checks.signatures import with_stage
 from fulmen.data import sampler_state
@@ -271,7 +272,7 @@ def _quiet_copy(trainer: Trainer, recorder: Recorder, module: Module, datamodule
         own.datamodule = copy.copy(datamodule)
         containers = {name: each for name, each in vars(datamodule).items() if isinstance(each, list | dict)}
         vars(own.datamodule).update({name: copy.copy(each) for name, each in containers.items()}, trainer=own)
-    check_hooks(own)
+    enforce(check_hooks(own))
     own.callbacks, own.loaders, own.profiler = [], {}, None
     own.loggers = [NullLogger() for _ in trainer.loggers]
     own.accumulate_grad_batches, own.gradient_clip_val, own.skip_nonfinite = 1, None, False
@@ -281,7 +282,7 @@ def _quiet_copy(trainer: Trainer, recorder: Recorder, module: Module, datamodule
 
 def _averages(trainer: Trainer, twin: Module, in_twin: Callable[[Any], Any]) -> list[Average]:
     """Those of the callbacks that `fit` would have: the module's own replace the Trainer's of the same class."""
-    added = settings.as_callbacks(twin.configure_callbacks())
+    added = as_callbacks(twin.configure_callbacks())
     kept = [old for old in trainer.callbacks if not any(isinstance(new, type(old)) for new in added)]
     return [
         Average(
