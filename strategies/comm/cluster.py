@@ -1,5 +1,6 @@
 """What the environment says about this process's place among others: torchrun, SLURM or nothing."""
 
+import math
 import os
 import re
 import sys
@@ -10,7 +11,7 @@ from fulmen.strategies.common.errors import ConfigurationError
 
 @dataclass(frozen=True)
 class World:
-    """One process's place in a run, and where the processes meet: at a file if `store_path` is set, else at a port."""
+    """One process's rank in a run, and the rendezvous: a file if `store_path` is set, else an address and a port."""
 
     rank: int = 0
     size: int = 1
@@ -48,14 +49,14 @@ def is_interactive() -> bool:
 def launched_world() -> World | None:
     """This process's place if a launcher started it, or None."""
     if all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")):
-        size = _number("WORLD_SIZE")
+        size = _read_number("WORLD_SIZE")
         return World(
-            rank=_number("RANK"),
+            rank=_read_number("RANK"),
             size=size,
-            local_rank=_number("LOCAL_RANK"),
-            local_size=_number("LOCAL_WORLD_SIZE", default=size),
+            local_rank=_read_number("LOCAL_RANK"),
+            local_size=_read_number("LOCAL_WORLD_SIZE", default=size),
             address=os.environ.get("MASTER_ADDR", World.address),
-            port=_number("MASTER_PORT", default=World.port),
+            port=_read_number("MASTER_PORT", default=World.port),
             store_path=os.environ.get("FULMEN_STORE") or None,
         )
     return _slurm_world()
@@ -69,8 +70,14 @@ def first_rank_of_node(local_size: int, num_nodes: int) -> World:
             f"num_nodes={num_nodes}, but nothing says where the other nodes are. Start the script with torchrun "
             f"or srun, or set {', '.join(missing)} on every node."
         )
-    rank, size = _number("NODE_RANK") * local_size, num_nodes * local_size
-    return World(rank, size, 0, local_size, os.environ["MASTER_ADDR"], _number("MASTER_PORT"))
+    return World(
+        rank=_read_number("NODE_RANK") * local_size,
+        size=num_nodes * local_size,
+        local_rank=0,
+        local_size=local_size,
+        address=os.environ["MASTER_ADDR"],
+        port=_read_number("MASTER_PORT"),
+    )
 
 
 def _slurm_world() -> World | None:
@@ -79,20 +86,21 @@ def _slurm_world() -> World | None:
     is_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive") and "SLURM_STEP_NUM_TASKS" not in os.environ
     if "SLURM_PROCID" not in os.environ or is_batch_script or is_shell:
         return None
-    size = _number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    size = _read_number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     if size == 1:
         return None
-    nodes = _number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
-    hosts = _first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
-    address = first_host(os.environ[hosts]) if hosts and nodes > 1 else World.address
-    job_port = 15000 + (_number("SLURM_JOB_ID") + 1009 * _number("SLURM_STEP_ID", default=0)) % 15000
+    nodes = _read_number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
+    nodelist_variable = _first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
+    address = first_host(os.environ[nodelist_variable]) if nodelist_variable and nodes > 1 else World.address
+    # Jobs, and steps of one job, may share a node. Each gets another port.
+    job_port = 15000 + (_read_number("SLURM_JOB_ID") + 1009 * _read_number("SLURM_STEP_ID", default=0)) % 15000
     return World(
-        rank=_number("SLURM_PROCID"),
+        rank=_read_number("SLURM_PROCID"),
         size=size,
-        local_rank=_number("SLURM_LOCALID", default=0),
-        local_size=-(-size // nodes),
+        local_rank=_read_number("SLURM_LOCALID", default=0),
+        local_size=math.ceil(size / nodes),
         address=os.environ.get("MASTER_ADDR", address),
-        port=_number("MASTER_PORT", default=job_port),
+        port=_read_number("MASTER_PORT", default=job_port),
         by_slurm=True,
     )
 
@@ -106,7 +114,8 @@ def _first_set(*names: str) -> str | None:
     return next((name for name in names if os.environ.get(name)), None)
 
 
-def _number(*names: str, default: int = 1) -> int:
+def _read_number(*names: str, default: int = 1) -> int:
+    """The value of the first of these environment variables that is set."""
     name = _first_set(*names)
     if name is None:
         return default

@@ -1,4 +1,4 @@
-"""Which devices a run uses, and how a batch gets to one."""
+"""Which devices a run uses."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -27,15 +27,14 @@ def choose_hardware(accelerator: str, devices: Devices, num_nodes: int, launched
     """Turn the Trainer's arguments into devices. `launched` holds the processes of an outside launcher, if any."""
     require_int("num_nodes", num_nodes, 1)
     kind = _device_type(accelerator)
-    available = _count(kind)
+    available = _device_count(kind)
     if devices in ("auto", -1, "-1"):
-        several_gpus = kind == "cuda" and not (devices == "auto" and is_interactive())
-        devices = launched.local_size if launched else available if several_gpus else 1
+        devices = launched.local_size if launched else _default_count(devices, kind)
     indices = device_indices(devices, kind)
     if kind == "cpu":
         return Hardware((torch.device("cpu"),) * len(indices), num_nodes)
     if launched and launched.by_slurm and available == 1:
-        indices = [0] * len(indices)  # SLURM shows each task its own GPU only
+        indices = [0] * len(indices)  # SLURM shows each task only its GPU.
     if max(indices) >= available:
         raise ConfigurationError(
             f"devices={devices!r} asks for {kind}:{max(indices)}, but this machine has {available} such device(s). "
@@ -44,16 +43,24 @@ def choose_hardware(accelerator: str, devices: Devices, num_nodes: int, launched
     return Hardware(tuple(torch.device(kind, index) for index in indices), num_nodes)
 
 
-def _count(kind: str) -> int:
-    # device_count does not initialise CUDA, so a notebook can still fork afterwards.
-    return torch.cuda.device_count() if kind == "cuda" else int(kind == "cpu" or torch.backends.mps.is_available())
+def _default_count(devices: Devices, kind: str) -> int:
+    """All GPUs, or one device of another kind. A notebook gets several GPUs only if it asks for them with -1."""
+    if kind != "cuda" or (devices == "auto" and is_interactive()):
+        return 1
+    return _device_count(kind)
+
+
+def _device_count(kind: str) -> int:
+    if kind == "cuda":
+        return torch.cuda.device_count()  # This does not initialise CUDA, so a notebook can still fork afterwards.
+    return 1 if kind == "cpu" or torch.backends.mps.is_available() else 0
 
 
 def _device_type(accelerator: str) -> str:
     require_choice("accelerator", accelerator, ["auto", "cpu", "gpu", "cuda", "mps"])
     candidates = {"auto": ["cuda", "mps", "cpu"], "gpu": ["cuda", "mps"]}.get(accelerator, [accelerator])
     for kind in candidates:
-        if _count(kind):
+        if _device_count(kind):
             return kind
     raise ConfigurationError(f"accelerator={accelerator!r}, but torch finds no such device. Use 'auto' or 'cpu'.")
 
@@ -61,8 +68,10 @@ def _device_type(accelerator: str) -> str:
 def device_indices(devices: Any, kind: str) -> list[int]:
     """The devices that a count, a list or a string such as "0,2" names."""
     given = devices
-    if isinstance(devices, str) and all(part.strip().isdigit() for part in devices.rstrip(", ").split(",")):
-        devices = [int(part) for part in devices.rstrip(", ").split(",")] if "," in devices else int(devices)
+    if isinstance(devices, str):
+        parts = devices.rstrip(", ").split(",")
+        if all(part.strip().isdigit() for part in parts):
+            devices = [int(part) for part in parts] if "," in devices else int(devices)
     if type(devices) is int and devices > 0:
         return list(range(devices))
     is_list = isinstance(devices, list | tuple) and all(type(index) is int and index >= 0 for index in devices)

@@ -1,6 +1,6 @@
 """Whether a rank that is out of data must run a filler batch: only if the others' step communicates.
 
-That is not known beforehand, so in a round where some rank has no batch, all vote. A rank without a batch votes at once
+That is not known beforehand, so in a step where some rank has no batch, all vote. A rank without a batch votes at once
 and waits for the result. A rank with one votes yes just before its step's first collective, or no when the step has
 ended without any. Once a step has communicated, later votes are yes, and are cast at once.
 """
@@ -9,22 +9,22 @@ import threading
 
 from fulmen.strategies.comm.group import Group
 
-_SECONDS_PER_LOOK = 0.02
+_POLL_SECONDS = 0.02
 
 
 class FillerVote:
-    """Brackets the steps of one stage. It communicates only in a round where some rank has no batch."""
+    """Call `begin` and `end` around each step of one stage. It communicates only when some rank has no batch."""
 
     def __init__(self, group: Group, always: bool) -> None:
         self.group = group
         #: The step has used a collective before, or is known to.
         self.communicates = always
-        #: All ranks ran the last round's step.
+        #: All ranks ran the last step.
         self.all_ran = True
         #: The group's count of collectives when the step began.
-        self._issued = 0
+        self._collectives_at_begin = 0
         self._watcher: threading.Thread | None = None
-        self._dismissed = threading.Event()
+        self._stop_watching = threading.Event()
         self._vote_pending = False
 
     def begin(self, is_filler: bool, is_uneven: bool) -> bool:
@@ -33,21 +33,21 @@ class FillerVote:
         self._vote_pending = is_uneven
         if self._vote_pending and (self.communicates or is_filler):
             self._vote(self.communicates)
-        self._issued = self.group.collectives_issued
-        if self._vote_pending:  # the step may yet communicate for the first time
+        self._collectives_at_begin = self.group.collectives_issued
+        if self._vote_pending:  # The step may yet communicate for the first time.
             self.group.on_next_collective = lambda: self._vote(True)
             self._start_watcher()
         return not is_filler or self.all_ran
 
     def end(self) -> None:
-        self.communicates |= self.group.collectives_issued != self._issued
+        self.communicates |= self.group.collectives_issued != self._collectives_at_begin
         if self.group.on_next_collective is not None:
             self.group.on_next_collective = None
             self._vote(self.communicates)
 
     def _vote(self, needs_all: bool) -> None:
         if self._watcher is not None:
-            self._dismissed.set()
+            self._stop_watching.set()
             self._watcher.join()
             self._watcher = None
         self._cast(self.group, needs_all)
@@ -64,14 +64,14 @@ class FillerVote:
             return
 
         def watch() -> None:
-            # A step that has failed never ends its round, but the end of the run takes `before_next` away.
-            while not self._dismissed.wait(_SECONDS_PER_LOOK) and group.on_next_collective is pending:
-                if group.collectives_issued != self._issued:
-                    # Through a second Group, for the first would call `before_next` and so wait for this thread.
+            # A step that has failed never calls `end`, but the end of the run clears `on_next_collective`.
+            while not self._stop_watching.wait(_POLL_SECONDS) and group.on_next_collective is pending:
+                if group.collectives_issued != self._collectives_at_begin:
+                    # The first Group would call `on_next_collective`, and so wait for this very thread.
                     self._cast(Group(group.rank, group.size, group.control), True)
                     group.exchange_count += 1
                     return
 
-        self._dismissed.clear()
-        self._watcher = threading.Thread(target=watch, name="fulmen-lockstep", daemon=True)
+        self._stop_watching.clear()
+        self._watcher = threading.Thread(target=watch, name="fulmen-filler-vote", daemon=True)
         self._watcher.start()

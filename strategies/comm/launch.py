@@ -33,7 +33,7 @@ _DIRECTORY_AT_IMPORT = os.getcwd()
 #: After a failure, the time that the other processes get to report it and end by themselves.
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.1
-_started: list["_Copies"] = []
+_started: list["_ScriptCopies"] = []
 
 
 class WorkerError(RuntimeError):
@@ -46,19 +46,19 @@ class WorkerError(RuntimeError):
 def start_script_copies(hardware: Hardware) -> World:
     """Run this script again for each other device of the node. This process is the node's first rank."""
     folder = tempfile.mkdtemp(prefix="fulmen-")
-    world = _first_place(hardware, folder)
+    world = _first_world(hardware, folder)
     children = {
-        place.rank: subprocess.Popen(
+        child_world.rank: subprocess.Popen(
             [sys.executable, *sys.orig_argv[1:]],
             cwd=_start_directory(),
-            env={**os.environ, **place.environment(), "FULMEN_PARENT": str(os.getpid())},
+            env={**os.environ, **child_world.environment(), "FULMEN_PARENT": str(os.getpid())},
             stdin=subprocess.DEVNULL,
         )
-        for place in _places(world)[1:]
+        for child_world in _worlds_of_node(world)[1:]
     }
-    # Not RANK: a program that the script starts later must not take itself for a part of this run.
+    # RANK is left unset: a program that the script starts later must not take itself for a part of this run.
     os.environ.update(LOCAL_RANK="0", WORLD_SIZE=str(world.size))
-    copies = _Copies(children, folder)
+    copies = _ScriptCopies(children, folder)
     threading.Thread(target=copies.watch, daemon=True).start()
     atexit.register(copies.wait)
     _started.append(copies)
@@ -83,11 +83,12 @@ def follow_parent() -> None:
         _exit_after(wait)
 
 
-class _Copies:
-    """The copies that this process started, by rank, and the folder in which they meet."""
+class _ScriptCopies:
+    """The copies that this process started, by rank, and the folder of their rendezvous."""
 
     def __init__(self, children: dict[int, subprocess.Popen[bytes]], folder: str) -> None:
-        self._children, self._folder = children, folder
+        self._children = children
+        self._folder = folder
         self._codes_before_kill: dict[int, int | None] | None = None
 
     def watch(self) -> None:
@@ -108,12 +109,14 @@ class _Copies:
 
     def wait(self) -> None:
         """At exit: let them finish, and fail if one of them does."""
-        raised = hasattr(sys, "last_value")  # then Python has shown the exception, and will exit with a failure
+        raised = hasattr(sys, "last_value")  # Then Python has shown the exception, and will exit with a failure.
         failed = raised or rendezvous.has_failed()
         rendezvous.leave()
         deadline = time.monotonic() + _GRACE_SECONDS
-        while None in (codes := self._exit_codes()).values() and not (failed and time.monotonic() > deadline):
+        codes = self._exit_codes()
+        while None in codes.values() and not (failed and time.monotonic() > deadline):
             time.sleep(_POLL_SECONDS / 10)
+            codes = self._exit_codes()
         self.kill()
         if not raised and any(code != 0 for code in codes.values()):
             gave_up = "This rank gave up while others were still running."
@@ -131,13 +134,14 @@ class _Copies:
     def _exit_codes(self) -> dict[int, int | None]:
         """None for a copy that is running. One that `kill` ended stays None: that is neither a cause nor a good end."""
         polled = {rank: child.poll() for rank, child in self._children.items()}
-        codes = self._codes_before_kill or polled  # in this order, for another thread may be killing them
+        codes = self._codes_before_kill or polled  # Polling comes first, since another thread may be killing them.
         return {rank: 0 if code and code == signals.agreed_exit_code else code for rank, code in codes.items()}
 
 
 def _start_directory() -> str:
     """The script may have changed directory, and its command line is relative to where it began."""
-    script, as_given = sys.modules["__main__"].__file__ or "", sys.argv[0]
+    script = sys.modules["__main__"].__file__ or ""
+    as_given = sys.argv[0]
     # Python made the script's path absolute by putting that directory in front of it.
     if as_given in sys.orig_argv and script.endswith(os.sep + as_given):
         return script.removesuffix(as_given)
@@ -158,21 +162,21 @@ def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: st
             "tensors off the GPU until the Trainer runs, or train from a script."
         )
     context: Any = multiprocessing.get_context(start_method)
-    # Plain pickle: multiprocessing's own would put the weights in memory that all ranks share.
+    # multiprocessing's pickler would put the weights in memory that all ranks share.
     job = work if start_method == "fork" else pickle.dumps(work)
     with tempfile.TemporaryDirectory(prefix="fulmen-") as folder:
-        places = _places(_first_place(hardware, folder))
-        workers = [context.Process(target=_work, args=(job, place, Path(folder), is_interruptible)) for place in places]
+        worlds = _worlds_of_node(_first_world(hardware, folder))
+        workers = [
+            context.Process(target=_worker_main, args=(job, world, Path(folder), is_interruptible)) for world in worlds
+        ]
         try:
             for worker in workers:
                 worker.start()
-            # As SIGTERM, whatever came: a notebook's interrupt reaches the workers too, and two would end them at once.
+            # Any signal is passed on as SIGTERM. A notebook's interrupt reaches the workers too, and a second
+            # interrupt would end them at once.
             with signals.listening(workers[0].terminate) if is_interruptible else nullcontext():
-                while running := [worker.sentinel for worker in workers if worker.exitcode is None]:
-                    if any(worker.exitcode for worker in workers):
-                        break
-                    multiprocessing.connection.wait(running)
-            codes = {place.rank: worker.exitcode for place, worker in zip(places, workers, strict=True)}
+                _wait_until_done_or_failed(workers)
+            codes = {world.rank: worker.exitcode for world, worker in zip(worlds, workers, strict=True)}
         finally:
             for worker in workers:
                 if worker.is_alive():
@@ -185,22 +189,30 @@ def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: st
             return pickle.load(file)
 
 
-def _work(job: Any, place: World, folder: Path, is_interruptible: bool) -> None:
-    os.environ.update(place.environment())
+def _wait_until_done_or_failed(workers: list[Any]) -> None:
+    while running := [worker.sentinel for worker in workers if worker.exitcode is None]:
+        if any(worker.exitcode for worker in workers):
+            return
+        multiprocessing.connection.wait(running)
+
+
+def _worker_main(job: Any, world: World, folder: Path, is_interruptible: bool) -> None:
+    os.environ.update(world.environment())
     if parent := multiprocessing.parent_process():
         _exit_after(parent.join)
 
     def run() -> None:
         try:
-            result = (pickle.loads(job) if isinstance(job, bytes) else job)()
-            if place.local_rank == 0:
+            work = pickle.loads(job) if isinstance(job, bytes) else job
+            result = work()
+            if world.local_rank == 0:
                 with (folder / "result").open("wb") as file:
                     pickle.dump(result, file)
             rendezvous.leave()
         except BaseException:
-            report = folder / f"error-{place.rank}"
-            report.write_text(f"Rank {place.rank} failed:\n\n{traceback.format_exc()}", "utf-8")
-            if not (folder / "error").exists():  # the first failure is the cause of the others
+            report = folder / f"error-{world.rank}"
+            report.write_text(f"Rank {world.rank} failed:\n\n{traceback.format_exc()}", "utf-8")
+            if not (folder / "error").exists():  # The first failure is the cause of the others.
                 report.rename(folder / "error")
             sys.stdout.flush()
             os._exit(1)
@@ -209,7 +221,7 @@ def _work(job: Any, place: World, folder: Path, is_interruptible: bool) -> None:
     thread = threading.Thread(target=run)
     with signals.listening() if is_interruptible else nullcontext():
         thread.start()
-        while thread.is_alive():  # only this thread runs signal handlers, and only when it wakes
+        while thread.is_alive():  # Only this thread runs signal handlers, and only when it wakes.
             thread.join(_POLL_SECONDS)
 
 
@@ -221,20 +233,20 @@ def _exit_after(wait_for_parent: Callable[[], None]) -> None:
         wait_for_parent()
         try:
             print("The process that started this rank is gone. Ending the run.", file=sys.stderr, flush=True)
-        finally:  # stderr may have gone with it
+        finally:  # Printing may fail, if stderr has gone with the parent.
             os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _first_place(hardware: Hardware, folder: str) -> World:
+def _first_world(hardware: Hardware, folder: str) -> World:
     count = len(hardware.devices)
     if hardware.num_nodes > 1:
         return first_rank_of_node(count, hardware.num_nodes)
     return World(size=count, local_size=count, store_path=os.path.join(folder, "store"))
 
 
-def _places(first: World) -> list[World]:
+def _worlds_of_node(first: World) -> list[World]:
     return [replace(first, rank=first.rank + index, local_rank=index) for index in range(first.local_size)]
 
 

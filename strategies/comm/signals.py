@@ -33,11 +33,11 @@ def listening(on_signal: Callable[[], None] = lambda: None) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    owner = os.getpid()
+    listener_pid = os.getpid()
 
-    def note(number: int, frame: Any) -> None:
+    def record(number: int, frame: Any) -> None:
         global received
-        if os.getpid() != owner:  # a forked helper, which must still end when it is told to
+        if os.getpid() != listener_pid:  # This is a forked helper, which must still end when it is told to.
             if number == signal.SIGTERM:
                 os._exit(128 + number)
             return
@@ -56,7 +56,7 @@ def listening(on_signal: Callable[[], None] = lambda: None) -> Iterator[None]:
     # A background job ignores Ctrl-C, and a handler from C could not be put back.
     caught = [number for number, handler in previous.items() if handler not in (None, signal.SIG_IGN)]
     for number in caught:
-        signal.signal(number, note)
+        signal.signal(number, record)
     try:
         yield
     finally:
@@ -69,18 +69,18 @@ def shield_loader_worker(then: Callable[[int], None] | None, worker_id: int) -> 
     for number in _SIGNALS:
         if number != signal.SIGTERM:
             signal.signal(number, signal.SIG_IGN)
-    starter = multiprocessing.parent_process()  # under a forkserver, that is not the parent
+    starter = multiprocessing.parent_process()  # Under a forkserver, this is not the parent.
     if hasattr(signal, "sigtimedwait") and starter is not None:
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
-        threading.Thread(target=_obey_only, args=(os.getppid(), starter.pid), daemon=True).start()
+        threading.Thread(target=_exit_on_sigterm_from_starter, args=(os.getppid(), starter.pid), daemon=True).start()
         # A program that the data set starts inherits the mask, and must stay killable.
         os.register_at_fork(after_in_child=lambda: signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM]))
     if then is not None:
         then(worker_id)
 
 
-def _obey_only(parent: int, starter: int) -> None:
-    """Also ends an orphan at once, for it holds its dead rank's connections open."""
+def _exit_on_sigterm_from_starter(parent: int, starter: int) -> None:
+    """Ignore SIGTERM from anyone else. An orphan exits at once, since it holds its dead rank's connections open."""
     while os.getppid() == parent:
         sent = signal.sigtimedwait([signal.SIGTERM], 0.2)
         if sent is not None and sent.si_pid == starter:

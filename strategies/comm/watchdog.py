@@ -37,29 +37,34 @@ def watching(group: Group, seconds: float | None, pulse: Callable[[], object]) -
 
 
 class _Watchdog:
-    def __init__(self, group: Group, seconds: float, pulse: Callable[[], object], watched: int) -> None:
-        self._group, self._seconds, self._pulse, self._watched = group, seconds, pulse, watched
+    def __init__(self, group: Group, seconds: float, pulse: Callable[[], object], watched_thread: int) -> None:
+        self._group = group
+        self._seconds = seconds
+        self._pulse = pulse
+        self._watched_thread = watched_thread
         # The ranks talk through the store, which works while their process groups wait.
         self._store = torch_private.default_store() if group.size > 1 else None
         self._interval = min(1.0, seconds / 4)
 
     def watch(self, done: threading.Event) -> None:
-        last, still = None, 0.0
+        last_pulse = None
+        idle_seconds = 0.0
         try:
             while not done.wait(self._interval):
-                if self._store is not None:  # for code that is stuck without ever letting this thread run
+                if self._store is not None:  # Stuck code may never let this thread run again.
                     faulthandler.dump_traceback_later(self._seconds + 2 * self._interval + 1, file=2)
                 pulse = (self._pulse(), self._group.exchange_count)
-                # Counted in turns, so that a run which was suspended as a whole is not taken for stuck.
-                last, still = pulse, still + self._interval if pulse == last else 0.0
-                if (still >= self._seconds or self._has("alarm")) and not done.is_set():
+                # This counts intervals and reads no clock, so a run that was suspended as a whole is not stuck.
+                idle_seconds = idle_seconds + self._interval if pulse == last_pulse else 0.0
+                last_pulse = pulse
+                if (idle_seconds >= self._seconds or self._store_has("alarm")) and not done.is_set():
                     self._end_run()
         finally:
             if self._store is not None:
                 faulthandler.cancel_dump_traceback_later()
 
-    def _has(self, *keys: str) -> bool:
-        with suppress(RuntimeError):  # the store has gone with rank 0, which the run notices by itself
+    def _store_has(self, *keys: str) -> bool:
+        with suppress(RuntimeError):  # The store has gone with rank 0, which the run notices by itself.
             return self._store is not None and self._store.check([f"fulmen/stuck/{key}" for key in keys])
         return False
 
@@ -68,38 +73,44 @@ class _Watchdog:
             reports = self._collect_reports()
             if self._group.rank == min(reports):
                 print(_describe(reports, self._group.size, self._seconds), file=sys.stderr, flush=True)
-            time.sleep(2 * self._interval if self._group.size > 1 else 0)  # an early exit would cut the report off
+            if self._group.size > 1:
+                time.sleep(2 * self._interval)  # An early exit would cut the report off.
         finally:
             launch.kill_script_copies()
             os._exit(1)
 
     def _collect_reports(self) -> dict[int, Any]:
-        stack = traceback.extract_stack(sys._current_frames()[self._watched])
-        own = {
+        stack = traceback.extract_stack(sys._current_frames()[self._watched_thread])
+        report = {
             "is_waiting": any(frame.name == Group._all_gather_bytes.__name__ for frame in stack),
             "collectives": self._group.collectives_issued,
             "stack": "".join(stack.format()),
         }
         if self._store is None:
-            return {0: own}
+            return {0: report}
         faulthandler.cancel_dump_traceback_later()
         self._store.set("fulmen/stuck/alarm", "")
-        self._store.set(f"fulmen/stuck/{self._group.rank}", json.dumps(own))
-        ranks, deadline = [str(rank) for rank in range(self._group.size)], time.monotonic() + _ANSWER_SECONDS
-        while not self._has(*ranks) and time.monotonic() < deadline:
+        self._store.set(f"fulmen/stuck/{self._group.rank}", json.dumps(report))
+        ranks = [str(rank) for rank in range(self._group.size)]
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        while not self._store_has(*ranks) and time.monotonic() < deadline:
             time.sleep(0.1)
-        return {int(rank): json.loads(self._store.get(f"fulmen/stuck/{rank}")) for rank in ranks if self._has(rank)}
+        answered = filter(self._store_has, ranks)
+        return {int(rank): json.loads(self._store.get(f"fulmen/stuck/{rank}")) for rank in answered}
 
 
 def _describe(reports: dict[int, Any], size: int, seconds: float) -> str:
     remedy = "If it is only slow, raise Trainer(timeout=...), or under Fabric the strategy's timeout."
     lines = [f"\nNothing has moved for {seconds:g} s, so the run ends. {remedy}"]
     silent = [rank for rank in range(size) if rank not in reports]
-    lines += [f"Rank {rank} is stuck and does not answer: it is suspended, or inside compiled code." for rank in silent]
+    for rank in silent:
+        lines.append(f"Rank {rank} is stuck and does not answer: it is suspended, or inside compiled code.")
+    if silent:
+        return "\n".join(lines)
     # Ranks may also wait inside torch. They have begun a collective that the stuck one has not.
     busy = {rank: report for rank, report in reports.items() if not report["is_waiting"]} or reports
-    behind = min(report["collectives"] for report in busy.values())
-    for rank, report in () if silent else busy.items():
-        if report["collectives"] == behind:
+    fewest = min(report["collectives"] for report in busy.values())
+    for rank, report in busy.items():
+        if report["collectives"] == fewest:
             lines.append(f"Rank {rank} is stuck here:\n{report['stack']}")
     return "\n".join(lines)

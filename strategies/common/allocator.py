@@ -1,4 +1,4 @@
-"""Making glibc hand freed memory back, without which full sharding and offload save little on a CPU.
+"""Making glibc return freed memory to the system, without which full sharding and offload save little on a CPU.
 
 glibc keeps freed blocks of up to 32 MiB in its heap. The hole that an aligned block leaves is often too small for
 another of the same size, so the heap grows with every layer that is loaded. FULMEN_MALLOC=0 leaves glibc alone.
@@ -20,13 +20,13 @@ _untrimmed_bytes = 0
 
 
 def return_freed_memory(device: torch.device) -> None:
-    """The lowest peak, at the price of fresh pages for every large tensor, for the rest of the process's life."""
+    """Give every large tensor fresh pages, for the rest of the process's life. It is slower, with the lowest peak."""
     if _may_tune(device) and "MALLOC_MMAP_THRESHOLD_" not in os.environ:
         _glibc().mallopt(_M_MMAP_THRESHOLD, _THRESHOLD_BYTES)
 
 
 def count_temporary(device: torch.device, nbytes: int) -> None:
-    """Memory that is taken and soon freed again. The heap is trimmed whenever there has been enough of it."""
+    """Count memory that is taken and soon freed again, and trim the heap whenever there has been enough of it."""
     global _untrimmed_bytes
     _untrimmed_bytes += nbytes
     if _untrimmed_bytes >= _TRIM_BYTES:
@@ -34,7 +34,7 @@ def count_temporary(device: torch.device, nbytes: int) -> None:
 
 
 def trim_heap(device: torch.device) -> None:
-    """Hand back the pages of the heap's holes. This changes no setting."""
+    """Return the pages of the heap's holes to the system. This changes no setting."""
     global _untrimmed_bytes
     _untrimmed_bytes = 0
     if _may_tune(device):

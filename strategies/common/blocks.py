@@ -17,7 +17,7 @@ from fulmen.strategies.common.errors import ConfigurationError, suggest
 Policy = str | bool | type | Collection[type] | Callable[..., bool]
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-#: A repeated module that holds more of the model than this, such as one of two twin networks, is searched further.
+#: A repeated module that holds more of the model than this, such as one of two equal networks, is searched further.
 _LARGEST_SHARE = 0.25
 
 
@@ -26,48 +26,55 @@ def find_blocks(module: nn.Module, policy: Policy, setting: str) -> list[nn.Modu
     if policy in ("auto", True):
         return list(dict.fromkeys(_repeated_blocks(module)))
     is_block = _as_predicate(policy, setting)
-    blocks = [each for each in children_first(module)[:-1] if _has_forward(each) and is_block(each)]
+    blocks = [layer for layer in children_first(module)[:-1] if _has_forward(layer) and is_block(layer)]
     if not blocks:
         wanted = next(iter(policy)).__name__ if isinstance(policy, Collection) and policy else policy  # type: ignore[attr-defined]
-        hint = suggest(wanted, {type(each).__name__ for each in module.modules()})
+        hint = suggest(wanted, {type(layer).__name__ for layer in module.modules()})
         raise ConfigurationError(f"{setting}={policy!r} matches no layer of the model. {hint}")
     return blocks
 
 
 def children_first(module: nn.Module) -> list[nn.Module]:
     """Every module once, in the order in which constructors finish."""
-    return list(dict.fromkeys([*(each for child in module.children() for each in children_first(child)), module]))
+    descendants = [layer for child in module.children() for layer in children_first(child)]
+    return list(dict.fromkeys([*descendants, module]))
 
 
 def _as_predicate(policy: Any, setting: str) -> Callable[[nn.Module], bool]:
     classes = [policy] if isinstance(policy, type) else policy
-    if isinstance(classes, Collection) and not isinstance(classes, str) and all(isinstance(c, type) for c in classes):
+    is_collection = isinstance(classes, Collection) and not isinstance(classes, str)
+    if is_collection and all(isinstance(cls, type) for cls in classes):
         return lambda module: isinstance(module, tuple(classes))
     if not callable(policy):
         raise ConfigurationError(f"{setting}={policy!r} is not valid. Give 'auto', a set of classes or a predicate.")
-    if "recurse" in inspect.signature(policy).parameters:  # the form of torch's own wrap policies
+    if "recurse" in inspect.signature(policy).parameters:  # This is the form of torch's wrap policies.
         return lambda module: policy(module=module, recurse=False, nonwrapped_numel=_size(module))
     return policy
 
 
 def _repeated_blocks(root: nn.Module) -> Iterator[nn.Module]:
-    counts = Counter(type(each) for each in root.modules() if _size(each))
-    largest = _size(root) * _LARGEST_SHARE
+    """The modules with weights whose class occurs more than once."""
+    counts = Counter(type(layer) for layer in root.modules() if _size(layer))
+    largest_size = _size(root) * _LARGEST_SHARE
 
-    def search(parent: nn.Module, takes_layers: bool) -> Iterator[nn.Module]:
+    def search(parent: nn.Module, takes_single_layers: bool) -> Iterator[nn.Module]:
+        is_listed = isinstance(parent, _CONTAINERS)
         for child in parent.children():
-            is_listed, is_layer = isinstance(parent, _CONTAINERS), not any(map(_size, child.children()))
-            is_repeated = _size(child) and counts[type(child)] > 1 and _has_forward(child)
-            if not is_repeated or (is_layer and not (is_listed and takes_layers)):
-                yield from search(child, takes_layers)
+            is_block = _size(child) > 0 and counts[type(child)] > 1 and _has_forward(child)
+            if not any(map(_size, child.children())):
+                # A single layer, such as a Linear, is a block only as an entry of a list.
+                is_block = is_block and is_listed and takes_single_layers
+            if not is_block:
+                yield from search(child, takes_single_layers)
                 continue
-            is_large = _size(child) > largest
-            inner = list(search(child, takes_layers and isinstance(child, _CONTAINERS))) if is_large else []
-            yield from inner
-            if is_listed or not inner:
+            inner_blocks: list[nn.Module] = []
+            if _size(child) > largest_size:
+                inner_blocks = list(search(child, takes_single_layers and isinstance(child, _CONTAINERS)))
+            yield from inner_blocks
+            if is_listed or not inner_blocks:
                 yield child
 
-    return search(root, takes_layers=True)
+    return search(root, takes_single_layers=True)
 
 
 def _size(module: nn.Module) -> int:
@@ -80,25 +87,36 @@ def _has_forward(module: nn.Module) -> bool:
 
 def parameters_by_block(module: nn.Module, blocks: list[nn.Module]) -> Iterator[tuple[nn.Module, list[Tensor]]]:
     """What each block can shard: parameters of one type, with rows, that only it uses and no inner block has taken."""
-
-    def uses(root: nn.Module) -> Counter[Tensor]:
-        layers = root.modules()  # a layer that the model holds twice is still one layer
-        return Counter(each for layer in layers for each in layer.parameters(recurse=False))
-
-    everywhere, taken = uses(module), set()
-    parents = Counter(child for layer in module.modules() for child in layer.children())
+    uses_in_model = _count_uses(module)
+    parents_in_model = _count_parents(module)
+    taken: set[Tensor] = set()
     for block in blocks:
-        inside = Counter(child for layer in block.modules() for child in layer.children())
-        borrowed = {each for layer, count in inside.items() if count < parents[layer] for each in layer.parameters()}
-        own = [each for each, count in uses(block).items() if count == everywhere[each] and each not in taken]
-        own = [
-            each for each in own if each not in borrowed and each.dim() and each.numel() and each.is_floating_point()
+        shared_layers = [layer for layer, count in _count_parents(block).items() if count < parents_in_model[layer]]
+        shared = {parameter for layer in shared_layers for parameter in layer.parameters()}
+        candidates = [
+            parameter
+            for parameter, count in _count_uses(block).items()
+            if count == uses_in_model[parameter] and parameter not in shared and parameter not in taken
         ]
-        if own:
-            dtype = max(own, key=Tensor.numel).dtype
-            own = [each for each in own if each.dtype == dtype]
-            taken.update(own)
-            yield block, own
+        candidates = list(filter(_has_float_rows, candidates))
+        if candidates:
+            dtype = max(candidates, key=Tensor.numel).dtype
+            parameters = [parameter for parameter in candidates if parameter.dtype == dtype]
+            taken.update(parameters)
+            yield block, parameters
+
+
+def _count_uses(root: nn.Module) -> Counter[Tensor]:
+    """How many layers hold each parameter. A layer that the model holds twice is still one layer."""
+    return Counter(parameter for layer in root.modules() for parameter in layer.parameters(recurse=False))
+
+
+def _count_parents(root: nn.Module) -> Counter[nn.Module]:
+    return Counter(child for layer in root.modules() for child in layer.children())
+
+
+def _has_float_rows(parameter: Tensor) -> bool:
+    return parameter.dim() > 0 and parameter.numel() > 0 and parameter.is_floating_point()
 
 
 def replace_method(module: nn.Module, name: str, replacement: Any, undo: ExitStack) -> None:
@@ -116,7 +134,7 @@ def outermost(module: nn.Module, policy: Policy, setting: str) -> list[nn.Module
     blocks = find_blocks(module, policy, setting)
     if not blocks:
         raise ConfigurationError(f"{setting}='auto' found no repeated blocks. Give their classes, such as {{Block}}.")
-    inner = {each for block in blocks for each in block.modules() if each is not block}
+    inner = {layer for block in blocks for layer in block.modules() if layer is not block}
     return [block for block in blocks if block not in inner]
 
 
@@ -127,6 +145,7 @@ def recompute_activations(module: nn.Module, policy: Policy, undo: ExitStack) ->
 
 
 def recomputed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call the block's `forward` under activation checkpointing."""
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     options: dict[str, Any] = {}
@@ -137,7 +156,7 @@ def recomputed(block: nn.Module, forward: Callable[..., Any], /, *args: Any, **k
 
 @contextmanager
 def keeping_buffers(block: nn.Module) -> Iterator[None]:
-    """Or BatchNorm would count the batch twice."""
+    """Undo what happens to the buffers inside, so that BatchNorm does not count a batch that runs twice."""
     saved = [(buffer, buffer.clone()) for buffer in block.buffers()]
     try:
         yield

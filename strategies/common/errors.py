@@ -43,12 +43,19 @@ def require_int(setting: str, value: object, minimum: int) -> None:
 
 def reject_unknown(function: Callable[..., Any], unknown: Iterable[str], remedies: Mapping[str, str] = {}) -> None:
     """Raise for the first of the `unknown` keyword arguments, with its remedy or the closest valid name."""
-    for name in unknown:
-        # A class may pass its keywords on to its parents.
-        functions: list[Any] = (
-            [cls for cls in function.__mro__ if "__init__" in vars(cls)][:-1] if isinstance(function, type) else []
-        )
-        parameters = [each for one in functions or [function] for each in inspect.signature(one).parameters.values()]
-        valid = [each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)]
-        remedy = remedies.get(name) or suggest(name, valid)
+    name = next(iter(unknown), None)
+    if name is not None:
+        remedy = remedies.get(name) or suggest(name, _argument_names(function))
         raise ConfigurationError(f"{function.__qualname__} has no argument {name!r}. {remedy}")
+
+
+def _argument_names(function: Callable[..., Any]) -> list[str]:
+    functions: list[Any] = [function]
+    if isinstance(function, type):  # A class may pass its keywords on to its parents.
+        functions = [cls for cls in function.__mro__ if "__init__" in vars(cls) and cls is not object] or functions
+    return [
+        parameter.name
+        for signature in map(inspect.signature, functions)
+        for parameter in signature.parameters.values()
+        if parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
+    ]

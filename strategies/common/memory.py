@@ -20,6 +20,7 @@ PROBE_SHAPE = torch.Size((64, 64))
 
 
 def size_text(nbytes: float) -> str:
+    """A size for a reader, such as "1.5 GiB"."""
     for unit in ("bytes", "KiB", "MiB", "GiB"):
         if nbytes < 1024:
             return f"{nbytes:.0f} {unit}" if unit == "bytes" or nbytes >= 100 else f"{nbytes:.1f} {unit}"
@@ -35,14 +36,16 @@ def free_memory(device: torch.device) -> float:
         return min(free + torch.cuda.memory_reserved(device), allowed) - torch.cuda.memory_allocated(device)
     if device.type != "cpu":
         return float("inf")
-    return min(
-        (_number("/proc/meminfo", "MemAvailable:") + _number("/proc/meminfo", "SwapFree:")) * 1024,
-        _number("/proc/self/limits", "Max data size") - _number("/proc/self/status", "VmData:", 0) * 1024,
-        _number("/sys/fs/cgroup/memory.max", "") - _number("/sys/fs/cgroup/memory.stat", "anon ", 0),
-    )
+    system_kib = _read_number("/proc/meminfo", "MemAvailable:") + _read_number("/proc/meminfo", "SwapFree:")
+    process_limit = _read_number("/proc/self/limits", "Max data size")
+    process_used = _read_number("/proc/self/status", "VmData:", default=0) * 1024
+    cgroup_limit = _read_number("/sys/fs/cgroup/memory.max", "")
+    cgroup_used = _read_number("/sys/fs/cgroup/memory.stat", "anon ", default=0)
+    return min(system_kib * 1024, process_limit - process_used, cgroup_limit - cgroup_used)
 
 
-def _number(path: str, label: str, default: float = float("inf")) -> float:
+def _read_number(path: str, label: str, default: float = float("inf")) -> float:
+    """The number that follows `label` at the start of one of the file's lines."""
     with suppress(OSError):
         if match := re.search(rf"^{label}\s*(\d+)", Path(path).read_text(), re.MULTILINE):
             return int(match[1])
@@ -55,31 +58,33 @@ def state_copies(optimizer: Optimizer, group: dict[str, Any]) -> int:
 
 
 def state_size(optimizer: Optimizer, settings: dict[str, Any], dtype: torch.dtype) -> float:
-    """A parameter's state, in sizes of that parameter. If there can be no twin to ask, the guess is Adam's 2."""
-    unfused = {**settings, "fused": False} if settings.get("fused") else settings  # it may have no kernel for a CPU
-    twin = probe_optimizer(optimizer, unfused, 1, dtype)
-    if twin is None:
+    """A parameter's state, in sizes of that parameter. If no probe optimizer can be built, the guess is Adam's 2."""
+    if settings.get("fused"):  # A fused optimizer may have no kernel for a CPU.
+        settings = {**settings, "fused": False}
+    probe = probe_optimizer(optimizer, settings, 1, dtype)
+    if probe is None:
         return 2
-    nbytes = sum(each.nbytes for each in leaves(list(states_of(twin).values()), Tensor))
-    return round(4 * nbytes / (PROBE_SHAPE.numel() * dtype.itemsize)) / 4  # counters and the like round to nothing
+    nbytes = sum(tensor.nbytes for tensor in leaves(list(states_of(probe).values()), Tensor))
+    # The result is in quarters, so that counters and the like round to nothing.
+    return round(4 * nbytes / (PROBE_SHAPE.numel() * dtype.itemsize)) / 4
 
 
 def settings_of(group: dict[str, Any]) -> dict[str, Any]:
-    """What a twin takes from a parameter group. A CPU cannot be `capturable`."""
+    """What a probe optimizer takes from a parameter group. A CPU cannot be `capturable`."""
     return {name: value for name, value in group.items() if name not in ("params", "param_names", "capturable")}
 
 
 def probe_optimizer(optimizer: Optimizer, settings: dict[str, Any], count: int, dtype: torch.dtype) -> Optimizer | None:
     """An optimizer of the same class that has stepped `count` small tensors. None if the settings do not make one."""
     kind = type(optimizer)
-    probes = [torch.ones(PROBE_SHAPE, dtype=dtype, device="cpu", requires_grad=True) for _ in range(count)]
-    for probe in probes:
-        probe.grad = torch.ones_like(probe)
+    parameters = [torch.ones(PROBE_SHAPE, dtype=dtype, device="cpu", requires_grad=True) for _ in range(count)]
+    for parameter in parameters:
+        parameter.grad = torch.ones_like(parameter)
     with suppress(Exception), torch.random.fork_rng([]):
-        settings = copy.deepcopy(settings)  # a step may change them in place
+        settings = copy.deepcopy(settings)  # A step may change them in place.
         named = inspect.signature(kind.__init__).parameters.keys() & settings.keys()
-        twin = kind(probes, **{name: settings[name] for name in named})
-        twin.param_groups[0].update(settings)  # also those that its constructor takes as **kwargs
-        twin.step()
-        return twin
+        probe = kind(parameters, **{name: settings[name] for name in named})
+        probe.param_groups[0].update(settings)  # This adds those that its constructor takes as **kwargs.
+        probe.step()
+        return probe
     return None

@@ -2,15 +2,14 @@
 
 import copy
 from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen.strategies.common.errors import ConfigurationError
-from fulmen.strategies.common.optimizers import (
-    parameters_of,
-)
+from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.torch_private import COMPILED_PREFIX
 from fulmen.strategies.common.tree import map_leaves
 
@@ -28,32 +27,41 @@ def in_memory(saved: Any) -> Any:
 def module_state(module: nn.Module) -> dict[str, Any]:
     """`module.state_dict()` under plain names."""
     state = module.state_dict()
-    return _renamed(state, {name: plain_name(name) for name in [*state, *getattr(state, "_metadata", ())]})
+    return rename_keys(state, plain_name)
 
 
 def load_module_state(module: nn.Module, state: dict[str, Any], strict: bool) -> Any:
-    """Load `state`, whichever parts were compiled when it was saved and whichever are now."""
-    own = module.state_dict()
-    own_names = {plain_name(name): name for name in [*own, *getattr(own, "_metadata", ())]}
-    saved_names = [*state, *getattr(state, "_metadata", ())]
-    names = {name: own_names.get(plain_name(name), plain_name(name)) for name in saved_names}
-    return module.load_state_dict(_renamed(state, names), strict=strict)
+    """Load `state`, whichever parts were compiled when it was saved and whichever are compiled in `module`."""
+    present = module.state_dict()
+    present_names = {plain_name(name): name for name in [*present, *getattr(present, "_metadata", ())]}
+    renamed = rename_keys(state, lambda name: present_names.get(plain_name(name), plain_name(name)))
+    return module.load_state_dict(renamed, strict=strict)
 
 
 def with_ties(module: nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     """`state` with a tied weight under each of its names. A safetensors file may have only one of them."""
-    named = [(plain_name(name), each) for name, each in module.named_parameters(remove_duplicate=False)]
-    given = {each: state[name] for name, each in named if name in state}
-    missing = {name: given[each] for name, each in named if each in given and name not in state}
-    completed = copy.copy(state)  # keeps its metadata
-    completed.update(missing if missing and missing.keys() <= module_state(module).keys() else {})
+    named = [(plain_name(name), parameter) for name, parameter in module.named_parameters(remove_duplicate=False)]
+    given = {parameter: state[name] for name, parameter in named if name in state}
+    missing = {name: given[parameter] for name, parameter in named if parameter in given and name not in state}
+    completed = copy.copy(state)  # This keeps its `_metadata`.
+    if missing and missing.keys() <= module_state(module).keys():
+        completed.update(missing)
     return completed
 
 
-def _renamed(state: dict[str, Any], names: dict[str, str]) -> dict[str, Any]:
-    renamed: Any = OrderedDict((names[name], value) for name, value in state.items())
-    if hasattr(state, "_metadata"):  # the layers' versions, which their loading code reads
-        renamed._metadata = OrderedDict((names[name], value) for name, value in state._metadata.items())
+def rename_keys(state: Mapping[str, Any], rename: Callable[[str], str | None]) -> dict[str, Any]:
+    """A module's state under other names. An entry for which `rename` gives None is left out.
+
+    `rename` also gets the names of the layers, by which `_metadata` holds the versions that their loading code reads.
+    """
+
+    def with_new_names(entries: Mapping[str, Any]) -> Any:
+        pairs = ((rename(name), value) for name, value in entries.items())
+        return OrderedDict((name, value) for name, value in pairs if name is not None)
+
+    renamed = with_new_names(state)
+    if hasattr(state, "_metadata"):
+        renamed._metadata = with_new_names(state._metadata)
     return renamed
 
 
@@ -67,7 +75,7 @@ def optimizer_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """`optimizer.state_dict()` with names where torch has positions. torch's own `load_state_dict` accepts it."""
     state = optimizer.state_dict()
     if "param_groups" not in state or "state" not in state:
-        return state  # a wrapper with a layout of its own
+        return state  # It is a wrapper optimizer with another format.
     positions = [position for group in state["param_groups"] for position in group["params"]]
     names = dict(zip(positions, parameter_names(module, optimizer), strict=True))
     return {
@@ -81,23 +89,25 @@ def optimizer_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
 
 def in_own_order(module: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
     """What `optimizer_state` gave, with the names in this optimizer's order. Positions are left as they are."""
-    saved = [group["params"] for group in state.get("param_groups", [])]
-    if any(isinstance(name, str) for group in saved for name in group):
-        names = iter(parameter_names(module, optimizer))
-        own = [[next(names) for _ in group["params"]] for group in optimizer.param_groups]
-        if list(map(set, own)) != list(map(set, saved)):
-            raise ConfigurationError(_describe_mismatch(own, saved))
-        groups = [{**group, "params": params} for group, params in zip(state["param_groups"], own, strict=True)]
-        state = {**state, "param_groups": groups}
-    return state
+    saved_groups = [group["params"] for group in state.get("param_groups", [])]
+    if not any(isinstance(name, str) for group in saved_groups for name in group):
+        return state
+    names = iter(parameter_names(module, optimizer))
+    present_groups = [[next(names) for _ in group["params"]] for group in optimizer.param_groups]
+    if list(map(set, present_groups)) != list(map(set, saved_groups)):
+        raise ConfigurationError(_describe_mismatch(present_groups, saved_groups))
+    groups = [{**group, "params": params} for group, params in zip(state["param_groups"], present_groups, strict=True)]
+    return {**state, "param_groups": groups}
 
 
-def _describe_mismatch(own: list[list[str]], saved: list[list[str]]) -> str:
-    def placed(groups: list[list[str]]) -> set[str]:
+def _describe_mismatch(present_groups: list[list[str]], saved_groups: list[list[str]]) -> str:
+    def labels(groups: list[list[str]]) -> set[str]:
         return {f"{name} (group {index})" for index, group in enumerate(groups) for name in group}
 
+    only_saved = sorted(labels(saved_groups) - labels(present_groups))
+    only_present = sorted(labels(present_groups) - labels(saved_groups))
     return (
-        f"The checkpoint's optimizer has {len(saved)} parameter group(s) and this one {len(own)}. Only in the "
-        f"checkpoint: {sorted(placed(saved) - placed(own))[:5]}. Only here: {sorted(placed(own) - placed(saved))[:5]}. "
+        f"The checkpoint's optimizer has {len(saved_groups)} parameter group(s) and this one {len(present_groups)}. "
+        f"Only in the checkpoint: {only_saved[:5]}. Only here: {only_present[:5]}. "
         "Build the same groups in configure_optimizers, or pass restore='weights' to fit."
     )

@@ -36,19 +36,20 @@ def move_state(optimizer: Optimizer, replacements: dict[Any, Any]) -> None:
 
 
 @contextmanager
-def swapped_parameters(optimizer: Optimizer, stand_ins: Mapping[Tensor, Tensor | None]) -> Iterator[None]:
-    """Inside, the optimizer has these tensors in place of its own, or none. Its groups and schedulers stay."""
-    lists = [(group["params"], list(group["params"])) for group in optimizer.param_groups]
-    others = {each: tensor for each, tensor in stand_ins.items() if tensor is not None and tensor is not each}
-    for shown, parameters in lists:
-        shown[:] = [others.get(each, each) for each in parameters if stand_ins.get(each, each) is not None]
-    move_state(optimizer, others)
+def swapped_parameters(optimizer: Optimizer, replacements: Mapping[Tensor, Tensor | None]) -> Iterator[None]:
+    """Inside, the optimizer has other tensors in place of these parameters, or none. Its groups and schedulers stay."""
+    originals = [(group["params"], list(group["params"])) for group in optimizer.param_groups]
+    moved = {old: new for old, new in replacements.items() if new is not None and new is not old}
+    for group_parameters, original in originals:
+        swapped = (replacements.get(parameter, parameter) for parameter in original)
+        group_parameters[:] = [tensor for tensor in swapped if tensor is not None]
+    move_state(optimizer, moved)
     try:
         yield
     finally:
-        move_state(optimizer, {tensor: each for each, tensor in others.items()})
-        for shown, parameters in lists:
-            shown[:] = parameters
+        move_state(optimizer, {new: old for old, new in moved.items()})
+        for group_parameters, original in originals:
+            group_parameters[:] = original
 
 
 @contextmanager
@@ -73,5 +74,6 @@ def is_elementwise(optimizer: Optimizer) -> bool:
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether the optimizer evaluates the model itself, inside its `step`."""
     closure = inspect.signature(optimizer.step).parameters.get("closure")
     return isinstance(optimizer, LBFGS) or (closure is not None and closure.default is closure.empty)

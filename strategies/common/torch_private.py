@@ -42,7 +42,7 @@ def loader_with_order(loader: DataLoader[Any], order: Iterable[Any]) -> DataLoad
     clone = copy.copy(loader)
     vars(clone)["sampler" if loader.batch_sampler is None else "batch_sampler"] = order
     clone._iterator = None
-    clone.in_order = True  # a batch is matched to its indices by position
+    clone.in_order = True  # A batch is matched to its indices by position.
     return clone
 
 
@@ -65,7 +65,7 @@ def fsdp_parameters(block: Any) -> list[Tensor]:
     """The parameters that FSDP2 manages for `block`, in the order in which it lays them out for a gather."""
     managed = block._get_fsdp_state()._fsdp_param_group.fsdp_params
     for parameter in managed:
-        parameter.reset_sharded_param()  # looks them up in the module again
+        parameter.reset_sharded_param()  # This looks it up in the module again.
     return [parameter.sharded_param for parameter in managed]
 
 
@@ -106,9 +106,10 @@ def remember_before_fsdp(block: nn.Module) -> Callable[[], None]:
 
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
     """In place, in one kernel where the device has one."""
-    if tensors and all(
-        type(each) is Tensor and not each.is_sparse and each.device == factor.device for each in tensors
-    ):
+    is_plain = (
+        type(tensor) is Tensor and not tensor.is_sparse and tensor.device == factor.device for tensor in tensors
+    )
+    if tensors and all(is_plain):
         torch._foreach_mul_(tensors, factor)
         return
     for tensor in tensors:
@@ -117,7 +118,8 @@ def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
 
 def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
     """In place, in one kernel where the device has one. Ends of another type or device are converted one at a time."""
-    if all(each.dtype is end.dtype and each.device == end.device for each, end in zip(tensors, ends, strict=True)):
+    pairs = zip(tensors, ends, strict=True)
+    if all(tensor.dtype is end.dtype and tensor.device == end.device for tensor, end in pairs):
         torch._foreach_lerp_(tensors, ends, weight)
         return
     for tensor, end in zip(tensors, ends, strict=True):
@@ -125,7 +127,7 @@ def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
 
 
 def default_store() -> Any:
-    """The key-value store at which the ranks met."""
+    """The key-value store of the ranks' rendezvous."""
     return dist.distributed_c10d._get_default_store()
 
 
@@ -136,27 +138,29 @@ NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 def tensor_without_memory(cls: type, layout: Tensor, device: torch.device) -> Any:
     """A `cls` with the shape, strides and type of `layout`, whose operations go to `__torch_dispatch__`."""
-    shape, stride, offset = layout.shape, layout.stride(), layout.storage_offset()
-    tensor: Tensor = Tensor._make_wrapper_subclass(cls, shape, stride, offset, dtype=layout.dtype, device=device)
+    tensor: Tensor = Tensor._make_wrapper_subclass(
+        cls, layout.shape, layout.stride(), layout.storage_offset(), dtype=layout.dtype, device=device
+    )
     return with_signs_of(layout, tensor)
 
 
 @cache
 def check_data_assignments(check: Callable[[Tensor, Tensor], None]) -> Any:
     """From now on, `old.data = new` first calls `check(old, new)` if either computes through Python."""
-    question, key = torch.ops.aten._has_compatible_shallow_copy_type.default, torch._C.DispatchKey.PythonTLSSnapshot
+    operation = torch.ops.aten._has_compatible_shallow_copy_type.default
+    key = torch._C.DispatchKey.PythonTLSSnapshot
 
-    def ask(keys: Any, old: Tensor, new: Tensor) -> bool:
+    def check_and_continue(keys: Any, old: Tensor, new: Tensor) -> bool:
         check(old, new)
-        return question.redispatch(keys & torch._C._dispatch_keyset_full_after(key), old, new)
+        return operation.redispatch(keys & torch._C._dispatch_keyset_full_after(key), old, new)
 
     library = torch.library.Library("aten", "IMPL")
-    library.impl(question, ask, key.name, with_keyset=True)
-    return library  # the cache keeps it, and so the registration, alive
+    library.impl(operation, check_and_continue, key.name, with_keyset=True)
+    return library  # The cache keeps it alive, and with it the registration.
 
 
 def with_signs_of(layout: Tensor, tensor: Tensor) -> Tensor:
-    """A conjugate is a view that has only a mark."""
+    """Give `tensor` the flags that make `layout` a conjugate or a negative view."""
     if layout.is_conj():
         torch._C._set_conj(tensor, True)
     if layout.is_neg():
@@ -182,10 +186,15 @@ class Operation(NamedTuple):
 
 @cache
 def describe_operation(operation: Any) -> Operation:
-    name, arguments = operation.overloadpacket.__name__, enumerate(operation._schema.arguments)
+    name = operation.overloadpacket.__name__
+    writes = [
+        (position, argument.name)
+        for position, argument in enumerate(operation._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
     return Operation(
         name,
-        [(index, each.name) for index, each in arguments if each.alias_info and each.alias_info.is_write],
+        writes,
         is_view=operation.is_view or name == "_unsafe_view",
         is_composite=operation.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd),
         is_pointwise=torch.Tag.pointwise in operation.tags or name.startswith("_foreach_"),
@@ -199,7 +208,7 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
     torch._C._swap_tensor_impl(tensor, other)
     tensor.__class__, other.__class__ = other.__class__, tensor.__class__
     tensor.__dict__, other.__dict__ = other.__dict__, tensor.__dict__
-    tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks  # registers them with the new contents
+    tensor._backward_hooks, tensor._post_accumulate_grad_hooks = hooks  # This registers them with the new contents.
 
 
 def version(tensor: Tensor) -> int:
@@ -214,8 +223,9 @@ def base_of(tensor: Tensor) -> Tensor:
 def leaf_copied_by(tensor: Tensor) -> Tensor | None:
     """The trained tensor from which `tensor` was made by `to`, as autocast does it."""
     node = tensor.grad_fn
-    is_copy = node is not None and node.name() == "ToCopyBackward0" and tensor._version == 0
-    return getattr(node.next_functions[0][0], "variable", None) if node is not None and is_copy else None
+    if node is None or node.name() != "ToCopyBackward0" or tensor._version != 0:
+        return None
+    return getattr(node.next_functions[0][0], "variable", None)
 
 
 def has_forward_hooks(module: nn.Module) -> bool:

@@ -1,4 +1,8 @@
-"""Walking nested containers, such as a batch or a state dict, and moving a batch to a device."""
+"""Walking nested containers, such as a batch or a state dict, and moving a batch to a device.
+
+`map_leaves` and `leaves` are for state and arguments, and enter only dicts, lists and tuples. `map_batch` and
+`move_to_device` are for the user's data, and also enter named tuples, dataclasses and any mapping or sequence.
+"""
 
 import copy
 from collections.abc import Callable
@@ -9,44 +13,43 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-
-class _HasTo(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return callable(getattr(type(instance), "to", None))
+_PLAIN_CONTAINERS = (list, tuple, dict)
 
 
-class _Movable(metaclass=_HasTo):
-    """Anything with a `to` method: a tensor, a packed sequence, a tokenizer's output, a graph."""
+def tree_map(predicate: Callable[[Any], bool], function: Callable[[Any], Any], tree: Any) -> Any:
+    """A copy of nested dicts, lists and tuples, in which `function` has replaced the values that meet `predicate`."""
+    if predicate(tree):
+        return function(tree)
+    if type(tree) in (list, tuple):
+        return type(tree)([tree_map(predicate, function, value) for value in tree])
+    if isinstance(tree, dict):
+        changed = copy.copy(tree)  # This keeps the class, and a state_dict's `_metadata`.
+        for key, value in tree.items():
+            changed[key] = tree_map(predicate, function, value)
+        return changed
+    return tree
 
 
-class _HasFields(type):
-    def __instancecheck__(cls, instance: object) -> bool:
-        return is_dataclass(type(instance))
+def map_leaves(tree: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
+    """A copy of nested dicts, lists and tuples, with `change` applied to each value of type `kind`."""
+    return tree_map(lambda value: isinstance(value, kind), change, tree)
 
 
-class _Dataclass(metaclass=_HasFields):
-    """An instance of any dataclass."""
+def leaves(tree: Any, kind: type) -> list[Any]:
+    """The values of type `kind` in nested dicts, lists and tuples. One that occurs twice is listed once."""
+    found: dict[int, Any] = {}
+    map_leaves(tree, kind, lambda leaf: found.setdefault(id(leaf), leaf))
+    return list(found.values())
 
 
 def map_batch(batch: Any, kind: type, function: Callable[[Any], Any]) -> Any:
     """A copy of `batch` in which `function` has replaced everything of type `kind`."""
-
-    def replace(item: Any) -> Any:
-        if isinstance(item, kind):
-            return function(item)
-        # apply_to_collection would silently hand back a frozen dataclass as it was.
-        clone = copy.copy(item)
-        for field in fields(item):
-            if hasattr(item, field.name):
-                object.__setattr__(clone, field.name, map_batch(getattr(item, field.name), kind, function))
-        return clone
-
-    return apply_to_collection(batch, (kind, _Dataclass), replace)
+    return _map_in_any_container(lambda value: isinstance(value, kind), function, batch)
 
 
 def move_to_device(batch: Any, device: torch.device) -> Any:
     """`batch` with every tensor in it on `device`, whatever containers they sit in."""
-    if type(batch) is list:  # the usual batch, without the cost of the general case
+    if type(batch) is list:  # The usual batch is spared the cost of the general case.
         return [
             item if type(item) is Tensor and item.device == device else move_to_device(item, device) for item in batch
         ]
@@ -58,22 +61,31 @@ def move_to_device(batch: Any, device: torch.device) -> Any:
         moved = item.to(device)
         return item if moved is None else moved
 
-    return map_batch(batch, _Movable, move)
+    return _map_in_any_container(_is_movable, move, batch)
 
 
-def map_leaves(tree: Any, kind: type | tuple[type, ...], change: Callable[[Any], Any]) -> Any:
-    """A copy of nested dicts, lists and tuples, with `change` applied to each value of type `kind`."""
-    if isinstance(tree, kind):
-        return change(tree)
-    if isinstance(tree, dict):
-        changed = copy.copy(tree)  # keeps a state_dict's metadata
-        for key, value in tree.items():
-            changed[key] = map_leaves(value, kind, change)
-        return changed
-    return type(tree)(map_leaves(value, kind, change) for value in tree) if type(tree) in (list, tuple) else tree
+def _is_movable(value: Any) -> bool:
+    """Anything with a `to` method: a tensor, a packed sequence, a tokenizer's output, a graph."""
+    return callable(getattr(type(value), "to", None))
 
 
-def leaves(tree: Any, kind: type) -> list[Any]:
-    found: dict[int, Any] = {}
-    map_leaves(tree, kind, lambda leaf: found.setdefault(id(leaf), leaf))
-    return list(found.values())
+def _map_in_any_container(predicate: Callable[[Any], bool], function: Callable[[Any], Any], batch: Any) -> Any:
+    def replace(value: Any) -> Any:
+        if predicate(value):
+            return function(value)
+        return _map_children(value, lambda child: _map_in_any_container(predicate, function, child))
+
+    return tree_map(lambda value: type(value) not in _PLAIN_CONTAINERS or predicate(value), replace, batch)
+
+
+def _map_children(container: Any, function: Callable[[Any], Any]) -> Any:
+    """A copy of a dataclass, a mapping or a sequence, with `function` applied to its values. Anything else as it is."""
+    if not is_dataclass(type(container)):
+        # `wrong_dtype` makes the library enter the container, instead of handing all of it to `function`.
+        return apply_to_collection(container, object, function, wrong_dtype=type(container))
+    # The library cannot change a frozen dataclass.
+    clone = copy.copy(container)
+    for field in fields(container):
+        if hasattr(container, field.name):
+            object.__setattr__(clone, field.name, function(getattr(container, field.name)))
+    return clone

@@ -14,7 +14,7 @@ def overrides(instance: object, name: str, base: type) -> bool:
         return False
     try:
         return is_overridden(name, instance, base)
-    except AttributeError:  # a callable object, which has no code to compare
+    except AttributeError:  # It is a callable object, which has no code to compare.
         return True
 
 
@@ -29,8 +29,10 @@ def accepts(function: Callable[..., Any], count: int, *keywords: str) -> bool:
 
 def names_in(code: Any) -> Iterator[Any]:
     """The attributes that `code` reads, and its constants, which it may pass to getattr."""
-    if isinstance(code, CodeType | tuple | frozenset):
-        for part in (code.co_names, code.co_consts) if isinstance(code, CodeType) else code:
+    if isinstance(code, CodeType):
+        yield from names_in((code.co_names, code.co_consts))
+    elif isinstance(code, tuple | frozenset):
+        for part in code:
             yield from names_in(part)
     else:
         yield code

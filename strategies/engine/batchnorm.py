@@ -12,7 +12,7 @@ _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 @contextmanager
 def synchronized_batchnorm(module: nn.Module) -> Iterator[None]:
-    """Stand-ins share the layers' parameters and statistics, and afterwards the user's own layers come back."""
+    """Inside, each BatchNorm layer is a SyncBatchNorm that shares its parameters and its statistics."""
     replaced = []
     for path, child in module.named_modules(remove_duplicate=False):
         if not isinstance(child, _BATCH_NORMS):

@@ -1,5 +1,6 @@
 """Models that are too large to build in memory: on the meta device, or with their weights in scratch files."""
 
+import math
 import mmap
 import os
 import tempfile
@@ -30,26 +31,30 @@ class DiskBackedInit(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.was_used = False
-        self._bytes = 0
-        #: By a tensor's address: the map that it lies in, which lives as long as any of its tensors, and where.
+        self._total_bytes = 0
+        #: The map that a tensor lies in, by the tensor's address. A map lives as long as any of its tensors.
         self._maps: weakref.WeakValueDictionary[int, mmap.mmap] = weakref.WeakValueDictionary()
+        #: A tensor's offset and size in its map, by the tensor's address.
         self._spans: dict[int, tuple[int, int]] = {}
-        self._newest: mmap.mmap | None = None
-        self._filled = 0
+        self._current_map: mmap.mmap | None = None
+        self._next_offset = 0
 
     def empty_like(self, tensor: Tensor) -> Tensor:
-        self._bytes += tensor.nbytes
-        if self._bytes <= IN_MEMORY_BYTES or tensor.nbytes < _SMALLEST_FILE_BYTES or not hasattr(mmap, "MADV_DONTNEED"):
+        self._total_bytes += tensor.nbytes
+        is_small = self._total_bytes <= IN_MEMORY_BYTES or tensor.nbytes < _SMALLEST_FILE_BYTES
+        if is_small or not hasattr(mmap, "MADV_DONTNEED"):
             return torch.empty_like(tensor, device="cpu")
-        size = -(-tensor.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-        if self._newest is None or self._filled + size > len(self._newest):
+        size = math.ceil(tensor.nbytes / mmap.PAGESIZE) * mmap.PAGESIZE
+        if self._current_map is None or self._next_offset + size > len(self._current_map):
             # Each map keeps a file open, and a process may have only about a thousand. So they grow with the model.
-            self._newest, self._filled = _map_scratch_file(max(size, self._bytes // 8)), 0
-        spilled = torch.frombuffer(self._newest, dtype=tensor.dtype, count=tensor.numel(), offset=self._filled)
-        address = spilled.data_ptr()
-        self._maps[address], self._spans[address] = self._newest, (self._filled, size)
-        self._filled, self.was_used = self._filled + size, True
-        return spilled.view(tensor.shape)
+            self._current_map = _map_scratch_file(max(size, self._total_bytes // 8))
+            self._next_offset = 0
+        mapped = torch.frombuffer(self._current_map, dtype=tensor.dtype, count=tensor.numel(), offset=self._next_offset)
+        self._maps[mapped.data_ptr()] = self._current_map
+        self._spans[mapped.data_ptr()] = (self._next_offset, size)
+        self._next_offset += size
+        self.was_used = True
+        return mapped.view(tensor.shape)
 
     def holds(self, tensor: Tensor) -> bool:
         return _address(tensor) in self._maps
@@ -68,7 +73,8 @@ class DiskBackedInit(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
         for value in (*args, *(kwargs or {}).values()):
-            if (pages := self._maps.get(address := _address(value))) is not None:
+            address = _address(value)
+            if (pages := self._maps.get(address)) is not None:
                 pages.madvise(mmap.MADV_DONTNEED, *self._spans[address])
         return result
 
@@ -85,7 +91,7 @@ def materialize(module: nn.Module, empty_like: Callable[[Tensor], Tensor], initi
     tensors that none of them set.
     """
     tensors = {tensor: name for name, tensor in (*module.named_parameters(), *module.named_buffers()) if tensor.is_meta}
-    layers = [each for each in children_first(module) if any(t.is_meta for t in (*each.parameters(), *each.buffers()))]
+    layers = list(filter(_has_meta_tensors, children_first(module)))
     for tensor in tensors:
         real = empty_like(tensor)
         if initialise:
@@ -103,6 +109,10 @@ def materialize(module: nn.Module, empty_like: Callable[[Tensor], Tensor], initi
     return {plain_name(name) for tensor, name in tensors.items() if tensor not in reached or tensor.isnan().any()}
 
 
+def _has_meta_tensors(layer: nn.Module) -> bool:
+    return any(tensor.is_meta for tensor in (*layer.parameters(), *layer.buffers()))
+
+
 def _map_scratch_file(size: int) -> mmap.mmap:
     with tempfile.TemporaryFile() as file:
         _reserve(file.fileno(), size)
@@ -112,7 +122,10 @@ def _map_scratch_file(size: int) -> mmap.mmap:
 def _reserve(descriptor: int, size: int) -> None:
     """A full disk must fail here, and not as a bus error when a page is first written."""
     try:
-        getattr(os, "posix_fallocate", lambda *_: os.ftruncate(descriptor, size))(descriptor, 0, size)
+        if hasattr(os, "posix_fallocate"):
+            os.posix_fallocate(descriptor, 0, size)
+        else:  # macOS cannot reserve the space.
+            os.ftruncate(descriptor, size)
     except OSError as error:
         raise OSError(
             error.errno, f"No room in {tempfile.gettempdir()} to build the model. Point TMPDIR to a larger disk."

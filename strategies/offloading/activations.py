@@ -17,17 +17,12 @@ _SMALLEST_BYTES = 2**12
 
 
 def offloading_activations(store: Store) -> Any:
-    """A context for a forward pass."""
+    """A context for a forward pass, in which the tensors that autograd saves go to `store`."""
     # Several operations may save one tensor, or views of it. It is stored once.
     stored = WeakIdKeyDictionary()
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
-        if (
-            isinstance(tensor, Offloaded)
-            or not can_offload(tensor)
-            or tensor.nbytes < _SMALLEST_BYTES
-            or _repeats(tensor)
-        ):
+        if not _is_worth_offloading(tensor):
             return _kept(tensor)
         layout = torch.empty_like(tensor, device="meta")
         extent = tensor.nbytes if layout.stride() == tensor.stride() else (tensor.shape, tensor.stride())
@@ -39,7 +34,7 @@ def offloading_activations(store: Store) -> Any:
         if page is None:
             page = pages[key] = offload(tensor, store).page
             with LOCK:
-                store.evict(page)  # at once, while the memory still holds what was saved
+                store.evict(page)  # It is written at once, while the memory still holds what was saved.
         return Offloaded(page, layout, tensor.device).loaded
 
     return _saving_with(pack)
@@ -56,14 +51,12 @@ def recompute_weight_casts(weights: Mapping[Tensor, Tensor]) -> Any:
         weight = torch_private.leaf_copied_by(base)
         if weight is None or weight not in weights or base.device != weight.device or base.stride() != weight.stride():
             return _kept(tensor)
-        stepped, dtype, layout = (
-            _kept(weights[weight]),
-            base.dtype,
-            (tensor.shape, tensor.stride(), tensor.storage_offset()),
-        )
+        check_unchanged = _kept(weights[weight])
+        dtype = base.dtype
+        layout = (tensor.shape, tensor.stride(), tensor.storage_offset())
 
         def unpack() -> Tensor:
-            stepped()
+            check_unchanged()
             return weight.detach().to(dtype).as_strided(*layout)
 
         return unpack
@@ -76,8 +69,9 @@ def _saving_with(pack: Callable[[Tensor], Callable[[], Tensor]]) -> Any:
 
 
 def _kept(tensor: Tensor) -> Callable[[], Tensor]:
-    """With hooks on saved tensors, autograd no longer checks that they are unchanged."""
-    tensor, version = tensor.detach(), torch_private.version(tensor)
+    """Keep `tensor` in memory, and check that it stays unchanged. Under saved-tensor hooks, autograd does not."""
+    version = torch_private.version(tensor)
+    tensor = tensor.detach()
 
     def unpack() -> Tensor:
         if version != torch_private.version(tensor):
@@ -90,6 +84,12 @@ def _kept(tensor: Tensor) -> Callable[[], Tensor]:
     return unpack
 
 
-def _repeats(tensor: Tensor) -> bool:
+def _is_worth_offloading(tensor: Tensor) -> bool:
+    if isinstance(tensor, Offloaded) or not can_offload(tensor):
+        return False
+    return tensor.nbytes >= _SMALLEST_BYTES and not _is_expanded(tensor)
+
+
+def _is_expanded(tensor: Tensor) -> bool:
     """An expanded tensor, such as a mask, would grow if it were written out."""
     return any(stride == 0 and size > 1 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

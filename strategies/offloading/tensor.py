@@ -31,8 +31,9 @@ class Offloaded(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, kind = kwargs or {}, torch_private.describe_operation(operation)
-        if kind.is_composite:  # only under inference mode; its steps say whether it returns a view
+        kwargs = kwargs or {}
+        kind = torch_private.describe_operation(operation)
+        if kind.is_composite:  # These arrive only under inference mode. Their steps say whether they return a view.
             return operation.decompose(*args, **kwargs)
         if kind.is_view:
             return _view(operation, args, kwargs)
@@ -40,7 +41,7 @@ class Offloaded(Tensor):
             return _reshape(operation, kind.name, args, kwargs)
         with LOCK:
             if kind.name.startswith(("_foreach_", "_fused_ad", "_fused_sgd", "_amp_foreach_")):
-                return _compute_each(operation, kind, args, kwargs)
+                return _compute_foreach(operation, kind, args, kwargs)
             return _compute(operation, kind, args, kwargs)
 
     def on(self, device: torch.device) -> Offloaded:
@@ -57,7 +58,11 @@ class Offloaded(Tensor):
         with LOCK:
             return _laid_out(self.page.store.expose(self.page), self)
 
-    # What would otherwise look for memory that is not there
+    def _with_address(self) -> Tensor:
+        """The values on this tensor's device, for code that reads them through a pointer."""
+        return self._exposed() if self.is_cpu else self.loaded()
+
+    # torch's versions of the following would look for memory that is not there.
 
     @property
     def data(self) -> Tensor:
@@ -70,7 +75,7 @@ class Offloaded(Tensor):
         self.page = value.page
 
     def data_ptr(self) -> int:
-        return (self._exposed() if self.is_cpu else self.loaded()).data_ptr()
+        return self._with_address().data_ptr()
 
     def untyped_storage(self) -> torch.UntypedStorage:
         return self._exposed().untyped_storage()
@@ -79,11 +84,10 @@ class Offloaded(Tensor):
         raise RuntimeError("An offloaded tensor cannot be shared with another process. Send it a `state_dict` instead.")
 
     def __dlpack__(self, **options: Any) -> Any:
-        return (self._exposed() if self.is_cpu else self.loaded()).__dlpack__(**options)
+        return self._with_address().__dlpack__(**options)
 
     def numpy(self, *, force: bool = False) -> Any:
-        values = self._exposed() if self.is_cpu else self.loaded()
-        return values.detach().requires_grad_(self.requires_grad).numpy(force=force)
+        return self._with_address().detach().requires_grad_(self.requires_grad).numpy(force=force)
 
     def tolist(self) -> Any:
         return self.loaded(CPU).tolist()
@@ -96,13 +100,15 @@ class Offloaded(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         values = self.loaded(CPU)
-        values = values if values.nbytes == self.page.nbytes else values.clone()
+        if values.nbytes != self.page.nbytes:  # A view would be pickled with its whole page.
+            values = values.clone()
         return _like_parameter(self, values).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        twin = memo[id(self)] = _like_parameter(self, self.detach().clone())
-        vars(twin).update(copy.deepcopy(_user_attributes(self), memo))
-        return twin
+        clone = _like_parameter(self, self.detach().clone())
+        memo[id(self)] = clone
+        vars(clone).update(copy.deepcopy(_user_attributes(self), memo))
+        return clone
 
 
 def offload(tensor: Tensor, store: Store) -> Offloaded:
@@ -156,12 +162,13 @@ def in_memory(tensor: Tensor) -> Tensor:
 
 def replace_storage_(tensor: Tensor, values: Tensor) -> None:
     """Give `tensor` other values, of any class and on any device. It stays the object that its holders know."""
-    twin = _like_parameter(tensor, values.detach())
-    vars(twin).update(_user_attributes(tensor))
-    torch_private.swap_contents(tensor, twin)
+    replacement = _like_parameter(tensor, values.detach())
+    vars(replacement).update(_user_attributes(tensor))
+    torch_private.swap_contents(tensor, replacement)
 
 
 def bring_back(module: nn.Module) -> None:
+    """Make the module's offloaded parameters and buffers ordinary tensors on the host again."""
     for tensor in (*module.parameters(), *module.buffers()):
         if isinstance(tensor, Offloaded):
             replace_storage_(tensor, in_memory(tensor))
@@ -171,10 +178,11 @@ def pages_of(tree: Any) -> Iterator[Page]:
     return (tensor.page for tensor in leaves(tree, Offloaded))
 
 
-def _like_parameter(model: Tensor, values: Tensor) -> Tensor:
-    if isinstance(model, nn.Parameter):
-        return nn.Parameter(values, model.requires_grad)
-    return values.requires_grad_(model.requires_grad)
+def _like_parameter(original: Tensor, values: Tensor) -> Tensor:
+    """`values` as a Parameter if `original` is one, and with its `requires_grad`."""
+    if isinstance(original, nn.Parameter):
+        return nn.Parameter(values, original.requires_grad)
+    return values.requires_grad_(original.requires_grad)
 
 
 def _user_attributes(tensor: Tensor) -> dict[str, Any]:
@@ -182,6 +190,7 @@ def _user_attributes(tensor: Tensor) -> dict[str, Any]:
 
 
 def _laid_out(data: Tensor, layout: Tensor) -> Tensor:
+    """A page's flat bytes, viewed with the type, shape and strides of `layout`."""
     typed = data.view(layout.dtype)
     offset = int(typed.storage_offset() + layout.storage_offset())
     return torch_private.with_signs_of(layout, typed.as_strided(layout.shape, layout.stride(), offset))
@@ -206,58 +215,70 @@ def _view(operation: Any, args: Any, kwargs: Any) -> Any:
     """A view needs no values: the meta device works out its layout."""
     source = args[0]
     layouts = operation(_on_meta(source), *args[1:], **kwargs)
-    with torch.inference_mode(source.is_inference()):  # a view of an ordinary tensor must be ordinary too
+    with torch.inference_mode(source.is_inference()):  # A view of an ordinary tensor must be ordinary too.
         return map_leaves(layouts, Tensor, lambda layout: Offloaded(source.page, layout, source.device))
 
 
 def _compute(operation: Any, kind: torch_private.Operation, args: Any, kwargs: Any) -> Any:
+    """Load the operands, run the operation on ordinary tensors, and tell the store what it has written."""
     operands = leaves((args, kwargs), Tensor)
-    offloaded = [each for each in operands if isinstance(each, Offloaded)]
-    written = leaves([args[at] if at < len(args) else kwargs.get(name) for at, name in kind.writes], Offloaded)
-    is_factory = kind.name.endswith("_like") or kind.name.startswith("new_")
-    data: dict[Page, Tensor] = {}
-    values: dict[int, Tensor] = {}
-    # A wrapper optimizer's own copies of weights still name the device while the weights are stepped on the host.
-    devices = {each.device for each in offloaded}
-    device = devices.pop() if len(devices) == 1 else CPU
-    for each in offloaded:
-        if is_factory:  # it looks only at the layout, and memory that is never touched costs nothing
-            values[id(each)] = torch.empty_strided(each.shape, each.stride(), dtype=each.dtype, device=each.device)
-            continue
-        if each.page not in data:
-            data[each.page] = each.page.store.fetch(each.page, device)
-        values[id(each)] = _laid_out(data[each.page], each)
-    args, kwargs = map_leaves((args, kwargs), Offloaded, lambda each: values[id(each)])
-    if kind.name == "_to_copy":  # the store may read the result at once
+    offloaded = [tensor for tensor in operands if isinstance(tensor, Offloaded)]
+    outputs = [args[position] if position < len(args) else kwargs.get(name) for position, name in kind.writes]
+    written = leaves(outputs, Offloaded)
+    page_data, values = _load_operands(offloaded, kind)
+    args, kwargs = map_leaves((args, kwargs), Offloaded, lambda tensor: values[id(tensor)])
+    if kind.name == "_to_copy":  # The store may read the result at once.
         kwargs["non_blocking"] = False
     result = operation(*args, **kwargs)
-    for each in written:
-        if values[id(each)].shape != each.shape:
+
+    for tensor in written:
+        if values[id(tensor)].shape != tensor.shape:
             raise _cannot_resize(f"{kind.name}(out=...)")
-        each.page.store.mark_changed(each.page, data[each.page])
+        tensor.page.store.mark_changed(tensor.page, page_data[tensor.page])
     if kind.writes:
-        originals = {id(values[id(each)]): each for each in written}
+        originals = {id(values[id(tensor)]): tensor for tensor in written}
         return map_leaves(result, Tensor, lambda tensor: originals.get(id(tensor), tensor))
     # What is made element by element from weights alone is as large as they are: optimizer state, an average, or
     # autocast's 16-bit copy. So it goes to the store too.
     is_elementwise = kind.is_pointwise or kind.name in ("clone", "_to_copy") or kind.name.endswith("_like")
-    if offloaded and is_elementwise and all(isinstance(each, Offloaded) or not each.dim() for each in operands):
+    if offloaded and is_elementwise and all(isinstance(tensor, Offloaded) or not tensor.dim() for tensor in operands):
         store = offloaded[0].page.store
         return map_leaves(result, Tensor, lambda tensor: offload(tensor, store) if can_offload(tensor) else tensor)
     return result
 
 
-def _compute_each(operation: Any, kind: torch_private.Operation, args: Any, kwargs: Any) -> Any:
+def _load_operands(
+    operands: list[Offloaded], kind: torch_private.Operation
+) -> tuple[dict[Page, Tensor], dict[int, Tensor]]:
+    """The bytes of the operands' pages, and an ordinary tensor for each operand, by its `id`."""
+    is_factory = kind.name.endswith("_like") or kind.name.startswith("new_")
+    # A wrapper optimizer's copies of weights still name the device while the weights are stepped on the host.
+    devices = {tensor.device for tensor in operands}
+    device = devices.pop() if len(devices) == 1 else CPU
+    page_data: dict[Page, Tensor] = {}
+    values: dict[int, Tensor] = {}
+    for tensor in operands:
+        if is_factory:  # It looks only at the layout, and memory that is never touched costs nothing.
+            empty = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+            values[id(tensor)] = empty
+            continue
+        if tensor.page not in page_data:
+            page_data[tensor.page] = tensor.page.store.fetch(tensor.page, device)
+        values[id(tensor)] = _laid_out(page_data[tensor.page], tensor)
+    return page_data, values
+
+
+def _compute_foreach(operation: Any, kind: torch_private.Operation, args: Any, kwargs: Any) -> Any:
     """An operation on whole lists, as fused optimizers use, for one position of the lists at a time."""
-
-    def at(value: Any, index: int) -> Any:
-        is_list = isinstance(value, list | tuple) or (
-            isinstance(value, Tensor) and value.dim() and value.numel() == count > 1
-        )
-        return value[index : index + 1] if is_list else value
-
     count = len(args[0])
-    turns = [[at(value, index) for value in args] for index in range(count)]
-    with leaves((args, kwargs), Offloaded)[0].page.store.expecting(pages_of(turns)):
-        results = [_compute(operation, kind, turn, kwargs) for turn in turns]
+
+    def at_position(value: Any, index: int) -> Any:
+        # A tensor may stand for a list of scalars.
+        is_scalars = isinstance(value, Tensor) and value.dim() > 0 and value.numel() == count and count > 1
+        return value[index : index + 1] if is_scalars or isinstance(value, list | tuple) else value
+
+    calls = [[at_position(value, index) for value in args] for index in range(count)]
+    store = leaves((args, kwargs), Offloaded)[0].page.store
+    with store.expecting(pages_of(calls)):
+        results = [_compute(operation, kind, call_args, kwargs) for call_args in calls]
     return None if results[0] is None else [result[0] for result in results]

@@ -204,7 +204,7 @@ def test_copies_use_pinned_memory_and_wait_for_the_right_work_on_their_own_strea
         torch.ones(4096, 4096, device=device).matrix_power(8)  # so that the addition is still queued below
         link.download(data.add_(1), host)
         del data
-        link.settle()
+        link.synchronize()
         assert host.min() == host.max() == turn
 
 
