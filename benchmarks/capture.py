@@ -87,7 +87,8 @@ def main():
     env = {"MALLOC_MMAP_THRESHOLD_": str(2**17), **os.environ}
     counts = (args.batches, 10 * args.batches)
     small, large = (float(subprocess.check_output([*command, f"--batches={count}"], env=env)) for count in counts)
-    print(f"Peak memory (fixed malloc threshold): {small:.0f} MiB for {counts[0]} batches, {large:.0f} for {counts[1]}")
+    peaks = f"{small:.0f} MiB for {counts[0]} batches, {large:.0f} for {counts[1]}"
+    print(f"Peak memory (fixed malloc threshold): {peaks}; target the same peak")
 
     model = Encoder(layers=4)
     validate(model, 2, args.accelerator, capture=True)

@@ -34,6 +34,9 @@ from contestants import BASELINE, BATCH, CONTESTANTS, OPTIONAL, TOKENS, WIDTH, N
 #: Steps that are not timed: the optimizer makes its state, and DDP reorders its buckets.
 WARM_UP = 2
 PATIENCE = 900
+#: As multiples of the baseline's step time and peak memory, on 2 CPU ranks.
+TIME_TARGETS = {"Fulmen ddp": 1.03, "Fulmen zero2": 1.0, "Fulmen fsdp": 1.5}
+MEMORY_TARGETS = {"Fulmen ddp": 1.02, "Fulmen zero2": 0.66, "Fulmen fsdp": 0.62}
 
 
 def peak_bytes(device):
@@ -136,7 +139,10 @@ class Result:
         low, ratio, high = statistics.quantiles(map(truediv, self.seconds, baseline.seconds))
         times = f"{1e3 * statistics.median(self.seconds):.0f} | {ratio:.2f} ({low:.2f} to {high:.2f})"
         peak = f"{statistics.median(self.peaks):.0f} ({min(self.peaks):.0f} to {max(self.peaks):.0f})"
-        return f"| {self.name} | {times} | {peak} | {statistics.median(map(truediv, self.peaks, baseline.peaks)):.2f} |"
+        peak_ratio = statistics.median(map(truediv, self.peaks, baseline.peaks))
+        time_target = TIME_TARGETS.get(self.name, "")
+        memory_target = MEMORY_TARGETS.get(self.name, "")
+        return f"| {self.name} | {times} | {time_target} | {peak} | {peak_ratio:.2f} | {memory_target} |"
 
 
 def draw(results, ranks, path):
@@ -177,7 +183,8 @@ def main():
     races = [race(dict.fromkeys([BASELINE, *chosen]), args) for _ in range(args.races)]
     results = [Result(entries) for entries in zip(*races, strict=True)]
     print(f"torch {torch.__version__}, {args.ranks} ranks on {args.device}, {args.races} races of {args.steps} steps\n")
-    print("| | ms a step | Ratio (quartiles) | Peak MiB (range) | Ratio |\n|---|---|---|---|---|")
+    print("| | ms a step | Ratio (quartiles) | Target | Peak MiB (range) | Ratio | Target |")
+    print("|---|---|---|---|---|---|---|")
     for result in results:
         print(result.row(results[0]))
     print("\nEvery rank's losses agree with the baseline's at every step.")

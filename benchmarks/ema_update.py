@@ -12,7 +12,7 @@ import statistics
 import time
 
 import torch
-from common import QUIET
+from common import QUIET, target_note
 from torch import nn
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torch.utils.data import DataLoader
@@ -22,6 +22,7 @@ from fulmen.callbacks import EMA
 
 DECAY = 0.999
 BARE = "torch._foreach_lerp_"
+TARGETS = {"Fulmen": "1.1x"}
 
 
 class Transformer(L.Module):
@@ -100,7 +101,7 @@ def main():
     print(f"{count:,} parameters on {trainer.strategy.device}, {torch.get_num_threads()} CPU thread(s)")
     for name, times in model.seconds.items():
         ratio = statistics.median(seconds / bare for seconds, bare in zip(times, model.seconds[BARE], strict=True))
-        print(f"{name:26} {1000 * statistics.median(times):8.2f} ms {ratio:6.2f}x")
+        print(f"{name:26} {1000 * statistics.median(times):8.2f} ms {ratio:6.2f}x{target_note(TARGETS.get(name))}")
 
 
 if __name__ == "__main__":

@@ -26,6 +26,10 @@ from torch.utils.data import DataLoader
 import fulmen as L
 
 VOCABULARY, CONTEXT, MIB = 256, 256, 2**20
+#: As a multiple of a step in memory.
+TIME_TARGET = 1.3
+#: As a fraction of the training state.
+MEMORY_TARGET = 0.1
 
 
 class GPT(L.Module):
@@ -124,10 +128,11 @@ def main():
     fails_capped = in_new_process(args, False, cap) is None
     disk = in_new_process(args, True, cap) or sys.exit("The offloaded run ran out of memory.")
     uncapped = in_new_process(args, False, None) or sys.exit("The uncapped run ran out of memory.")
-    print("| | s a step | ratio | Peak MiB | of the state |\n|---|---|---|---|---|")
-    for name, result in (("in memory, uncapped", uncapped), ("offloaded to disk, capped", disk)):
-        times = f"{result['seconds']:.1f} | {result['seconds'] / uncapped['seconds']:.2f}"
-        print(f"| {name} | {times} | {result['peak'] / MIB:.0f} | {result['peak'] / state:.3f} |")
+    print("| | s a step | Ratio | Target | Peak MiB | Of the state | Target |\n|---|---|---|---|---|---|---|")
+    rows = [("in memory, uncapped", uncapped, "", ""), ("offloaded to disk, capped", disk, TIME_TARGET, MEMORY_TARGET)]
+    for name, result, time_target, memory_target in rows:
+        times = f"{result['seconds']:.1f} | {result['seconds'] / uncapped['seconds']:.2f} | {time_target}"
+        print(f"| {name} | {times} | {result['peak'] / MIB:.0f} | {result['peak'] / state:.3f} | {memory_target} |")
     print(f"\nIn memory under the cap: {'runs out of memory' if fails_capped else 'it fits'}.")
     print(
         f"The offloaded run read {disk['read'] / MIB:.0f} MiB from the disk itself, and the rest from the page cache."

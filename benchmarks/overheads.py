@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import torch
-from common import QUIET, memory
+from common import QUIET, memory, target_note
 from torch import nn
 from torch.profiler import profile
 
@@ -50,11 +50,11 @@ def imports(turns):
         output = subprocess.run([sys.executable, "-c", IMPORT.format(name)], capture_output=True, check=True).stdout
         return [float(word) for word in output.split()]
 
-    for name in ("fulmen", "lightning"):
+    for name, target in (("fulmen", "1.10x, +10 MiB"), ("lightning", None)):
         runs = [run(name) for _ in range(turns)]
         extra = statistics.median(peak - torch_peak for _, torch_peak, _, peak in runs) / 1024
         ratios = [seconds / torch_seconds for torch_seconds, _, seconds, _ in runs]
-        print(f"import {name}, against torch: {spread(ratios)}, +{extra:.0f} MiB")
+        print(f"import {name}, against torch: {spread(ratios)}, +{extra:.0f} MiB{target_note(target)}")
 
 
 def tensor_memory(_):
@@ -81,7 +81,8 @@ def tensor_memory(_):
 
     batches = torch.utils.data.DataLoader(torch.ones(200 * 32, 256), 32)
     with_trainer, base = peak(trainer), peak(plain)
-    print(f"Peak tensor memory, against a plain loop: {with_trainer / base:.3f}x, {with_trainer - base:+} bytes")
+    measured = f"{with_trainer / base:.3f}x, {with_trainer - base:+} bytes"
+    print(f"Peak tensor memory, against a plain loop: {measured}; target no extra memory")
 
 
 def background_save(turns):
@@ -104,7 +105,8 @@ def background_save(turns):
     with tempfile.TemporaryDirectory() as folder:
         trainer = L.Trainer(accelerator="cpu", max_epochs=1, save_in_background=True, callbacks=Saves(), **QUIET)
         trainer.fit(Layers(3, 3072), torch.utils.data.DataLoader(torch.ones(turns + 1, 3072)))
-    print(f"Stall of a background save of 324 MiB, against one copy: {spread(stalls[1:])}, {max(peaks):.2f} copies")
+    measured = f"{spread(stalls[1:])}, {max(peaks):.2f} copies"
+    print(f"Stall of a background save of 324 MiB, against one copy: {measured}; target 1.5x, one copy")
 
 
 def growth(turns):
@@ -119,10 +121,10 @@ def growth(turns):
     fit(1, 1000)
     before = memory()
     ratios = [fit(1, 10_000) / fit(1, 1000) for _ in range(turns // 2)]
-    print(f"10,000 steps, against 1,000: {spread(ratios)}, {(memory() - before) / MIB:+.1f} MiB")
+    print(f"10,000 steps, against 1,000: {spread(ratios)}, {(memory() - before) / MIB:+.1f} MiB; target 10x, +0 MiB")
     for strategy in ("auto", "ddp", "zero2"):
         ratios = [fit(500, 10, strategy) / fit(50, 10, strategy) for _ in range(turns // 2)]
-        print(f"1,000 parameter tensors, against 100, under {strategy} on one process: {spread(ratios)}")
+        print(f"1,000 parameter tensors, against 100, under {strategy} on one process: {spread(ratios)}; target 10x")
 
 
 def main():

@@ -14,6 +14,7 @@ import warnings
 
 import lightning.pytorch as lightning
 import torch
+from common import target_note
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -106,6 +107,8 @@ CONTESTANTS = {
     "Lightning, bare": with_trainer(lightning, False),
     "Lightning, with logger, bar and self.log": with_trainer(lightning, True),
 }
+#: As multiples of a plain step.
+TARGETS = {"Fulmen, bare": "1.10x", "Fulmen, with logger, bar and self.log": "1.25x"}
 
 
 def main():
@@ -138,7 +141,7 @@ def main():
         print(f"\n{title}: a plain step takes {1e6 * statistics.median(plain_times) / arguments.steps:.0f} us")
         for name, values in ratios.items():
             low, median, high = statistics.quantiles(values[1:], n=4)
-            print(f"  {name:42} {median:5.2f}x  (quartiles {low:.2f} to {high:.2f})")
+            print(f"  {name:42} {median:5.2f}x  (quartiles {low:.2f} to {high:.2f}){target_note(TARGETS.get(name))}")
 
 
 if __name__ == "__main__":
