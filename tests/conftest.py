@@ -16,6 +16,9 @@ torch.set_num_threads(1)
 # A shell's background job starts with Ctrl-C ignored, and would pass that on to every process of a test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+#: The two-process run of tests/compat, the packaging tests' build, and wandb's offline service.
+SLOW_FIXTURES = {"ranks", "wheel", "offline"}
+
 
 @pytest.fixture(autouse=True)
 def in_temporary_folder(tmp_path, monkeypatch):
@@ -28,6 +31,14 @@ def with_compiling_on():
     yield
     if "torch._dynamo" in sys.modules:
         torch.compiler.set_stance("default")
+
+
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
+def pytest_collection_modifyitems(items):
+    """The tests that share a slow fixture go to one xdist worker, so that it is set up once."""
+    for item in items:
+        for name in SLOW_FIXTURES.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(name))
 
 
 def pytest_collection_finish():

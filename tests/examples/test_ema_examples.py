@@ -36,7 +36,7 @@ def outcome(version=0):
     return L.load_checkpoint(folder / "final.ckpt")["callbacks"]["EMA[ema]"]
 
 
-@setups(2, strategies=["ddp", "zero2", "fsdp"])
+@setups(2, strategies=["ddp", "zero2", "fsdp"], thorough=["ddp-2", "zero2-2"])
 def test_the_cascade_runs_by_the_flag_alone(setup):
     setup.run(run, "cascade_diffusion.py", *SMALL, "--max-steps=3")
     assert outcome()["counts"] == {"base": 2, "upsampler": 1}

@@ -4,6 +4,7 @@ import copy
 import runpy
 from functools import cache
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils.data import DataLoader
@@ -52,6 +53,7 @@ def run_all(cases):
         run(setup, "--epochs=1", f"--out={setup}.ckpt")
 
 
+@pytest.mark.thorough
 def test_on_two_processes():
     cases = [Setup(name, 2) for name in EVERY if name not in SINGLE]
     run_ranks(2, run_all, cases, timeout=200)  # one after another, for importing scikit-learn takes longest

@@ -68,7 +68,10 @@ def test_the_sdist_holds_no_link_and_no_second_copy_of_the_source(wheel):
         assert [member.name for member in archive if member.issym() or ".src" in member.name.split("/")] == []
 
 
-@pytest.mark.parametrize(("origin", "options"), [("wheel", []), ("git", ["--devices=2", "--strategy=ddp"])])
+@pytest.mark.parametrize(
+    ("origin", "options"),
+    [pytest.param("wheel", [], marks=pytest.mark.thorough), ("git", ["--devices=2", "--strategy=ddp"])],
+)
 def test_the_installed_package_runs_the_gpt_beside_a_users_own_files(source, wheel, tmp_path, origin, options):
     venv.create("environment", symlinks=os.name != "nt")
     python = tmp_path / "environment" / ("Scripts" if os.name == "nt" else "bin") / "python"

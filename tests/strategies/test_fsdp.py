@@ -215,7 +215,7 @@ def weights_outside_their_block(setup):
     refused(setup, Regularises(), r"blocks\.\d.*outside its block.*strategy='zero2'")
 
 
-@setups(2, 3, strategies=["fsdp"])
+@setups(2, 3, strategies=["fsdp"], thorough=["fsdp-2"])
 def test_steps_equal_a_plain_loop(setup):
     on_two = [steps_on_blocks_that_stay_gathered, steps_on_nested_and_recomputed_blocks, buffers]
     run_checks(setup, on_two if setup.world == 2 else [steps, weights_outside_their_block])

@@ -225,6 +225,7 @@ def gpt_curves():
     return curves
 
 
+@pytest.mark.thorough
 def test_the_gpt_has_one_loss_curve_under_every_strategy():
     Path("text.txt").write_text("".join(f"{number} squared is {number**2}.\n" for number in range(150)))
     ddp, *sharded = run_ranks(2, gpt_curves)[0]

@@ -41,13 +41,18 @@ class Setup(NamedTuple):
         return [function(self, *args)] if self.world == 1 else run_ranks(self.world, function, self, *args)
 
 
-def setups(*worlds, strategies=None):
-    """Runs a test under every strategy, on each of these numbers of processes."""
+def setups(*worlds, strategies=None, thorough=()):
+    """Runs a test under every strategy, on each of these numbers of processes.
+
+    `thorough` names the setups, such as "zero1-2", that only `make test-all` runs.
+    """
     names = ["auto", "disk", *DISTRIBUTED] if strategies is None else dict.fromkeys(["auto", *strategies])
     chosen = [Setup(name, world) for world in worlds for name in names if (name in SINGLE) == (world == 1)]
-    # A third rank matters most where gradients or weights are sharded.
-    repeats = [Setup(name, 3) for name in ("ddp", "zero1")] if 2 in worlds and strategies is None else []
-    marked = [pytest.param(setup, marks=pytest.mark.thorough) if setup in repeats else setup for setup in chosen]
+    assert set(thorough) <= set(map(str, chosen))
+    if 2 in worlds and strategies is None:
+        # A third rank matters most where gradients or weights are sharded.
+        thorough = [*thorough, "ddp-3", "zero1-3"]
+    marked = [pytest.param(setup, marks=pytest.mark.thorough) if str(setup) in thorough else setup for setup in chosen]
     return pytest.mark.parametrize("setup", marked, ids=str)
 
 

@@ -27,12 +27,25 @@ def resume_from_everywhere(setup, options, every=1, steps_only=False):
     return unbroken["counts"]
 
 
-@setups(1, 2, strategies=EVERY)
-@pytest.mark.parametrize("loader", [{}, WORKERS], ids=["no-workers", "workers"])
-def test_a_resume_from_any_step_is_bit_identical(setup, loader):
+def check_resumes_from_any_step(setup, loader):
     every = 4 if setup.strategy.endswith("offload") else 1  # "disk" and the flags without offload cover the rest
     counts = setup.run(resume_from_everywhere, {"loader": loader}, every, bool(loader))
     assert counts == [{"epoch_start": 3, "update": 9, "validation": 3, "epoch_end": 3}] * setup.world
+
+
+@setups(1, 2, strategies=EVERY)
+def test_a_resume_from_any_step_is_bit_identical(setup):
+    check_resumes_from_any_step(setup, {})
+
+
+@setups(
+    1,
+    2,
+    strategies=EVERY,
+    thorough=["offload-1", "disk-1", "zero1-2", "zero2-2", "fsdp-2", "zero2_offload-2", "fsdp_offload-2"],
+)
+def test_a_resume_from_any_step_is_bit_identical_with_loader_workers(setup):
+    check_resumes_from_any_step(setup, WORKERS)
 
 
 @setups(1, 2)

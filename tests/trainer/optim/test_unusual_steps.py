@@ -252,7 +252,7 @@ COMPARED = [Heads, FreezesInItsStep, Recomputes, Tied, WarmsUpInItsStep, Overrid
 COMPARED += [GAN, GANWithPenalty, GANCallingBackward, GANOnBareOptimizers]
 
 
-@setups(1, 2, 3)
+@setups(1, 2, 3, thorough=["zero2-3", "fsdp-3"])
 @pytest.mark.parametrize("cls", COMPARED)
 def test_equals_a_plain_loop(setup, cls):
     check_against_plain_loop(setup, cls)

@@ -117,7 +117,10 @@ ONE_DEVICE = ["single_device", "offload", DISK, IN_PIECES]
 EVERY = [*ONE_DEVICE[:3], "ddp", "zero1", "zero2", "fsdp", "zero2_offload", "fsdp_offload"]
 
 
-@pytest.mark.parametrize("kind", [Wide, GPT, Convolutions])
+@pytest.mark.parametrize(
+    "kind",
+    [pytest.param(Wide, marks=pytest.mark.thorough), GPT, pytest.param(Convolutions, marks=pytest.mark.thorough)],
+)
 def test_the_peak_under_every_strategy(kind):
     assert_within_a_tenth([(kind, strategy, {}) for strategy in EVERY])
 
