@@ -1,4 +1,4 @@
-"""The manual: its links lead somewhere, it names the whole interface, and the README's example runs."""
+"""The manual: its pages have one shape, its links resolve, it names the whole interface, and the README runs."""
 
 import dataclasses
 import inspect
@@ -46,6 +46,15 @@ def test_links_resolve(page):
         return target.exists() and (not anchor or anchor in anchors(target))
 
     assert [link for link in links(page) if not resolves(link)] == []
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page.name != "glossary.md"], ids=lambda page: page.name)
+def test_a_page_starts_with_what_to_type_and_ends_with_its_limits(page):
+    title, introduction, code, *_ = page.read_text("utf-8").split("\n\n")
+    assert title.startswith("# ")
+    assert len(introduction.split()) <= 60
+    assert code.startswith("```")
+    assert re.findall(r"^## (.+)", prose(page), flags=re.MULTILINE)[-1] == "Limits"
 
 
 def test_the_readme_lists_every_page():

@@ -2,7 +2,13 @@
 
 import os
 import re
+import runpy
+import shlex
+import sys
 import textwrap
+from contextlib import redirect_stdout
+from io import StringIO
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +19,13 @@ import fulmen as L
 from support.paths import DOCS
 from support.ranks import run_ranks
 
-#: test_command.py runs cli.md, whose blocks are files and commands.
-PAGES = [page for page in sorted(DOCS.glob("*.md")) if "```python" in page.read_text("utf-8") and page.name != "cli.md"]
+#: The blocks of these pages are files and commands. test_command.py runs cli.md.
+PAGES_OF_FILES = ("cli.md", "tutorial.md")
+PAGES = [
+    page
+    for page in sorted(DOCS.glob("*.md"))
+    if "```python" in page.read_text("utf-8") and page.name not in PAGES_OF_FILES
+]
 
 
 def stack(layers=2):
@@ -60,9 +71,15 @@ def readers_objects():
     return names | {"model": MyModule(), "trainer": trainer, "path": "base.ckpt", "__name__": "__main__"}
 
 
+def forget_the_launcher():
+    """Make this process look like a script that a reader started."""
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "FULMEN_STORE"):
+        del os.environ[name]
+
+
 def run_page(page, ranks):
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "FULMEN_STORE") if ranks == 1 else ():
-        del os.environ[name]  # a script of its own, which no launcher started
+    if ranks == 1:
+        forget_the_launcher()
     names, text = readers_objects(), page.read_text("utf-8")
     for block in re.finditer(r"^```python\n(.*?)^```", text, flags=re.DOTALL | re.MULTILINE):
         code = block[1]
@@ -75,3 +92,38 @@ def run_page(page, ranks):
 def test_the_code_runs(page):
     ranks = 2 if page.name == "capture.md" else 1
     run_ranks(ranks, run_page, page, ranks)
+
+
+def run_script(arguments, ranks):
+    """What `python ARGUMENTS` prints on this rank."""
+    if ranks == 1:
+        forget_the_launcher()
+    sys.argv = arguments
+    sys.path.insert(0, os.getcwd())
+    with redirect_stdout(StringIO()) as output:
+        runpy.run_path(arguments[0], run_name="__main__")
+    return output.getvalue()
+
+
+def words_and_numbers(text):
+    return [float(word) if re.fullmatch(r"\d+\.\d+", word) else word for word in text.split()]
+
+
+def test_the_tutorial_prints_what_it_shows():
+    """A Python block is saved under the name in its first line, and a text block is the end of the last output."""
+    page = (DOCS / "tutorial.md").read_text("utf-8")
+    losses = {}
+    for language, code in re.findall(r"^```(\w+)\n(.*?)^```", page, flags=re.DOTALL | re.MULTILINE):
+        if language == "python":
+            Path(re.match(r"# (\S+)\n", code)[1]).write_text(code, "utf-8")
+        elif language == "bash":
+            for line in code.splitlines():
+                _, *arguments = shlex.split(line)
+                ranks = 2 if "devices=2" in Path(arguments[0]).read_text("utf-8") else 1
+                printed = words_and_numbers(run_ranks(ranks, run_script, arguments, ranks)[0])
+                if "val_loss" in printed:
+                    losses[arguments[0]] = printed[-1]
+        elif language == "text":
+            shown = words_and_numbers(code)
+            assert printed[-len(shown) :] == pytest.approx(shown, abs=0.02)  # kernels differ between machines
+    assert losses["train_sharded.py"] == pytest.approx(losses["train_ema.py"], abs=0.0011)
