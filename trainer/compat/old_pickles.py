@@ -59,9 +59,9 @@ MOVED = {
         "FreeText": "fulmen.cli.yaml_io:FreeText",
         "Quoted": "fulmen.cli.yaml_io:Quoted",
     },
-    "fulmen.fabric_data": {"Batches": "fulmen.fabric.loaders:Batches"},
-    "fulmen.fabric_models": {"Misfits": "fulmen.fabric.models:Misfits", "Models": "fulmen.fabric.models:Models"},
-    "fulmen.fabric_proxies": {"unwrap": "fulmen.fabric.proxies:unwrap"},
+    "fulmen.fabric_data": {"Batches": PLACEHOLDER},
+    "fulmen.fabric_models": {"Misfits": "fulmen.fabric.state:IncompatibleKeys", "Models": PLACEHOLDER},
+    "fulmen.fabric_proxies": {"unwrap": "fulmen.fabric.proxy:unwrap"},
     "fulmen.schedulers": {"SchedulerConfig": "fulmen.optim.schedulers:SchedulerConfig"},
     # What `load_activations` and `trainer.plan` return
     "fulmen.callbacks.capture_reader": {

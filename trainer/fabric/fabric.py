@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import atexit
 import inspect
 import os
 import sys
-import time
-import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from threading import get_ident
 from typing import Any
 
 import torch
@@ -27,14 +23,16 @@ from fulmen.checks.absent import ABSENT_ARGUMENTS
 from fulmen.checks.defaults import choose_loggers
 from fulmen.data import seeding
 from fulmen.fabric import checkpoints
-from fulmen.fabric.loaders import Batches, FabricLoader
+from fulmen.fabric.batches import BatchTracker
+from fulmen.fabric.loaders import FabricLoader
 from fulmen.fabric.models import Models
-from fulmen.fabric.proxies import FabricModule, FabricOptimizer, unwrap
+from fulmen.fabric.proxies import FabricModule, FabricOptimizer
+from fulmen.fabric.proxy import unwrap
+from fulmen.fabric.watchdog import FabricWatchdog
 from fulmen.loggers.base import share_versions
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm import launch
 from fulmen.strategies.comm.devices import Devices
-from fulmen.strategies.comm.watchdog import watching
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_choice
 from fulmen.strategies.common.tree import map_batch, move_to_device
@@ -64,15 +62,28 @@ class Fabric(HasRanks):
         self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision)
         self.callbacks = _as_list(callbacks)
         self.loggers = choose_loggers(loggers or False, os.getcwd(), is_trial=False)
-        if any(isinstance(each, Averaging) for each in self.callbacks):
+        if any(isinstance(callback, Averaging) for callback in self.callbacks):
             raise ConfigurationError("An average belongs to one model. Use fabric.setup(model, optimizer, ema=EMA()).")
-        self._models, self._batches = Models(self.strategy), Batches(self.strategy)
-        self._is_launched, self._syncs, self._forward_calls = False, True, 0
+        self._is_launched = False
+        self._build_parts()
+        if (run := getattr(type(self), "run", None)) is not None:  # A subclass's `run` launches itself.
+            self.run = partial(self.launch, run)
+
+    def _build_parts(self) -> None:
+        self._models = Models(self.strategy)
+        self._tracker = BatchTracker(self.strategy)
+        self._watchdog = FabricWatchdog()
+        #: False inside `no_backward_sync`.
+        self._syncs_gradients = True
         #: This rank's share of the weight in the last backward pass.
         self._share = 1.0
-        self._watchdog = ExitStack()
-        if (run := getattr(type(self), "run", None)) is not None:  # a subclass's `run` launches itself
-            self.run = partial(self.launch, run)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_tracker" not in state:  # Version 0.1.0 had other parts, and could be pickled only while they held no model.
+            for name in ("_batches", "_syncs", "_forward_calls"):
+                delattr(self, name)
+            self._build_parts()
 
     # Processes
 
@@ -83,7 +94,7 @@ class Fabric(HasRanks):
     @property
     def is_filler_batch(self) -> bool:
         """This rank is out of data, and holds another's batch only to keep in step."""
-        return self._batches.is_filler
+        return self._tracker.is_filler
 
     def launch(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Start or join the processes. Each calls `function(fabric, *args, **kwargs)`, if one is given."""
@@ -99,16 +110,16 @@ class Fabric(HasRanks):
             work = partial(self._work, rng.capture(), function, args, kwargs)
             return launch.run_in_workers(work, strategy.hardware, start_method, is_interruptible=False)
         if not self._is_launched:
-            strategy.connect()
-            self._is_launched = True
-            if self.world_size > 1:
-                rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
-            share_versions(self.loggers, strategy)
-            if strategy.timeout is not None:
-                pulse = partial(self._pulse, get_ident())
-                self._watchdog.enter_context(watching(strategy.group, strategy.timeout.total_seconds(), pulse))
-                atexit.register(self._watchdog.close)
+            self._connect()
+        self._watchdog.start(strategy)  # Every call does this, because `teardown` stops it.
         return None if function is None else function(self, *args, **kwargs)
+
+    def _connect(self) -> None:
+        self.strategy.connect()
+        self._is_launched = True
+        if self.world_size > 1:
+            rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
+        share_versions(self.loggers, self.strategy)
 
     def _work(self, random_state: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         rng.restore(random_state)  # a spawned process has its own, and Python reseeds a forked one
@@ -118,19 +129,15 @@ class Fabric(HasRanks):
         self.teardown()
         return move_to_device(result, torch.device("cpu"))
 
-    def _pulse(self, thread: int) -> object:
-        """The script's own work may take any time. Only a process that stays inside the strategy can be stuck."""
-        frames = traceback.walk_stack(frame) if (frame := sys._current_frames().get(thread)) else ()
-        is_inside = any(each.f_globals.get("__name__", "").startswith("fulmen.strategies") for each, _ in frames)
-        return self._forward_calls if is_inside else time.monotonic()
-
     def teardown(self) -> None:
         """Give the models back whole and on the CPU, and close the loggers. Call it on every rank."""
-        self._models.release()
-        for logger in self.loggers if self.is_global_zero else ():
-            logger.finalize("success")
-        self.strategy.group.gather(None, "teardown")
-        self._watchdog.close()
+        with self._tracker.counting_every_rank():
+            self._models.release()
+        if self.is_global_zero:
+            for logger in self.loggers:
+                logger.finalize("success")
+        self.strategy.mesh.world.gather(None, "teardown")
+        self._watchdog.stop()
 
     @staticmethod
     def seed_everything(seed: int | None = None, workers: bool | None = None, verbose: bool = True) -> int:
@@ -158,35 +165,40 @@ class Fabric(HasRanks):
     ) -> Any:
         """Hand a model and its optimizers to the strategy. Returns what to use in their place, in the same order."""
         self.launch()
-        self._models.check(module, optimizers, _as_list(ema))
-        if not move_to_device and any(each.device != self.device for each in module.parameters()):
+        averages = _as_list(ema)
+        self._models.check_new(module, optimizers, averages)
+        if not move_to_device and any(parameter.device != self.device for parameter in module.parameters()):
             raise ConfigurationError(f"The strategy places the model on {self.device}. Leave move_to_device out.")
-        self._batches.compare_random_states()
-        self._models.add(module, optimizers, _as_list(ema))
+        self._tracker.compare_random_states()
+        with self._tracker.counting_every_rank():
+            self._models.add(module, optimizers, averages)
         model = FabricModule(module, self._run_step, self._models)
         self.call("on_after_setup", fabric=self, module=model)
-        rest = [FabricOptimizer(each, self._optimizer_step, self._models) for each in optimizers] + _as_list(scheduler)
-        return (model, *rest) if rest else model
+        return _one_or_all([model, *self._optimizer_proxies(optimizers), *_as_list(scheduler)])
 
     def setup_module(self, module: nn.Module, move_to_device: bool = True, ema: EMA | list[EMA] | None = None) -> Any:
         return self.setup(module, move_to_device=move_to_device, ema=ema)
 
     def setup_optimizers(self, *optimizers: Optimizer) -> Any:
         """For optimizers that are built after `setup_module`. One may span several models."""
-        self._models.check(None, optimizers, [])
-        self._models.add(None, optimizers, [])
-        return _one_or_all([FabricOptimizer(each, self._optimizer_step, self._models) for each in optimizers])
+        self._models.check_new(None, optimizers, [])
+        with self._tracker.counting_every_rank():
+            self._models.add(None, optimizers, [])
+        return _one_or_all(self._optimizer_proxies(optimizers))
+
+    def _optimizer_proxies(self, optimizers: tuple[Optimizer, ...]) -> list[FabricOptimizer]:
+        return [FabricOptimizer(optimizer, self._optimizer_step, self._models) for optimizer in optimizers]
 
     def setup_dataloaders(
         self, *dataloaders: Any, use_distributed_sampler: bool = True, move_to_device: bool = True
     ) -> Any:
-        """Loaders that deal their batches out among the ranks, as the Trainer's do."""
-        if not dataloaders or any(type(each) is FabricLoader for each in dataloaders):
+        """Loaders that split their batches among the ranks, as the Trainer's do."""
+        if not dataloaders or any(type(loader) is FabricLoader for loader in dataloaders):
             raise ConfigurationError("setup_dataloaders takes one or more loaders, and each of them only once.")
         self.launch()
-        self._batches.compare_random_states()
+        self._tracker.compare_random_states()
         return _one_or_all(
-            [FabricLoader(each, self._batches, use_distributed_sampler, move_to_device) for each in dataloaders]
+            [FabricLoader(loader, self._tracker, use_distributed_sampler, move_to_device) for loader in dataloaders]
         )
 
     # A step, in order
@@ -200,41 +212,42 @@ class Fabric(HasRanks):
 
     def _run_step(self, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._models.require_values()
-        self._batches.note_forward()
-        self._forward_calls += 1
+        self._tracker.record_forward()
+        self._watchdog.forward_calls += 1
         precision = self.strategy.precision
         args, kwargs = precision.convert_batch((args, kwargs))
         if self._models.root:
             output = self.strategy.run_step(partial(step, *args, **kwargs))
-        else:  # after `teardown` the strategy has no part in it
+        else:  # After `teardown` the strategy has no part in it.
             with self.autocast():
                 output = step(*args, **kwargs)
         if precision.is_plain:
             return output
-        dtype = torch.get_default_dtype()  # so that the loss can be computed outside `autocast`
-        return map_batch(output, Tensor, lambda each: each.to(dtype) if each.is_floating_point() else each)
+        dtype = torch.get_default_dtype()  # The script computes its loss outside `autocast`.
+        return map_batch(output, Tensor, lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
 
     @contextmanager
     def no_backward_sync(self, module: nn.Module, enabled: bool = True) -> Iterator[None]:
         """Inside, gradients stay on their rank if the strategy has room for them. The result is the same."""
-        self._models.require(module)
-        before, self._syncs = self._syncs, self._syncs and not enabled
+        self._models.require_set_up(module)
+        before = self._syncs_gradients
+        self._syncs_gradients = before and not enabled
         try:
             yield
         finally:
-            self._syncs = before
+            self._syncs_gradients = before
 
     def backward(
         self, tensor: Tensor, *args: Any, model: Any = None, num_items: float | Tensor | None = None, **kwargs: Any
     ) -> None:
         """Add the gradient of the mean over the ranks, each weighted by its batch's size or by `num_items`."""
-        strategy, weight = self.strategy, self._batches.take_weight(num_items)
+        strategy, weight = self.strategy, self._tracker.take_weight(num_items)
         if model is not None:
-            self._models.require(model)
+            self._models.require_set_up(model)
         self._models.prepare_training()
         if not self._models.optimizers:
             rank_zero_warn("No optimizer is set up. Sharding, loss scaling and EMA need it: use fabric.setup.")
-        total = sum(strategy.group.gather(weight, "fabric.backward"))
+        total = sum(strategy.mesh.data.gather(weight, "fabric.backward"))
         self._share = weight / total if total else 0.0
         # The weight goes into the loss, so that gradients which wait for a later reduction have it already.
         strategy.exchange(1.0)
@@ -242,7 +255,7 @@ class Fabric(HasRanks):
             is_mixed = strategy.precision.autocast_dtype is not None
             with torch.autocast(self.device.type, enabled=False) if is_mixed else nullcontext():
                 scale = weight * self.world_size / total
-                strategy.backward(tensor, scale, lambda loss: loss.backward(*args, **kwargs), self._syncs)
+                strategy.backward(tensor, scale, lambda loss: loss.backward(*args, **kwargs), self._syncs_gradients)
 
     def clip_gradients(
         self,
@@ -254,7 +267,7 @@ class Fabric(HasRanks):
         error_if_nonfinite: bool = True,
     ) -> Tensor | None:
         """Clip the optimizer's gradients by value, or by their norm over all ranks, which is returned."""
-        self._models.require(module, optimizer)
+        self._models.require_set_up(module, optimizer)
         limit = max_norm if clip_val is None else clip_val
         if limit is None or None not in (clip_val, max_norm) or not limit >= 0:
             raise ConfigurationError("clip_gradients needs either clip_val or max_norm, as a number that is 0 or more.")
@@ -269,7 +282,7 @@ class Fabric(HasRanks):
 
     def _optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None, options: Any) -> Any:
         strategy, loss = self.strategy, None
-        self._models.require(optimizer)
+        self._models.require_set_up(optimizer)
 
         def evaluate() -> Any:
             nonlocal loss
@@ -297,19 +310,22 @@ class Fabric(HasRanks):
     ) -> None:
         """Write models, optimizers and any other values, whole or not at all. Call it on every rank."""
         self.launch()
-        checkpoints.save(self._models, path, state, filter or {})
+        with self._tracker.counting_every_rank():
+            checkpoints.save(self._models, path, state, filter or {})
 
     def load(
         self, path: PathLike, state: dict[str, Any] | None = None, strict: bool = True, weights_only: bool | None = None
     ) -> dict[str, Any]:
         """Restore what `state` names, in place. Returns the rest of the checkpoint."""
         self.launch()
-        return checkpoints.load(self._models, path, state or {}, strict, weights_only)
+        with self._tracker.counting_every_rank():
+            return checkpoints.load(self._models, path, state or {}, strict, weights_only)
 
     def load_raw(self, path: PathLike, obj: Any, strict: bool = True, weights_only: bool | None = None) -> None:
         """Restore a model or an optimizer from a file that `torch.save(obj.state_dict())` wrote."""
         self.launch()
-        checkpoints.load_raw(self._models, path, obj, strict, weights_only)
+        with self._tracker.counting_every_rank():
+            checkpoints.load_raw(self._models, path, obj, strict, weights_only)
 
     # Collectives. Every rank must make the same calls in the same order.
 
@@ -319,12 +335,12 @@ class Fabric(HasRanks):
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         self.launch()
-        return map_batch(self.strategy.broadcast(obj, src), Tensor, lambda each: each.to(self.device))
+        return map_batch(self.strategy.broadcast(obj, src), Tensor, lambda tensor: tensor.to(self.device))
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Each tensor or number in `data` from all ranks, as `(ranks, ...)`. On one process it is returned as it is."""
         self.launch()  # it gives the strategy its group
-        gather = partial(self.strategy.group.all_gather, is_filler=self._batches.is_left_out, sync_grads=sync_grads)
+        gather = partial(self.strategy.mesh.data.all_gather, is_filler=self._tracker.is_left_out, sync_grads=sync_grads)
         return self._for_each(data, group, gather)
 
     def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
@@ -333,7 +349,7 @@ class Fabric(HasRanks):
         require_choice("reduce_op", name, ["mean", "avg", *_REDUCTIONS])
 
         def reduce(own: Tensor) -> Tensor:
-            parts = self.strategy.group.gather((own.detach(), self._batches.is_left_out), "all_reduce")
+            parts = self.strategy.mesh.data.gather((own.detach(), self._tracker.is_left_out), "all_reduce")
             stacked = torch.stack([part.to(self.device) for part, is_filler in parts if not is_filler])
             result = _REDUCTIONS[name](stacked, 0) if name in _REDUCTIONS else stacked.sum(0) / len(stacked)  # type: ignore[operator]
             if self.world_size > 1:
@@ -385,7 +401,9 @@ class Fabric(HasRanks):
         for name, value in metrics.items():
             if isinstance(value, Tensor) and value.numel() != 1:
                 raise ConfigurationError(f"The metric {name!r} has the shape {list(value.shape)}. Log one number.")
-        for logger in self.loggers if self.is_global_zero else ():
+        if not self.is_global_zero:
+            return
+        for logger in self.loggers:
             logger.log_metrics(apply_to_collection(dict(metrics), Tensor, Tensor.item), step)
             logger.save()
 
@@ -394,12 +412,14 @@ class Fabric(HasRanks):
         for callback in self.callbacks:
             if (hook := getattr(callback, hook_name, None)) is not None:
                 taken = inspect.signature(hook).parameters
-                takes_any = any(each.kind is each.VAR_KEYWORD for each in taken.values())
+                takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
                 hook(*args, **{name: value for name, value in kwargs.items() if takes_any or name in taken})
 
 
 def _as_list(given: Any) -> list[Any]:
-    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
 def _one_or_all(items: list[Any]) -> Any:

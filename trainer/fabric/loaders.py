@@ -1,4 +1,4 @@
-"""A Fabric's loaders, and what the batch at hand weighs."""
+"""What `fabric.setup_dataloaders` returns."""
 
 import math
 from collections.abc import Iterator
@@ -6,84 +6,42 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-from torch import Tensor
-
-from fulmen.data import seeding
 from fulmen.data.iterable import not_exact
 from fulmen.data.stream import BatchStream
-from fulmen.fabric.proxies import Proxy
-from fulmen.strategies import Strategy
+from fulmen.fabric.batches import BatchTracker
+from fulmen.fabric.proxy import Proxy
 from fulmen.strategies.comm.fillers import FillerVote
 from fulmen.strategies.common import rng
-from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.tree import move_to_device
 
 
-class Batches:
-    """What a Fabric knows of the batch at hand: its size, and whether it is a filler."""
-
-    def __init__(self, strategy: Strategy) -> None:
-        self.strategy = strategy
-        #: The weight of the newest batch of each running loop, the innermost last.
-        self.weights: dict[object, float] = {}
-        #: The loop that began or gave a batch last. It may have ended since.
-        self.latest: object = None
-        #: The ranks were seeded alike, and have not been set apart yet.
-        self.draws_alike = False
-        self._at_forward: float | None = None
-
-    @property
-    def is_filler(self) -> bool:
-        return self._newest() == 0
-
-    @property
-    def is_left_out(self) -> bool:
-        """Of collectives. What follows an inner loop, such as a validation, is about that loop's real batches."""
-        return self.weights.get(self.latest) == 0
-
-    def _newest(self) -> float:
-        return next(reversed(self.weights.values()), 1.0)
-
-    def note_forward(self) -> None:
-        """A loop may fetch its next batch between the forward and the backward pass."""
-        self.separate_random_states()
-        if torch.is_grad_enabled():
-            self._at_forward = self._newest()
-
-    def take_weight(self, num_items: float | Tensor | None) -> float:
-        weight, self._at_forward = self._newest() if self._at_forward is None else self._at_forward, None
-        if num_items is not None and not 0 <= float(num_items) < math.inf:
-            raise ConfigurationError(
-                f"num_items={num_items} is not valid. Give the count that the loss is a mean over."
-            )
-        return weight if num_items is None or not weight else float(num_items)
-
-    def compare_random_states(self) -> None:
-        self.draws_alike = seeding.is_shared(self.strategy.group, self.strategy.device)
-
-    def separate_random_states(self) -> None:
-        """Only when the loop begins: until then the script may split its data, which all ranks must do alike."""
-        if self.draws_alike:
-            seeding.separate_ranks(self.strategy.group, self.strategy.device)
-            self.draws_alike = False
-
-
 @dataclass
-class _Place:
+class _LoaderProgress:
     epochs_begun: int = 0
     #: The batches that the running pass has given on all ranks together, or 0 between passes.
     position: int = 0
     #: The position at which the next pass begins, after a checkpoint has been loaded.
     resume_at: int = 0
 
+    def begin_pass(self) -> None:
+        self.epochs_begun += 1
+        self.position = self.resume_at
+        self.resume_at = 0
+
 
 class FabricLoader(Proxy):
     """Each pass is an epoch of the Trainer's stream. A rank out of data gets a filler only if the loop communicates."""
 
-    def __init__(self, loader: Any, batches: Batches, split: bool, moves: bool) -> None:
-        stream = BatchStream(loader, "train_dataloader", 1.0, batches.strategy.group, split=split)
-        vars(self).update(_inner=loader, _batches=batches, _stream=stream, _moves=moves, _place=_Place())
+    _tracker: BatchTracker
+    _stream: BatchStream
+    _moves_batches: bool
+    _progress: _LoaderProgress
+
+    def __init__(self, loader: Any, tracker: BatchTracker, split: bool, moves_batches: bool) -> None:
+        stream = BatchStream(loader, "train_dataloader", 1.0, tracker.strategy.mesh.data, split=split)
+        super().__init__(
+            loader, _tracker=tracker, _stream=stream, _moves_batches=moves_batches, _progress=_LoaderProgress()
+        )
 
     def __len__(self) -> int:
         if self._stream.length == math.inf:
@@ -91,48 +49,56 @@ class FabricLoader(Proxy):
         return self._stream.length
 
     def __iter__(self) -> Iterator[Any]:
-        place, batches, strategy, loop = self._place, self._batches, self._batches.strategy, object()
-        epoch, start = place.epochs_begun, place.resume_at
-        place.epochs_begun, place.position, place.resume_at = epoch + 1, start, 0
-        batches.latest = loop
-        batches.separate_random_states()
-        with rng.isolated(strategy.device) if start else nullcontext():
-            rounds = self._stream.batches(epoch, start)
-        filler_vote = FillerVote(strategy.group, always=False)
+        progress = self._progress
+        strategy = self._tracker.strategy
+        epoch = progress.epochs_begun
+        progress.begin_pass()
+        loop = self._tracker.begin_loop()
+        # A resumed pass must keep the random state that the checkpoint has brought.
+        with rng.isolated(strategy.device) if progress.position else nullcontext():
+            batches = self._stream.batches(epoch, progress.position)
+        filler_vote = FillerVote(strategy.mesh.data, always=False)
         try:
-            for turn in rounds:
-                place.position += turn.global_batches
-                if filler_vote.begin(turn.is_filler, turn.filler_source_rank is not None):
-                    batches.weights.pop(loop, None)  # so that it comes last again
-                    batches.latest, batches.weights[loop] = loop, (turn.size or 1) if not turn.is_filler else 0
-                    yield move_to_device(turn.data, strategy.device) if self._moves else turn.data
+            for batch in batches:
+                progress.position += batch.global_batches
+                if filler_vote.begin(batch.is_filler, batch.filler_source_rank is not None):
+                    self._tracker.begin_batch(loop, 0 if batch.is_filler else batch.size or 1)
+                    yield move_to_device(batch.data, strategy.device) if self._moves_batches else batch.data
                 filler_vote.end()
         finally:
-            batches.weights.pop(loop, None)
-            place.position = 0
+            self._tracker.end_loop(loop)
+            progress.position = 0
 
     def state_dict(self) -> dict[str, Any]:
-        """The place in the data, and each rank's random state. Every rank must call this."""
-        strategy, place = self._batches.strategy, self._place
-        own = {
+        """The position in the data, and each rank's random state. Every rank must call this."""
+        progress = self._progress
+        strategy = self._tracker.strategy
+        local_state = {
             "random": rng.capture(strategy.device),
-            "feeds": [feed.state_dict() for feed in self._stream.sources],
+            "feeds": [source.state_dict() for source in self._stream.sources],
         }
         return {
-            "epoch": place.epochs_begun - bool(place.position),
-            "position": place.position or place.resume_at,
-            "draws_alike": self._batches.draws_alike,
-            "ranks": strategy.group.gather(own, "fabric.save"),
+            "epoch": progress.epochs_begun - 1 if progress.position else progress.epochs_begun,
+            "position": progress.position or progress.resume_at,
+            "draws_alike": self._tracker.draws_alike,
+            "ranks": strategy.mesh.data.gather(local_state, "fabric.save"),
         }
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        strategy, ranks = self._batches.strategy, saved["ranks"]
-        is_same_world = len(ranks) == strategy.group.size
-        if not (is_same_world or self._stream.is_split):
+        strategy = self._tracker.strategy
+        group = strategy.mesh.data
+        has_same_ranks = len(saved["ranks"]) == group.size
+        if not (has_same_ranks or self._stream.is_split):
             not_exact("the loader is not dealt out, and the number of processes has changed")
-        own = ranks[strategy.group.rank if is_same_world else 0]
-        self._place.epochs_begun, self._place.position, self._place.resume_at = saved["epoch"], 0, saved["position"]
-        for feed, state in zip(self._stream.sources, own["feeds"], strict=True):
-            feed.resume_epoch(state) if saved["position"] else feed.resume_before_epoch(state)
-        rng.restore(own["random"], strategy.device)
-        self._batches.draws_alike = saved["draws_alike"] or not is_same_world
+        local_state = saved["ranks"][group.rank if has_same_ranks else 0]
+
+        self._progress.epochs_begun = saved["epoch"]
+        self._progress.position = 0
+        self._progress.resume_at = saved["position"]
+        for source, source_state in zip(self._stream.sources, local_state["feeds"], strict=True):
+            if saved["position"]:
+                source.resume_epoch(source_state)
+            else:
+                source.resume_before_epoch(source_state)
+        rng.restore(local_state["random"], strategy.device)
+        self._tracker.draws_alike = saved["draws_alike"] or not has_same_ranks

@@ -1,57 +1,29 @@
-"""What `fabric.setup` hands back for a model and an optimizer: the object itself, with a few calls rerouted."""
-
-from __future__ import annotations
+"""What `fabric.setup` returns for a model and for an optimizer."""
 
 import inspect
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, SupportsIndex
+from typing import Any
 
 import torch
 from torch import nn
 
+from fulmen.fabric.models import Models
+from fulmen.fabric.proxy import Proxy
+from fulmen.fabric.state import load_state, whole_state
 from fulmen.strategies.common.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from fulmen.fabric.models import Models
-
-
-class Proxy:
-    """Attributes, names and `isinstance` are the inner object's, and a copy or a pickle is one of that object."""
-
-    _inner: Any
-    #: The method of the Fabric that a step goes through.
-    _route: Callable[..., Any]
-    _models: Models
-
-    def __init__(self, inner: Any, route: Callable[..., Any], models: Models) -> None:
-        vars(self).update(_inner=inner, _route=route, _models=models)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self._inner)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._inner, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self._inner, name, value)
-
-    def __repr__(self) -> str:
-        return repr(self._inner)
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
-        return unwrap, (self._inner,)
-
-
-def unwrap(value: Any) -> Any:
-    return value._inner if issubclass(type(value), Proxy) else value
 
 
 class FabricModule(Proxy):
     """Calling it, or a method that its class adds to `nn.Module`, is a step of the strategy."""
 
+    _run_step: Callable[..., Any]
+    _models: Models
+
+    def __init__(self, module: nn.Module, run_step: Callable[..., Any], models: Models) -> None:
+        super().__init__(module, _run_step=run_step, _models=models)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._route(self._inner, args, kwargs)
+        return self._run_step(self._inner, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         if torch.compiler.is_compiling():
@@ -59,26 +31,30 @@ class FabricModule(Proxy):
                 "torch.compile cannot trace what fabric.setup returns. Compile the model first: "
                 "fabric.setup(torch.compile(model), optimizer)."
             )
-        value = getattr(self._inner, name, self._inner) if name == "module" else getattr(self._inner, name)
+        if name == "module" and not hasattr(self._inner, name):
+            return self._inner
+        value = getattr(self._inner, name)
         if name != "forward" and not inspect.ismethod(value):
             return value
         is_step = name == "forward" or not hasattr(nn.Module, name)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            result = self._route(value, args, kwargs) if is_step else value(*args, **kwargs)
-            return self if result is self._inner else result  # as after `model = model.eval()`
+            result = self._run_step(value, args, kwargs) if is_step else value(*args, **kwargs)
+            return self if result is self._inner else result  # `model = model.eval()` must keep the proxy.
 
         call.__wrapped__ = value  # type: ignore[attr-defined]
         return call
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         """The whole weights. With arguments, as a parent module gives them, it is the original's method."""
-        return self._inner.state_dict(*args, **kwargs) if args or kwargs else self._models.whole_state(self._inner)
+        if args or kwargs:
+            return self._inner.state_dict(*args, **kwargs)
+        return whole_state(self._models, self._inner)
 
     def load_state_dict(self, state_dict: Any, strict: bool = True, **kwargs: Any) -> Any:
         if any(kwargs.values()) or type(self._inner).load_state_dict is not nn.Module.load_state_dict:
             return self._inner.load_state_dict(state_dict, strict, **kwargs)
-        return self._models.load_state(self._inner, state_dict, strict)
+        return load_state(self._models, self._inner, state_dict, strict)
 
     def mark_forward_method(self, method: Any) -> None:
         """Lightning needs this before a method other than `forward` computes. Here it only checks the name."""
@@ -99,18 +75,24 @@ class FabricModule(Proxy):
 
 
 class FabricOptimizer(Proxy):
+    _step: Callable[..., Any]
+    _models: Models
+
+    def __init__(self, optimizer: Any, step: Callable[..., Any], models: Models) -> None:
+        super().__init__(optimizer, _step=step, _models=models)
+
     @property
     def optimizer(self) -> Any:
         return self._inner
 
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        return self._route(self._inner, closure, options)
+        return self._step(self._inner, closure, options)
 
     def state_dict(self) -> Any:
-        return self._models.whole_state(self._inner)
+        return whole_state(self._models, self._inner)
 
     def load_state_dict(self, state_dict: Any) -> None:
-        self._models.load_state(self._inner, state_dict, strict=True)
+        load_state(self._models, self._inner, state_dict, strict=True)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "step":  # a scheduler wraps the method that it finds, and the inner one must not lead back here

@@ -1,0 +1,120 @@
+"""The state of a Fabric's models and optimizers, under the names that the user's objects have.
+
+The strategy sees all models as one list, so its names begin with a model's index: "0.head.weight".
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fulmen.data.iterable import is_stateful
+from fulmen.fabric.loaders import FabricLoader
+from fulmen.fabric.models import Models
+from fulmen.fabric.proxy import unwrap
+from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.names import (
+    in_memory,
+    load_module_state,
+    module_state,
+    plain_name,
+    rename_keys,
+    with_ties,
+)
+from fulmen.strategies.common.tree import leaves
+from fulmen.strategies.engine.shards import Shard, consolidate
+
+
+class IncompatibleKeys(NamedTuple):
+    """What torch's `load_state_dict` returns."""
+
+    missing_keys: list[str]
+    unexpected_keys: list[str]
+
+
+def local_state(models: Models, value: Any) -> Any:
+    """What a checkpoint holds for `value`. It has Shards where this rank holds only a part."""
+    value = _state_owner(value)
+    if isinstance(value, nn.Module):
+        prefix = models.prefix_of_module(value)
+        return module_state(value) if prefix is None else _without_prefix(models.strategy.module_state(), prefix)
+    if isinstance(value, Optimizer) and value in models.optimizers:
+        prefix = models.prefix_of_optimizer(value)
+        state = models.strategy.optimizer_state(value)
+        return _with_parameter_keys(state, lambda key: key.removeprefix(prefix) if _is_name(key) else key)
+    return value.state_dict() if is_stateful(value) else value
+
+
+def whole_state(models: Models, value: Any) -> Any:
+    """What `value.state_dict()` would be without a strategy. It communicates only if the ranks hold shards."""
+    state = local_state(models, value)
+    if leaves(state, Shard):
+        group = models.strategy.mesh.world
+        state = group.broadcast(in_memory(consolidate(state, group)), 0, "state_dict")
+    if isinstance(value, nn.Module):
+        return state
+    names = [name for parameter_group in state.get("param_groups", []) for name in parameter_group["params"]]
+    positions = {name: position for position, name in enumerate(names)}
+    return _with_parameter_keys(state, lambda key: positions.get(key, key))
+
+
+def load_state(models: Models, value: Any, saved: Any, strict: bool) -> Any:
+    """Give `value` a state that is whole, whatever part of it this rank keeps."""
+    value = _state_owner(value)
+    if isinstance(value, nn.Module):
+        return _load_weights(models, value, saved, strict)
+    if isinstance(value, Optimizer) and value in models.optimizers:
+        prefix = models.prefix_of_optimizer(value)
+        saved = _with_parameter_keys(saved, lambda key: prefix + key if _is_name(key) else key)
+        return models.strategy.load_optimizer_state(value, saved)
+    return value.load_state_dict(in_memory(saved))
+
+
+def _load_weights(models: Models, module: nn.Module, saved: dict[str, Any], strict: bool) -> Any:
+    prefix = models.prefix_of_module(module)
+    if prefix is None:
+        return load_module_state(module, saved, strict)
+    saved = with_ties(module, saved)
+    present_names = set(local_state(models, module))
+    saved_names = set(map(plain_name, saved))
+    missing = sorted(present_names - saved_names)
+    unexpected = sorted(saved_names - present_names)
+    if strict and (missing or unexpected):
+        raise ConfigurationError(
+            f"The saved weights do not fit this {type(module).__name__}. Missing: {missing[:5]}. "
+            f"Unexpected: {unexpected[:5]}. To load the others, pass strict=False."
+        )
+    models.strategy.load_module_state(_with_prefix(saved, prefix), strict=False)
+    return IncompatibleKeys(missing, unexpected)
+
+
+def _state_owner(value: Any) -> Any:
+    """A loader's proxy keeps the position in the data. Any other proxy's state is that of the inner object."""
+    return value if type(value) is FabricLoader else unwrap(value)
+
+
+def _with_prefix(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    # In a state's `_metadata`, the name of the module itself is empty.
+    return rename_keys(state, lambda name: prefix + name if name else prefix.removesuffix("."))
+
+
+def _without_prefix(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    """Entries that do not have the prefix are left out."""
+    return rename_keys(state, lambda name: name[len(prefix) :] if f"{name}.".startswith(prefix) else None)
+
+
+def _is_name(key: Any) -> bool:
+    """Whether an optimizer's key is a parameter's name. The others are positions, such as 3 or "#3"."""
+    return isinstance(key, str) and not key.startswith("#")
+
+
+def _with_parameter_keys(state: dict[str, Any], rename: Callable[[Any], Any]) -> dict[str, Any]:
+    """An optimizer's state with other keys for its parameters."""
+    if "param_groups" not in state or "state" not in state:
+        return state  # It is a wrapper optimizer with another format.
+    return {
+        **state,
+        "state": {rename(key): values for key, values in state["state"].items()},
+        "param_groups": [{**group, "params": list(map(rename, group["params"]))} for group in state["param_groups"]],
+    }
