@@ -80,7 +80,7 @@ class Fabric(HasRanks):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
-        if "_tracker" not in state:  # Version 0.1.0 had other parts, and could be pickled only while they held no model.
+        if "_tracker" not in state:  # Version 0.1.0 had other parts. It could be pickled only without models.
             for name in ("_batches", "_syncs", "_forward_calls"):
                 delattr(self, name)
             self._build_parts()
