@@ -98,7 +98,7 @@ def background_save(turns):
             before, start = memory(), time.perf_counter()
             trainer.save_checkpoint(Path(folder, "saved.ckpt"))
             stalls.append((time.perf_counter() - start) / copying)
-            trainer.run.saver.wait()
+            trainer._saver.wait()
             peaks.append((memory("VmHWM") - before) / sum(tensor.nbytes for tensor in state))
 
     stalls, peaks = [], []

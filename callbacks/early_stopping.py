@@ -103,7 +103,7 @@ class EarlyStopping(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         """A run that had stopped stays stopped when it is resumed, unless it now has more patience."""
         is_exhausted = self.stopping_reason is EarlyStoppingReason.PATIENCE_EXHAUSTED
-        if trainer.run is not None and trainer.run.is_resumed and is_exhausted and self.wait_count >= self.patience:
+        if trainer.is_resumed and is_exhausted and self.wait_count >= self.patience:
             trainer.should_stop = True
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:

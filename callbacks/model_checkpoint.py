@@ -233,7 +233,7 @@ class ModelCheckpoint(Callback):
         fitting = trainer.state.fn == "fit" and not trainer.fast_dev_run and self._names.trained
         if self.save_on_exception and fitting and not trainer.has_diverged and trainer.global_step != self._saved_step:
             try:
-                trainer.run.guard.check()  # type: ignore[union-attr]
+                trainer.check_finite()
             except FloatingPointError as error:  # NaN weights often show first as some other exception
                 rank_zero_warn(str(error))
                 return

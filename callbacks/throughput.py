@@ -91,8 +91,7 @@ class ThroughputMonitor(Callback):
             raise ConfigurationError(
                 "ThroughputMonitor has nowhere to write. Give the Trainer a logger, or remove the callback."
             )
-        assert trainer.run is not None
-        trainer.run.profiler.times_data = True
+        _ = trainer.data_seconds  # Reading it switches the timing on.
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         self._training = _Meter()
@@ -169,8 +168,7 @@ def _clocks(trainer: Trainer) -> tuple[float, float]:
     device = trainer.strategy.device
     if device.type in ("cuda", "mps"):
         torch.accelerator.synchronize(device)
-    assert trainer.run is not None
-    return time.perf_counter(), trainer.run.profiler.data_seconds
+    return time.perf_counter(), trainer.data_seconds
 
 
 def _samples_in(batch: Any, trainer: Trainer) -> int:

@@ -1,23 +1,20 @@
 """What modules and callbacks can read from a Trainer."""
 
-from __future__ import annotations
-
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor
 
 from fulmen.callbacks import Callback, EarlyStopping, ModelCheckpoint, TQDMProgressBar
+from fulmen.data.iterable import RankBatch
+from fulmen.loops.parts import Session
+from fulmen.metrics.recorder import LatestMetrics
+from fulmen.module import Module
+from fulmen.optim.schedulers import SchedulerConfig
+from fulmen.progress import Progress
+from fulmen.strategies import Strategy
 from fulmen.strategies.common.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from fulmen.loops.run import Run
-    from fulmen.metrics.recorder import LatestMetrics
-    from fulmen.module import Module
-    from fulmen.optim.schedulers import SchedulerConfig
-    from fulmen.progress import Progress
-    from fulmen.strategies import Strategy
 
 T = TypeVar("T")
 
@@ -81,7 +78,6 @@ class TrainerAttributes(HasRanks):
     progress: Progress
     published: LatestMetrics
     state: TrainerState
-    run: Run | None
     lightning_module: Module
     callbacks: list[Callback]
     loggers: list[Any]
@@ -93,6 +89,9 @@ class TrainerAttributes(HasRanks):
     limit_train_batches: int | float
     accumulate_grad_batches: int
     num_sanity_val_steps: Any
+    lr_scheduler_configs: list[SchedulerConfig]
+    #: The running call of fit, validate, test or predict. loops/session.py sets it.
+    _session: Session | None = None
 
     fit_loop = _Absent("Set trainer.max_epochs and its siblings directly, and read the counters in trainer.progress.")
     validate_loop = _Absent("Use what trainer.validate returns, or a callback.")
@@ -137,7 +136,7 @@ class TrainerAttributes(HasRanks):
 
     @property
     def current_epoch(self) -> int:
-        return self.progress.epoch + self.progress.cut_short
+        return self.progress.epoch + 1 if self.progress.cut_short else self.progress.epoch
 
     @property
     def is_last_batch(self) -> bool:
@@ -174,7 +173,7 @@ class TrainerAttributes(HasRanks):
     @property
     def is_resumed(self) -> bool:
         """The running fit goes on from a checkpoint's progress."""
-        return self.run is not None and self.run.is_resumed
+        return self._session is not None and self._session.resume.is_resumed
 
     @property
     def estimated_stepping_batches(self) -> int | float:
@@ -184,17 +183,17 @@ class TrainerAttributes(HasRanks):
         if self.limit_train_batches == 0:
             return 0
         if "train" not in self.batch_counts:
-            if self.run is None or self.state.fn != "fit":
+            if self._session is None or self.state.fn != "fit":
                 raise ConfigurationError(
                     "estimated_stepping_batches is known during fit, from configure_optimizers on."
                 )
-            self.run.data.training()
+            self._session.data.training()
         if self.num_training_batches == math.inf:
             return self.max_steps
         updates = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(self.max_epochs or 1, 1)
         return updates if self.max_steps == -1 else min(updates, self.max_steps)
 
-    # Optimizers and schedulers, which a hook may replace
+    # Optimizers, which a hook may replace
 
     @property
     def optimizers(self) -> list[Any]:
@@ -203,18 +202,8 @@ class TrainerAttributes(HasRanks):
     @optimizers.setter
     def optimizers(self, optimizers: list[Any]) -> None:
         self._optimizers = optimizers
-        if self.run is not None:
+        if self._session is not None:
             self.strategy.optimizers = optimizers
-
-    @property
-    def lr_scheduler_configs(self) -> list[SchedulerConfig]:
-        return self._scheduler_configs
-
-    @lr_scheduler_configs.setter
-    def lr_scheduler_configs(self, configs: list[SchedulerConfig]) -> None:
-        self._scheduler_configs = configs
-        if self.run is not None and self.lightning_module.automatic_optimization:
-            self.run.scheduled = configs
 
     # Data
 
@@ -236,7 +225,7 @@ class TrainerAttributes(HasRanks):
 
     @property
     def num_training_batches(self) -> Any:
-        """The rounds of an epoch: the batches of the rank that has most. Infinite if that is not known."""
+        """The batches of an epoch, on the rank that has most. Infinite if that is not known."""
         return (self.batch_counts.get("train") or [math.inf])[0]
 
     @property
@@ -257,25 +246,26 @@ class TrainerAttributes(HasRanks):
 
     @property
     def enable_validation(self) -> bool:
-        return self.run is not None and self.run.data.validates
+        return self._session is not None and self._session.data.validates
 
     @property
     def batch_indices(self) -> list[Any] | None:
-        """The data set indices of the batch at hand, if the sampler tells them."""
-        return self.run.turn.indices if self.run and self.run.turn else None
+        """The data set indices of the current batch, if the sampler tells them."""
+        return None if self._batch is None else self._batch.indices
 
     @property
     def is_filler_batch(self) -> bool:
         """This rank is out of data, and holds another's batch only to keep in step."""
-        return self.run is not None and self.run.turn is not None and self.run.turn.is_filler
+        return self._batch is not None and self._batch.is_filler
+
+    @property
+    def _batch(self) -> RankBatch | None:
+        return None if self._session is None else self._session.data.batch
 
     @property
     def data_seconds(self) -> float:
         """The time that this run has waited for batches. Reading it switches the timing on, from the next pass."""
-        if self.run is None:
-            return 0.0
-        self.run.profiler.times_data = True
-        return self.run.profiler.data_seconds
+        return 0.0 if self._session is None else self._session.profiler.data_seconds()
 
     # Metrics and loggers
 

@@ -105,7 +105,10 @@ class ModuleHooks(DataHooks, nn.Module):
 
     def lr_scheduler_step(self, scheduler: Any, metric: Any | None) -> None:
         """Step a scheduler. `metric` is the monitored score of a plateau scheduler."""
-        scheduler.step(*([] if metric is None else [metric]))
+        if metric is None:
+            scheduler.step()
+        else:
+            scheduler.step(metric)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Before a checkpoint is written. Changes to it are saved."""

@@ -5,13 +5,11 @@ from __future__ import annotations
 import copy
 import inspect
 import itertools
-import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import IO, TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import IO, TYPE_CHECKING, Any, NoReturn, Protocol, TypeVar
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -20,7 +18,10 @@ from fulmen.checkpoints.io import PathLike, load_checkpoint, read_hparams_file
 from fulmen.hooks import ModuleHooks
 from fulmen.hparams import HasHyperparameters, construct, constructor
 from fulmen.metrics import metric_objects
-from fulmen.optim.config import TrackedOptimizer, unwrap
+from fulmen.metrics.recorder import Metrics
+from fulmen.optim.proxy import ModuleOptimizer, unwrap
+from fulmen.optim.updater import Updater, clip_gradients
+from fulmen.processes import all_gather_collection
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.common.names import load_module_state
 from fulmen.strategies.common.optimizers import parameters_of
@@ -28,11 +29,23 @@ from fulmen.strategies.common.tree import move_to_device
 from fulmen.utilities import rank_zero_warn
 
 if TYPE_CHECKING:
-    from fulmen.loops.run import Run
     from fulmen.trainer import Trainer
 
 Self = TypeVar("Self", bound="Module")
 _NOT_GIVEN: Any = object()
+
+
+class _RunningCall(Protocol):
+    """What a module uses of its Trainer's running call of fit, validate, test or predict."""
+
+    @property
+    def metrics(self) -> Metrics: ...
+
+    @property
+    def updater(self) -> Updater: ...
+
+    @property
+    def is_placed(self) -> bool: ...
 
 
 class Module(ModuleHooks, HasHyperparameters):
@@ -96,14 +109,15 @@ class Module(ModuleHooks, HasHyperparameters):
     @property
     def device(self) -> torch.device:
         """The device that steps compute on. Outside a run, the device of the first parameter or buffer."""
-        run = _run_of(self)
-        if run is not None and run.is_placed:
-            return run.strategy.device
+        call = _running_call(self)
+        if call is not None and call.is_placed:
+            return self.trainer.strategy.device
         return next((tensor.device for tensor in _tensors_of(self)), torch.device("cpu"))
 
     @property
     def dtype(self) -> torch.dtype:
-        return next((each.dtype for each in _tensors_of(self) if each.is_floating_point()), torch.get_default_dtype())
+        dtypes = (tensor.dtype for tensor in _tensors_of(self) if tensor.is_floating_point())
+        return next(dtypes, torch.get_default_dtype())
 
     @property
     def on_gpu(self) -> bool:
@@ -133,13 +147,13 @@ class Module(ModuleHooks, HasHyperparameters):
         `sync_dist` and `metric_attribute` are needless: values are always combined over the ranks, by name.
         With `rank_zero_only`, only rank 0's value counts.
         """
-        run = _run_of(self)
-        if run is None:
+        call = _running_call(self)
+        if call is None:
             rank_zero_warn("self.log was called outside fit, validate and test, so nothing is recorded.")
         elif enable_graph or sync_dist_group is not None:
             raise ConfigurationError("self.log supports neither enable_graph nor sync_dist_group. Leave them out.")
-        elif not (rank_zero_only and run.strategy.world.rank):
-            record = torch.compiler.disable(run.metrics.log) if torch.compiler.is_compiling() else run.metrics.log
+        elif not (rank_zero_only and self.trainer.strategy.mesh.data.rank):
+            record = torch.compiler.disable(call.metrics.log) if torch.compiler.is_compiling() else call.metrics.log
             record(name, value, (prog_bar, logger, on_step, on_epoch, reduce_fx, add_dataloader_idx), batch_size)
 
     def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **kwargs: Any) -> None:
@@ -158,32 +172,20 @@ class Module(ModuleHooks, HasHyperparameters):
         """
         if group is not None:
             raise ConfigurationError("all_gather works on all ranks. For a sub-group, call torch.distributed.")
-        strategy, is_filler = self.trainer.strategy, self.trainer.is_filler_batch
+        trainer = self.trainer
+        device = trainer.strategy.device if trainer.world_size > 1 else self.device
+        return all_gather_collection(trainer.strategy, data, device, trainer.is_filler_batch, sync_grads)
 
-        def gather(value: Any) -> Tensor:
-            tensor = torch.as_tensor(value, device=strategy.device if strategy.group.size > 1 else self.device)
-            return strategy.group.all_gather(tensor, is_filler=is_filler, sync_grads=sync_grads)
-
-        numpy = sys.modules.get("numpy")
-        kinds = (Tensor, int, float, *((numpy.ndarray, numpy.number, numpy.bool_) if numpy else ()))
-        if not isinstance(data, kinds):
-            found: list[Any] = []
-            apply_to_collection(data, kinds, found.append)
-            if len(set(counts := strategy.group.gather(len(found), "all_gather of a collection"))) > 1:
-                raise ConfigurationError(
-                    f"all_gather got collections of {counts} values on the ranks, which may have had different numbers "
-                    "of batches. Join each rank's values with torch.cat or torch.stack, and gather that."
-                )
-        return apply_to_collection(data, kinds, gather)
-
-    # Optimization by hand
+    # Manual optimization
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list if there are several. Only the wrapped form counts steps and scales the loss."""
-        run = _run_of(self)
+        call = _running_call(self)
         optimizers: list[Any] = self.trainer.optimizers
-        if use_pl_optimizer and run is not None:
-            optimizers = [TrackedOptimizer(optimizer, run) for optimizer in optimizers]
+        if use_pl_optimizer and call is not None:
+            is_automatic = self.trainer.lightning_module.automatic_optimization  # This module may be a part of it.
+            step = call.updater.step_with_closure if is_automatic else call.updater.manual_step
+            optimizers = [ModuleOptimizer(optimizer, step, self.toggled_optimizer) for optimizer in optimizers]
         return optimizers[0] if len(optimizers) == 1 else optimizers
 
     def lr_schedulers(self) -> Any:
@@ -193,12 +195,10 @@ class Module(ModuleHooks, HasHyperparameters):
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """`loss.backward(...)`, with loss scaling and with the gradients averaged over the ranks."""
-        run = _run_of(self)
-        if run is None or run.module.automatic_optimization:
+        call = _running_call(self)
+        if call is None or self.trainer.lightning_module.automatic_optimization:
             raise ConfigurationError("manual_backward works during fit, with self.automatic_optimization = False.")
-        run.hooks.call("on_before_backward", loss)
-        run.strategy.manual_backward(loss, lambda scaled: run.backward(scaled, *args, **kwargs))
-        run.hooks.call("on_after_backward")
+        call.updater.manual_backward(loss, *args, **kwargs)
 
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
@@ -210,14 +210,14 @@ class Module(ModuleHooks, HasHyperparameters):
         require_choice("gradient_clip_algorithm", algorithm, ["norm", "value"])
         if not limit:
             return None
-        trainer.strategy.finish_gradients(unwrap(optimizer))
-        return trainer.strategy.clip_gradients(unwrap(optimizer), limit, algorithm)
+        return clip_gradients(trainer.strategy, unwrap(optimizer), limit, algorithm)
 
     def toggle_optimizer(self, optimizer: Optimizer) -> None:
         """Freeze the parameters that only other optimizers train, until `untoggle_optimizer`."""
         self.untoggle_optimizer(optimizer)
-        own = set(parameters_of(optimizer))
-        others = [each for other in self.trainer.optimizers for each in parameters_of(other) if each not in own]
+        kept = set(parameters_of(optimizer))
+        trained = [parameter for other in self.trainer.optimizers for parameter in parameters_of(other)]
+        others = [parameter for parameter in trained if parameter not in kept]
         self._flags_before_toggle = {parameter: parameter.requires_grad for parameter in others}
         for parameter in others:
             parameter.requires_grad_(False)
@@ -265,7 +265,7 @@ class Module(ModuleHooks, HasHyperparameters):
         checkpoint = load_checkpoint(checkpoint_path, weights_only=weights_only)
         means_average = (ema is True or isinstance(ema, str)) and averages_in(checkpoint)
         if ema is not _NOT_GIVEN and not means_average and "ema" in inspect.signature(cls.__init__).parameters:
-            kwargs["ema"] = ema  # the module's own hyperparameter, as it would be in Lightning
+            kwargs["ema"] = ema  # It is the module's own hyperparameter, as it would be in Lightning.
         elif ema not in (_NOT_GIVEN, None, False):
             checkpoint["state_dict"] = averaged_state_dict(checkpoint, None if ema is True else ema)
         saved = read_hparams_file(hparams_file) if hparams_file else checkpoint.get("hyper_parameters", {})
@@ -293,14 +293,14 @@ class Module(ModuleHooks, HasHyperparameters):
         inputs = self.example_input_array if example_inputs is None else example_inputs
         if method == "trace" and inputs is None:
             raise ConfigurationError("Tracing needs an input. Pass example_inputs, or set self.example_input_array.")
-        twin = copy.deepcopy(self).eval()
-        for module in twin.modules():
+        replica = copy.deepcopy(self).eval()
+        for module in replica.modules():
             if isinstance(module, Module):
-                module._trainer = False  # type: ignore[assignment]  # TorchScript reads `trainer`, which None refuses
+                module._trainer = False  # type: ignore[assignment]  # TorchScript reads `trainer`, which None refuses.
         if method == "trace":
-            exported = torch.jit.trace(twin, move_to_device(inputs, self.device), **options)
+            exported = torch.jit.trace(replica, move_to_device(inputs, self.device), **options)
         else:
-            exported = torch.jit.script(twin, **options)
+            exported = torch.jit.script(replica, **options)
         if file_path is not None:
             torch.jit.save(exported, file_path)
         return exported
@@ -314,8 +314,8 @@ class Module(ModuleHooks, HasHyperparameters):
 
 
 # These are no methods, so that a subclass is free to use any private name.
-def _run_of(module: Module) -> Run | None:
-    return module._trainer.run if module._trainer else None
+def _running_call(module: Module) -> _RunningCall | None:
+    return module._trainer._session if module._trainer else None
 
 
 def _tensors_of(module: Module) -> Iterator[Tensor]:

@@ -1,4 +1,4 @@
-"""The Trainer: its settings and its four entry points. The loops are in fit_loop.py and eval_loop.py."""
+"""The Trainer: its settings and its four entry points. The loops are in loops/."""
 
 from __future__ import annotations
 
@@ -12,22 +12,23 @@ from fulmen.attributes import TrainerAttributes, TrainerState
 from fulmen.callbacks import Callback
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.io import PathLike
-from fulmen.checkpoints.saver import save_now
+from fulmen.checkpoints.saver import BackgroundSaver, save_now
 from fulmen.checks import arguments, settings
 from fulmen.checks.absent import ABSENT_ARGUMENTS
 from fulmen.checks.defaults import choose_callbacks, choose_loggers
 from fulmen.checks.findings import enforce
 from fulmen.datamodule import DataModule
 from fulmen.loops import snapshot
-from fulmen.loops.call import CallArguments, make_request, parts_to_restore
+from fulmen.loops.call import CallArguments, attach, read_call
 from fulmen.loops.evaluate import evaluate, predict
 from fulmen.loops.fit import fit_loop
-from fulmen.loops.lifecycle import running
-from fulmen.loops.run import Run
+from fulmen.loops.parts import Session
+from fulmen.loops.session import open_session
 from fulmen.loops.workers import run_in_workers
 from fulmen.metrics.recorder import LatestMetrics
 from fulmen.module import Module
 from fulmen.optim.nonfinite import NonFiniteError
+from fulmen.optim.updater import filler_flag
 from fulmen.progress import Progress
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm.devices import Devices
@@ -94,10 +95,13 @@ class Trainer(TrainerAttributes):
         self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision)
         if timeout is not None:
             self.strategy.timeout = settings.timeout(timeout)
-        self.save_in_background, self.skip_nonfinite = save_in_background, skip_nonfinite
+        self.save_in_background = save_in_background
+        self.skip_nonfinite = skip_nonfinite
 
-        self.max_epochs, self.min_epochs = max_epochs, min_epochs or 0
-        self.max_steps, self.min_steps = max_steps, min_steps
+        self.max_epochs = max_epochs
+        self.min_epochs = min_epochs or 0
+        self.max_steps = max_steps
+        self.min_steps = min_steps
         self.max_seconds = settings.seconds("max_time", max_time)
         self.limit_train_batches = settings.batch_limit("limit_train_batches", limit_train_batches)
         self.limit_val_batches = settings.batch_limit("limit_val_batches", limit_val_batches)
@@ -106,12 +110,18 @@ class Trainer(TrainerAttributes):
         self.overfit_batches = settings.batch_limit("overfit_batches", overfit_batches, default=0.0)
         self.val_check_interval, self.val_check_seconds = settings.validation_interval(val_check_interval)
         self.check_val_every_n_epoch = check_val_every_n_epoch
-        self.num_sanity_val_steps = (0 if barebones else 2) if num_sanity_val_steps is None else num_sanity_val_steps
+        if num_sanity_val_steps is None:
+            num_sanity_val_steps = 0 if barebones else 2
+        self.num_sanity_val_steps = num_sanity_val_steps
         self.log_every_n_steps = 50 if log_every_n_steps is None else log_every_n_steps
         self.accumulate_grad_batches = accumulate_grad_batches
-        self.gradient_clip_val, self.gradient_clip_algorithm = gradient_clip_val, gradient_clip_algorithm
-        self.inference_mode, self.use_distributed_sampler = inference_mode, use_distributed_sampler
-        self.profiler, self.detect_anomaly, self.sync_batchnorm = profiler, detect_anomaly, sync_batchnorm
+        self.gradient_clip_val = gradient_clip_val
+        self.gradient_clip_algorithm = gradient_clip_algorithm
+        self.inference_mode = inference_mode
+        self.use_distributed_sampler = use_distributed_sampler
+        self.profiler = profiler
+        self.detect_anomaly = detect_anomaly
+        self.sync_batchnorm = sync_batchnorm
         self.reload_dataloaders_every_n_epochs = reload_dataloaders_every_n_epochs
         self.enable_autolog_hparams = enable_autolog_hparams
         self.fast_dev_run = fast_dev_run
@@ -122,16 +132,19 @@ class Trainer(TrainerAttributes):
         self.default_root_dir = os.path.expanduser(default_root_dir or os.getcwd())
         logger = False if barebones and logger is None else logger
         self.loggers = choose_loggers(logger, self.default_root_dir, is_trial=bool(fast_dev_run))
-        switches = (enable_checkpointing, enable_progress_bar, enable_model_summary)
-        self.callbacks = choose_callbacks(callbacks, *switches, by_default=not barebones)
+        enabled = (enable_checkpointing, enable_progress_bar, enable_model_summary)
+        self.callbacks = choose_callbacks(callbacks, *enabled, by_default=not barebones)
 
-        # What outlives a call of fit, validate, test or predict. What does not is in the Run.
-        self.state, self.progress, self.published = TrainerState(), Progress(), LatestMetrics()
-        self.run = None
+        # What outlives a call of fit, validate, test or predict. What does not is in the Session.
+        self.state = TrainerState()
+        self.progress = Progress()
+        self.published = LatestMetrics()
         self.lightning_module = None  # type: ignore[assignment]
         self.datamodule: DataModule | None = None
-        self.loaders, self.batch_counts = {}, {}
-        self.optimizers, self.lr_scheduler_configs = [], []
+        self.loaders = {}
+        self.batch_counts = {}
+        self.optimizers = []
+        self.lr_scheduler_configs = []
         self.ckpt_path: str | None = None
         #: Set it, on any rank, to end training after this batch.
         self.should_stop = False
@@ -160,13 +173,13 @@ class Trainer(TrainerAttributes):
         """
         reject_unknown(Trainer.fit, unknown)
         loaders = {"train": train_dataloaders, "validation": val_dataloaders}
-        request = make_request(self, "fit", model, loaders, datamodule, ckpt_path, weights_only)
-        request.restore = parts_to_restore(restore, ckpt_path)
+        call = read_call(self, "fit", model, loaders, datamodule, ckpt_path, weights_only, restore)
         # This is `_perform`, written out so that a traceback from training_step has one frame less.
+        attach(self, call)
         if self.strategy.worker_start_method:
-            return run_in_workers(self, request, fit_loop)
-        with running(self, request) as run:
-            return fit_loop(run)
+            return run_in_workers(self, call, fit_loop)
+        with open_session(self, call) as session:
+            return fit_loop(session)
 
     def validate(
         self,
@@ -181,8 +194,8 @@ class Trainer(TrainerAttributes):
         """One pass of `validation_step`. Returns each loader's metrics. Without `model`, uses the best checkpoint."""
         reject_unknown(Trainer.validate, unknown)
         loaders = {"validation": dataloaders}
-        request = make_request(self, "validate", model, loaders, datamodule, ckpt_path, weights_only)
-        return self._perform(request, partial(evaluate, stage="validation", verbose=verbose))
+        call = read_call(self, "validate", model, loaders, datamodule, ckpt_path, weights_only)
+        return self._perform(call, partial(evaluate, stage="validation", verbose=verbose))
 
     def test(
         self,
@@ -196,8 +209,8 @@ class Trainer(TrainerAttributes):
     ) -> list[dict[str, float]]:
         """As `validate`, with `test_step`."""
         reject_unknown(Trainer.test, unknown)
-        request = make_request(self, "test", model, {"test": dataloaders}, datamodule, ckpt_path, weights_only)
-        return self._perform(request, partial(evaluate, stage="test", verbose=verbose))
+        call = read_call(self, "test", model, {"test": dataloaders}, datamodule, ckpt_path, weights_only)
+        return self._perform(call, partial(evaluate, stage="test", verbose=verbose))
 
     def predict(
         self,
@@ -211,8 +224,8 @@ class Trainer(TrainerAttributes):
     ) -> list[Any] | None:
         """What `predict_step` returned for each batch, on the CPU, in the loader's order, on every rank."""
         reject_unknown(Trainer.predict, unknown)
-        request = make_request(self, "predict", model, {"predict": dataloaders}, datamodule, ckpt_path, weights_only)
-        return self._perform(request, partial(predict, keep=return_predictions is not False))
+        call = read_call(self, "predict", model, {"predict": dataloaders}, datamodule, ckpt_path, weights_only)
+        return self._perform(call, partial(predict, keep=return_predictions is not False))
 
     def plan(
         self,
@@ -249,40 +262,48 @@ class Trainer(TrainerAttributes):
             raise ConfigurationError(
                 "This Trainer has no module to save yet. Call fit, validate, test or predict first."
             )
-        run, is_folder = self.run, self.strategy.saves_folders if sharded is None else sharded
-        with snapshot.live_weights(self):
-            if run is not None and run.is_training and not self.interrupted:
-                run.guard.check()
+        if self.strategy.module is not self.lightning_module:
+            raise ConfigurationError(
+                "This Trainer's strategy has run another module since, whose weights the checkpoint would hold. "
+                "Save before the strategy is used again, or give each Trainer a strategy object of its own."
+            )
+        is_folder = self.strategy.saves_folders if sharded is None else sharded
+        with filler_flag(self.strategy, False), snapshot.live_weights(self):
+            if not self.interrupted:
+                self.check_finite()
             content = snapshot.build(self, bool(weights_only), keeps_shards=is_folder)
-            is_spoiled = self.has_diverged or (self.interrupted and snapshot.has_nan(content, self.strategy.group))
+            world = self.strategy.mesh.world
+            is_spoiled = self.has_diverged or (self.interrupted and snapshot.has_nan(content, world))
             if is_spoiled and self.checkpoint_exists(filepath):
                 raise NonFiniteError(f"Training has diverged, so {filepath} is not replaced. Save under a new name.")
-            if run is not None and run.saver is not None and not self.interrupted:
-                run.saver.save(content, filepath, is_folder, moment=self.progress.total_batches)
+            if self._saver is not None and not self.interrupted:
+                self._saver.save(content, filepath, is_folder, moment=self.progress.total_batches)
             else:
-                save_now(content, filepath, is_folder, self.strategy.group)
+                save_now(content, filepath, is_folder, world)
 
     def remove_checkpoint(self, filepath: PathLike) -> None:
         """Delete a checkpoint, once all that were saved before this call are whole."""
-        if self.is_global_zero and self.run is not None and self.run.saver is not None:
-            self.run.saver.remove(filepath)
-        elif self.is_global_zero:
+        if not self.is_global_zero:
+            return
+        if self._saver is None:
             storage.resolve(filepath).remove()
+        else:
+            self._saver.remove(filepath)
 
     def checkpoint_exists(self, filepath: PathLike) -> bool:
         """Whether something is at this path, or is being saved there in the background."""
-        place, saver = storage.resolve(filepath), self.run and self.run.saver
-        return place.exists() or bool(saver and place.path in saver.pending)
+        stored = storage.resolve(filepath)
+        return stored.exists() or (self._saver is not None and stored.path in self._saver.pending)
 
     def check_finite(self) -> None:
         """During a fit, raise a FloatingPointError if a loss or a weight is not finite. Call it on every rank."""
-        if self.run is not None and self.run.is_training:
-            self.run.guard.check()
+        if self._session is not None and self._session.lifecycle.is_training:
+            self._session.guard.check()
 
     def sync_metrics(self) -> None:
         """Make the per-step values in `callback_metrics` their means over the ranks. Call it on every rank."""
-        if self.run is not None and self.world_size > 1:
-            self.run.metrics.sync_step()
+        if self._session is not None and self.world_size > 1:
+            self._session.metrics.sync_step()
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Print on the first process only, without breaking the progress bar."""
@@ -296,8 +317,20 @@ class Trainer(TrainerAttributes):
         with self.strategy.device, self.strategy.precision.default_dtype():
             yield
 
-    def _perform(self, request: CallArguments, loop: Callable[[Run], Any]) -> Any:
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        attributes = vars(self)
+        attributes.update(state)
+        if "_scheduler_configs" in attributes:  # Version 0.1.0 wrote this pickle.
+            self.lr_scheduler_configs = attributes.pop("_scheduler_configs")
+            del attributes["run"]
+
+    @property
+    def _saver(self) -> BackgroundSaver | None:
+        return None if self._session is None else self._session.lifecycle.saver
+
+    def _perform(self, call: CallArguments, loop: Callable[[Session], Any]) -> Any:
+        attach(self, call)
         if self.strategy.worker_start_method:
-            return run_in_workers(self, request, loop)
-        with running(self, request) as run:
-            return loop(run)
+            return run_in_workers(self, call, loop)
+        with open_session(self, call) as session:
+            return loop(session)

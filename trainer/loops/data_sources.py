@@ -1,4 +1,4 @@
-"""Where a run's loaders come from, and when they are asked for."""
+"""Where a run's loaders come from, when they are asked for, and how a batch gets to the device."""
 
 from __future__ import annotations
 
@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from fulmen.data.iterable import RankBatch
 from fulmen.data.stream import BatchStream, flatten_loaders
 from fulmen.hooks import DataHooks, ModuleHooks
-from fulmen.progress import Progress
+from fulmen.metrics.recorder import Metrics
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.tree import move_to_device
 from fulmen.strategies.common.user_code import overrides
 from fulmen.utilities import rank_zero_warn
 
@@ -18,6 +19,16 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 _HOOK_PREFIX = {"train": "train", "validation": "val", "test": "test", "predict": "predict"}
+_TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer")
+
+
+def find_data_hook(trainer: Trainer, name: str, module_only: bool = False) -> Callable[..., Any] | None:
+    """The DataModule's override of a data hook, or else the module's."""
+    if not module_only and overrides(trainer.datamodule, name, DataHooks):
+        return getattr(trainer.datamodule, name)
+    if overrides(trainer.lightning_module, name, DataHooks):
+        return getattr(trainer.lightning_module, name)
+    return None
 
 
 class DataSources:
@@ -26,41 +37,45 @@ class DataSources:
     Loaders given to the Trainer win over a DataModule's, and those over the module's.
     """
 
-    def __init__(self, trainer: Trainer, given: dict[str, Any]) -> None:
-        self.trainer, self.given = trainer, given
+    def __init__(self, trainer: Trainer, given: dict[str, Any], metrics: Metrics) -> None:
+        self._trainer = trainer
+        self._given = given
+        self._metrics = metrics
+        self._transfer_hooks = [find_data_hook(trainer, name) for name in _TRANSFER_HOOKS]
+        self._transfers_plainly = not any(self._transfer_hooks) and trainer.strategy.precision.weight_dtype is None
         self._streams: dict[str, list[BatchStream]] = {}
         self._loaded_in_epoch: dict[str, int] = {}
         #: If loaders are reloaded: the random state in which each stage's hook was last called.
         self._loaded_from: dict[str, rng.RandomState] = {}
         #: What a checkpoint knew of the training loaders, until they are opened.
         self._resumed: dict[str, Any] | None = None
-        #: If the training data is not dealt out: the random state in which its epoch began.
+        #: If the training data is not split among the ranks: the random state in which its epoch began.
         self._random_at_start: rng.RandomState | None = None
         #: The validation hook has returned nothing.
         self._validation_is_empty = False
-        self.settle_validation()
+        #: The current batch, between `enter_batch` and `leave_batch`.
+        self.batch: RankBatch | None = None
+        #: There is something to validate.
+        self.validates = False
+        self.update_has_validation()
         if trainer.state.fn == "fit" and self._source("validation") is not None and not self._has_validation_step():
             rank_zero_warn("There is a validation loader but no validation_step, so nothing is validated.")
 
-    def settle_validation(self) -> None:
-        """Settle whether there is anything to validate. Hooks may have added a loader, or changed the limit."""
+    # Loaders
+
+    def update_has_validation(self) -> None:
+        """Hooks may have added a validation loader, or changed the limit."""
         has_data = self._source("validation") is not None and not self._validation_is_empty
-        self.validates = has_data and self._has_validation_step() and self.trainer.limit_val_batches > 0
+        self.validates = has_data and self._has_validation_step() and self._trainer.limit_val_batches > 0
 
-    def _has_validation_step(self) -> bool:
-        return overrides(self.trainer.lightning_module, "validation_step", ModuleHooks)
-
-    def hook(self, name: str, module_only: bool = False) -> Callable[..., Any] | None:
-        """The DataModule's override of a data hook, or else the module's."""
-        for owner in (None if module_only else self.trainer.datamodule, self.trainer.lightning_module):
-            if overrides(owner, name, DataHooks):
-                return getattr(owner, name)
-        return None
+    def is_validation_epoch(self) -> bool:
+        every = self._trainer.check_val_every_n_epoch
+        return self.validates and (every is None or (self._trainer.progress.epoch + 1) % every == 0)
 
     def require(self, stage: str) -> None:
         if self._source(stage) is None:
             raise ConfigurationError(
-                f"There is no data to {self.trainer.state.fn} on. Pass a loader or a DataModule, "
+                f"There is no data to {self._trainer.state.fn} on. Pass a loader or a DataModule, "
                 f"or define {_HOOK_PREFIX[stage]}_dataloader."
             )
 
@@ -77,102 +92,150 @@ class DataSources:
 
     def reload_if_due(self, stage: str) -> None:
         """Ask for the loaders again if that is due, and take up a limit that a hook has changed."""
-        every, limit = self.trainer.reload_dataloaders_every_n_epochs, self._limit(stage)
+        every = self._trainer.reload_dataloaders_every_n_epochs
+        limit = self._limit(stage)
         was_off = stage == "validation" and not self._streams[stage]
-        if was_off or (every and self.trainer.current_epoch - self._loaded_in_epoch[stage] >= every):
+        if was_off or (every and self._trainer.current_epoch - self._loaded_in_epoch[stage] >= every):
             self._load(stage)
         for index, stream in enumerate(self._streams[stage]):
-            if limit and (stream.limit, type(stream.limit)) != (limit, type(limit)):  # 1 is a count, and 1.0 is all
+            if limit and (stream.limit, type(stream.limit)) != (limit, type(limit)):  # 1 is a count, and 1.0 is all.
                 stream.limit = limit
-                self.trainer.batch_counts[stage][index] = stream.measure()
+                self._trainer.batch_counts[stage][index] = stream.measure()
 
-    def training_rounds(self, progress: Progress) -> Iterator[RankBatch]:
+    def close(self, *stages: str) -> None:
+        """End the loaders' workers. Without `stages`, those of all stages."""
+        for stage in stages or list(self._streams):
+            for stream in self._streams.pop(stage, []):
+                for source in stream.sources:
+                    source.close()
+
+    # Batches
+
+    def training_batches(self) -> Iterator[RankBatch]:
         """The rest of this epoch. The data set may have changed its length since the last one."""
-        stream = self.training()
-        self.trainer.batch_counts["train"] = [stream.measure()]
-        resumed, self._resumed = self._resumed, None
+        stream, progress = self.training(), self._trainer.progress
+        self._trainer.batch_counts["train"] = [stream.measure()]
+        resumed = self._take_resumed()
         if resumed is None:
             self._random_at_start = None if stream.is_split else rng.capture()
             return stream.batches(progress.epoch, progress.position)
-        for feed, state in zip(stream.sources, resumed["feeds"], strict=False):
-            feed.resume_epoch(state)
+        for source, state in zip(stream.sources, resumed["feeds"], strict=False):
+            source.resume_epoch(state)
         self._random_at_start = resumed["random_at_start"]
         with rng.isolated():
-            if self._random_at_start is not None:  # a stream that is replayed shuffles as it did before
+            if self._random_at_start is not None:  # A stream that is replayed must shuffle as it did before.
                 rng.restore(self._random_at_start)
             return stream.batches(progress.epoch, progress.position)
 
-    def restore_between_epochs(self) -> None:
-        """After a resume at the start of an epoch, give the loaders the state in which the last one left them."""
-        resumed, self._resumed = self._resumed, None
-        for feed, state in zip(self.training().sources, resumed["feeds"] if resumed else (), strict=False):
-            feed.resume_before_epoch(state)
+    def enter_batch(self, batch: RankBatch, loader: int, number: int) -> None:
+        """Put the batch on the device, and make it the one that `self.log` refers to."""
+        if self._transfers_plainly or batch.data is None:
+            batch.data = move_to_device(batch.data, self._trainer.strategy.device)
+        else:
+            batch.data = self._transfer_with_hooks(batch.data, loader)
+        self.batch = batch
+        self._metrics.enter_batch(batch.data, batch.size, number, batch.is_filler)
+
+    def leave_batch(self) -> None:
+        self.batch = None
+        self._metrics.leave_batch()
+
+    # Checkpoints
 
     def state_dict(self) -> dict[str, Any] | None:
         """What it takes for this rank to go on with the training data."""
         if self._resumed is not None or not self._streams.get("train"):
             return self._resumed
         return {
-            "feeds": [feed.state_dict() for feed in self.training().sources],
+            "feeds": [source.state_dict() for source in self.training().sources],
             "random_at_start": self._random_at_start,
             "loaded": {stage: (self._loaded_in_epoch[stage], state) for stage, state in self._loaded_from.items()},
         }
 
     def load_state_dict(self, state: dict[str, Any] | None, same_ranks: bool) -> None:
-        progress, self._resumed = self.trainer.progress, state
-        now = progress.epoch
+        """The loaders get their state when the epoch begins: in `restore_between_epochs` or `training_batches`."""
+        self._resumed = state
+        if state is None:
+            return
+        progress = self._trainer.progress
+        resumed_epoch = progress.epoch
         # Each hook is called in the epoch and the random state of its last call, to give the loaders that it gave then.
-        for stage, (epoch, random_state) in (state or {}).get("loaded", {}).items():
+        for stage, (epoch, random_state) in state.get("loaded", {}).items():
             progress.epoch = epoch
             with rng.isolated():
                 rng.restore(random_state)
                 self._load(stage)
-        progress.epoch = now
-        if state is not None and not same_ranks and state["random_at_start"] is not None:
+        progress.epoch = resumed_epoch
+        if not same_ranks and state["random_at_start"] is not None:
             rank_zero_warn(
                 "Each rank reads its own stream, and there is another number of ranks now, so this epoch may repeat or "
                 "miss samples."
             )
-            # Only a dealt loader's state, which has "drawn_from", holds for any number of ranks.
-            self._resumed = {**state, "feeds": [each if "drawn_from" in each else {} for each in state["feeds"]]}
+            # Only a split loader's state, which has "drawn_from", holds for any number of ranks.
+            self._resumed = {**state, "feeds": [saved if "drawn_from" in saved else {} for saved in state["feeds"]]}
 
-    def close(self, *stages: str) -> None:
-        for stage in stages or list(self._streams):
-            for stream in self._streams.pop(stage, []):
-                for feed in stream.sources:
-                    feed.close()
+    def restore_between_epochs(self) -> None:
+        """After a resume at the start of an epoch, give the loaders the state in which the last one left them."""
+        resumed = self._take_resumed()
+        sources = self.training().sources
+        if resumed is not None:
+            for source, state in zip(sources, resumed["feeds"], strict=False):
+                source.resume_before_epoch(state)
+
+    def _take_resumed(self) -> dict[str, Any] | None:
+        resumed = self._resumed
+        self._resumed = None
+        return resumed
+
+    def _has_validation_step(self) -> bool:
+        return overrides(self._trainer.lightning_module, "validation_step", ModuleHooks)
 
     def _source(self, stage: str) -> Callable[[], Any] | None:
-        if self.given.get(stage) is not None:
-            return lambda: self.given[stage]
+        """What gives the stage's loaders, if anything does."""
+        if self._given.get(stage) is not None:
+            return lambda: self._given[stage]
         # The DataModule of an earlier call stays attached, but does not add its loaders to those that are given.
-        has_given = any(loader is not None for loader in self.given.values())
-        return self.hook(f"{_HOOK_PREFIX[stage]}_dataloader", module_only=has_given)
+        has_given = any(loader is not None for loader in self._given.values())
+        return find_data_hook(self._trainer, f"{_HOOK_PREFIX[stage]}_dataloader", module_only=has_given)
 
     def _limit(self, stage: str) -> float:
-        return getattr(self.trainer, f"limit_{_HOOK_PREFIX[stage]}_batches")
+        return getattr(self._trainer, f"limit_{_HOOK_PREFIX[stage]}_batches")
 
     def _load(self, stage: str) -> None:
-        trainer, hook, limit = self.trainer, f"{_HOOK_PREFIX[stage]}_dataloader", self._limit(stage)
+        trainer = self._trainer
+        hook = f"{_HOOK_PREFIX[stage]}_dataloader"
+        limit = self._limit(stage)
         if trainer.reload_dataloaders_every_n_epochs:
             self._loaded_from[stage] = rng.capture()
-        source, loaders, members = self._source(stage), None, []
+        source = self._source(stage)
+        loaders = None
+        members = []
         if source is not None and limit != 0 and (stage != "validation" or self.validates):
             loaders = source()
-            if stage == "train":  # several loaders make one stream
+            if stage == "train":  # Several training loaders make one stream.
                 members = [loaders]
-            elif trainer.state.fn == "fit" and (loaders is None or loaders == []):  # a fit may do without validation
+            elif trainer.state.fn == "fit" and (loaders is None or loaders == []):  # A fit may do without validation.
                 self._validation_is_empty = True
             else:
                 members = flatten_loaders(loaders, hook)
         if stage == "validation" and not members:
             self.validates = False
         self.close(stage)
-        group, split = trainer.strategy.group, trainer.use_distributed_sampler
+        group = trainer.strategy.mesh.data
         overfits = stage == "train" and trainer.overfit_batches > 0
         self._streams[stage] = [
-            BatchStream(each, hook, limit, group, split=split, same_batches=overfits) for each in members
+            BatchStream(member, hook, limit, group, split=trainer.use_distributed_sampler, same_batches=overfits)
+            for member in members
         ]
         self._loaded_in_epoch[stage] = trainer.current_epoch
         trainer.loaders[stage] = loaders
         trainer.batch_counts[stage] = [stream.length for stream in self._streams[stage]]
+
+    def _transfer_with_hooks(self, data: Any, loader: int) -> Any:
+        strategy = self._trainer.strategy
+        before, transfer, after = self._transfer_hooks
+        data = strategy.precision.convert_batch(data)
+        if before is not None:
+            data = before(data, loader)
+        data = move_to_device(data, strategy.device) if transfer is None else transfer(data, strategy.device, loader)
+        return data if after is None else after(data, loader)

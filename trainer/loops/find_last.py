@@ -13,11 +13,11 @@ from fulmen.checkpoints import storage
 from fulmen.checkpoints.io import DamagedCheckpointError, open_checkpoint
 from fulmen.checkpoints.storage import StoragePath
 from fulmen.loggers.base import FolderLogger
+from fulmen.loops.call import CallArguments
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.utilities import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
-    from fulmen.loops.call import CallArguments
     from fulmen.trainer import Trainer
 
 #: A job may run several fits, such as the folds of a cross-validation. This is the number of each Trainer's newest.
@@ -39,54 +39,57 @@ def origin(trainer: Trainer) -> dict[str, Any]:
     return {"job": job} if job is None else {"job": job, "fit": _fit_numbers.get(trainer, 0)}
 
 
-def resolve_last(trainer: Trainer, request: CallArguments) -> None:
+def resolve_last(trainer: Trainer, call: CallArguments) -> None:
     """Put a path, or None, in place of "last". A requeued SLURM job goes on from its own checkpoint in any case."""
-    job, restarts = slurm_job(), os.environ.get("SLURM_RESTART_COUNT", "0")
-    if request.name == "fit" and not trainer.strategy.worker_start_method:  # workers count for themselves
+    job = slurm_job()
+    restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
+    if call.name == "fit" and not trainer.strategy.worker_start_method:  # Workers count for themselves.
         _fit_numbers[trainer] = _fits[job, restarts]
         _fits[job, restarts] += 1
-    is_requeued = request.name == "fit" and restarts != "0"
-    if is_requeued and (own := _agree_on_newest(trainer, request, job)):
-        request.ckpt_path, request.restore = own, None
-    elif request.ckpt_path == "last":
-        request.ckpt_path = _agree_on_newest(trainer, request, None)
-        if request.ckpt_path is None and request.name != "fit":
+    is_requeued = call.name == "fit" and restarts != "0"
+    if is_requeued and (path := _agree_on_newest(trainer, call, job)):
+        call.ckpt_path = path
+        call.restore = None
+    elif call.ckpt_path == "last":
+        call.ckpt_path = _agree_on_newest(trainer, call, None)
+        if call.ckpt_path is None and call.name != "fit":
             raise ConfigurationError('ckpt_path="last", but there is no checkpoint yet. Give a path.')
-        if request.ckpt_path is None:
+        if call.ckpt_path is None:
             rank_zero_info('ckpt_path="last", but there is no checkpoint yet. Starting afresh.')
 
 
-def _agree_on_newest(trainer: Trainer, request: CallArguments, job: str | None) -> str | None:
-    found = _newest(trainer, request, job) if trainer.is_global_zero else None
+def _agree_on_newest(trainer: Trainer, call: CallArguments, job: str | None) -> str | None:
+    found = _newest(trainer, call, job) if trainer.is_global_zero else None
     if found is not None:
         _continue_logs(trainer, found)
     return trainer.strategy.broadcast(found and found.path)
 
 
-def _newest(trainer: Trainer, request: CallArguments, job: str | None) -> StoragePath | None:
+def _newest(trainer: Trainer, call: CallArguments, job: str | None) -> StoragePath | None:
     """With a `job`, only among the checkpoints that it wrote."""
     endings = tuple({".ckpt", *(callback.FILE_EXTENSION for callback in trainer.checkpoint_callbacks)})
-    tidies = request.name == "fit"  # an evaluation may run beside the fit that writes there
-    found = {each.path: each for folder in _folders(trainer) for each in _checkpoints_in(folder, endings, tidies)}
+    tidies = call.name == "fit"  # An evaluation may run beside the fit that writes there.
+    found = {stored.path: stored for folder in _folders(trainer) for stored in _checkpoints_in(folder, endings, tidies)}
     newest: tuple[tuple[int, float], StoragePath] | None = None
-    number, weights_alone = _fit_numbers.get(trainer, 0), None
-    for candidate in sorted(found.values(), key=lambda each: -each.modified()):
+    number = _fit_numbers.get(trainer, 0)
+    weights_alone = None
+    for candidate in sorted(found.values(), key=lambda stored: -stored.modified()):
         try:
-            checkpoint = open_checkpoint(candidate.path, request.weights_only)
+            checkpoint = open_checkpoint(candidate.path, call.weights_only)
         except DamagedCheckpointError as error:
             rank_zero_warn(f"Passing over a damaged checkpoint. {error}")
             continue
-        own = checkpoint.get("fulmen", {})
+        metadata = checkpoint.get("fulmen", {})
         # A later fit's will do if this one has none: the script may now leave out fits that it has finished.
-        fits_later = 0 if job is None else own.get("fit", number) - number
-        if job not in (None, own.get("job")) or fits_later < 0:
+        fits_later = 0 if job is None else metadata.get("fit", number) - number
+        if job not in (None, metadata.get("job")) or fits_later < 0:
             continue
-        if request.name == "fit" and "optimizer_states" not in checkpoint:
+        if call.name == "fit" and "optimizer_states" not in checkpoint:
             weights_alone = weights_alone or candidate
             continue
-        if storage.is_remote(candidate.path) and not fits_later:  # opening them all would download them all
+        if storage.is_remote(candidate.path) and not fits_later:  # Opening them all would download them all.
             return candidate
-        saved_at = own.get("saved_at", candidate.modified() * 1e9)  # a copy of the folder has other file times
+        saved_at = metadata.get("saved_at", candidate.modified() * 1e9)  # A copied folder has other file times.
         if newest is None or (-fits_later, saved_at) > newest[0]:
             newest = (-fits_later, saved_at), candidate
     if newest is None and weights_alone is not None:
@@ -100,7 +103,7 @@ def _folders(trainer: Trainer) -> Iterator[StoragePath]:
         if callback.dirpath is not None:
             yield storage.resolve(callback.dirpath)
         elif isinstance(logger, FolderLogger) and not logger.has_version:
-            versions = (each for each in storage.resolve(logger.root_dir).children() if _version(each) is not None)
+            versions = (child for child in storage.resolve(logger.root_dir).children() if _version(child) is not None)
             yield from (version / "checkpoints" for version in versions)
         else:
             yield storage.resolve(default_folder(trainer))
@@ -112,7 +115,7 @@ def _checkpoints_in(folder: StoragePath, endings: tuple[str, ...], tidies: bool)
     for child in folder.children():
         if child.name.endswith(endings):
             yield child
-        elif not child.name.startswith(".") and child.is_folder():  # a file name may have a slash in it
+        elif not child.name.startswith(".") and child.is_folder():  # A file name may have a slash in it.
             yield from _checkpoints_in(child, endings, tidies)
 
 

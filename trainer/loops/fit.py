@@ -1,171 +1,200 @@
 """The epochs of a fit, and all that happens around each training step."""
 
-from __future__ import annotations
-
 import math
-import time
 from collections.abc import Iterator
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from typing import Any
 
+from fulmen.checks.findings import enforce
 from fulmen.checks.signatures import step_arguments
-from fulmen.loops import resume, stop
+from fulmen.checks.training import check_validation_interval
+from fulmen.data.iterable import RankBatch
 from fulmen.loops.evaluate import evaluate
+from fulmen.loops.forward import TrainingForward
+from fulmen.loops.logs import write_logs
+from fulmen.loops.parts import Session
+from fulmen.loops.resume import repeating_epoch_start
 from fulmen.loops.step import automatic_step, closure_step, manual_step, outputs_for_hooks
+from fulmen.loops.stop import save_and_exit
 from fulmen.metrics import metric_objects
-from fulmen.optim.schedulers import step_schedulers
-from fulmen.strategies.comm import signals
 from fulmen.strategies.common import rng
-from fulmen.strategies.common.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from fulmen.data.iterable import RankBatch
-    from fulmen.loops.run import Run
 
 
-def fit_loop(run: Run) -> None:
-    trainer, progress = run.trainer, run.progress
-    if progress.epoch_ended:  # resumed from a save at an epoch's end
+def fit_loop(session: Session) -> None:
+    trainer, progress = session.trainer, session.progress
+    forward = TrainingForward(session)
+    if progress.epoch_ended:  # The run was resumed from a save at an epoch's end.
         progress.next_epoch()
     progress.cut_short = False
-    run.clock = time.monotonic() - progress.seconds
-    run.validated_at = time.monotonic()
-    run.follow_settings()
-    if run.data.validates and trainer.num_sanity_val_steps and not run.is_resumed:
-        sanity_check(run)
+    session.stop.start_clock()
+    refresh_from_trainer(session)
+    if session.data.validates and trainer.num_sanity_val_steps and not session.resume.is_resumed:
+        sanity_check(session)
     trainer.state.stage = "train"
     if trainer.limit_train_batches:
-        run.data.training()
-    if is_finished(run) and not (progress.validation_due or progress.is_last_batch):
+        session.data.training()
+    if session.stop.is_finished() and not (progress.validation_due or progress.is_last_batch):
         progress.cut_short = progress.batches_done > 0
         return
-    if len(run.data.evaluation("validation")) > 1:
-        step_arguments(run.module.validation_step, several_loaders=True)  # fails now rather than after an epoch
-    check_validation_interval(run)
-    run.hooks.call("on_train_start")
-    while True:
-        train_epoch(run)
-        end_epoch(run)
-        if is_finished(run):
-            break
-    run.hooks.call("on_train_end")
+    if len(session.data.evaluation("validation")) > 1:
+        step_arguments(session.module.validation_step, several_loaders=True)  # It fails now, not after an epoch.
+    enforce(check_validation_interval(trainer))
+
+    session.hooks.call("on_train_start")
+    # What is logged outside a hook of its own, as in `backward` or `lr_scheduler_step`, counts as the step's.
+    with session.metrics.in_hook("training_step"):
+        while True:
+            train_epoch(session, forward)
+            end_epoch(session)
+            if session.stop.is_finished():
+                break
+    session.hooks.call("on_train_end")
 
 
-def train_epoch(run: Run) -> None:
-    trainer, progress, hooks = run.trainer, run.progress, run.hooks
-    is_automatic = run.module.automatic_optimization
-    for turn in begin_epoch(run):
-        closes = turn.is_last or run.window.rounds + 1 >= trainer.accumulate_grad_batches
-        if not begin_batch(run, turn, closes):
+def train_epoch(session: Session, forward: TrainingForward) -> None:
+    trainer, updater = session.trainer, session.updater
+    is_automatic = session.module.automatic_optimization
+    for batch in begin_epoch(session):
+        ends_update = batch.is_last or updater.accumulation.micro_batches + 1 >= trainer.accumulate_grad_batches
+        if not begin_batch(session, forward, batch, ends_update):
             break
         if not is_automatic:
-            outputs = manual_step(run, turn)
-        elif closes and run.uses_closure:
-            outputs = closure_step(run, turn)
+            outputs = manual_step(session, forward, batch)
+        elif ends_update and forward.uses_closure:
+            outputs = closure_step(session, forward, batch)
         else:
-            outputs = automatic_step(run, turn, closes)
-        run.strategy.sync_buffers()
-        if turn.is_last and run.scheduled:
-            step_schedulers(run, "epoch")
+            outputs = automatic_step(session, forward, batch, ends_update)
+        session.strategy.sync_buffers()
+        if batch.is_last:
+            session.schedulers.step("epoch")
 
-        progress.validation_due = is_validation_batch(run)
-        if "on_train_batch_end" in hooks:
-            hooks.call("on_train_batch_end", outputs_for_hooks(run, outputs), turn.data, turn.index)
-        outputs = turn.data = None  # or they would stay on the device during the next step
-        if end_batch(run, closes):
+        session.progress.validation_due = session.data.validates and is_validation_batch(session)
+        if "on_train_batch_end" in session.hooks.listeners:
+            outputs = outputs_for_hooks(outputs, trainer.accumulate_grad_batches)
+            call_batch_hook(session, "on_train_batch_end", batch, outputs)
+        outputs = batch.data = None  # They would stay on the device during the next step otherwise.
+        if end_batch(session, ends_update):
             break
 
 
-def begin_epoch(run: Run) -> Iterator[RankBatch]:
-    progress = run.progress
+def refresh_from_trainer(session: Session) -> None:
+    """Take up what hooks have changed on the Trainer."""
+    session.hooks.refresh_from_trainer()
+    session.data.update_has_validation()
+
+
+def begin_epoch(session: Session) -> Iterator[RankBatch]:
+    """Returns the epoch's batches that are still to run."""
+    progress, data = session.progress, session.data
     if progress.position == 0:
-        run.data.restore_between_epochs()
-        run.restore_random_state()
-        run.groups_at_epoch_start = [len(optimizer.param_groups) for optimizer in run.trainer.optimizers]
-    run.follow_settings()
-    run.data.reload_if_due("train")
-    with resume.repeating_epoch_start(run) if progress.position else nullcontext():
-        run.hooks.call("on_train_epoch_start")
-    run.follow_settings()
-    rounds = run.profiler.timed_iterator("training data", run.data.training_rounds(progress))
-    check_validation_interval(run)
-    run.restore_random_state()
-    if progress.batches_done and after_batch(run):  # resumed: what follows the last batch may be outstanding
+        data.restore_between_epochs()
+        session.resume.restore_random_state()
+        session.resume.record_epoch_start(session.trainer.optimizers)
+    refresh_from_trainer(session)
+    data.reload_if_due("train")
+    with repeating_epoch_start(session) if progress.position else nullcontext():
+        session.hooks.call("on_train_epoch_start")
+    refresh_from_trainer(session)
+    batches = session.profiler.timed_iterator("training data", data.training_batches())
+    enforce(check_validation_interval(session.trainer))
+    session.resume.restore_random_state()
+    # After a resume, what follows the last finished batch may still be outstanding.
+    if progress.batches_done and after_batch(session):
         return iter(())
-    return rounds
+    return batches
 
 
-def begin_batch(run: Run, turn: RankBatch, closes: bool) -> bool:
+def begin_batch(session: Session, forward: TrainingForward, batch: RankBatch, ends_update: bool) -> bool:
     """Count the batch and put it on the device. False if the module asks to skip the rest of the epoch."""
-    trainer, progress = run.trainer, run.progress
+    trainer, progress = session.trainer, session.progress
     progress.total_batches += 1
-    progress.is_last_batch = turn.is_last
-    every = trainer.log_every_n_steps
-    trainer.is_logging_step = closes and every > 0 and (progress.logger_step + 1) % every == 0
-    run.enter_batch(turn, 0, progress.total_batches)
-    answer = run.hooks.call("on_train_batch_start", turn.data, turn.index) if turn.data is not None else None
-    if run.may_skip_epoch and run.strategy.group.any(answer == -1, "on_train_batch_start"):
-        progress.is_last_batch = True
-        if run.window.rounds:  # the batches so far still make an update
-            turn.data = None
-            closure_step(run, turn) if run.uses_closure else automatic_step(run, turn, True)
-        step_schedulers(run, "epoch")
-        run.leave_batch()
+    progress.is_last_batch = batch.is_last
+    interval = trainer.log_every_n_steps
+    trainer.is_logging_step = ends_update and interval > 0 and (progress.logger_step + 1) % interval == 0
+    session.data.enter_batch(batch, 0, progress.total_batches)
+    answer = None
+    if "on_train_batch_start" in session.hooks.listeners and batch.data is not None:
+        answer = call_batch_hook(session, "on_train_batch_start", batch)
+    if forward.may_skip_epoch and session.strategy.mesh.world.any(answer == -1, "on_train_batch_start"):
+        skip_rest_of_epoch(session, forward, batch)
         return False
     progress.batches_done += 1
-    progress.position += turn.global_batches
+    progress.position += batch.global_batches
     return True
 
 
-def end_batch(run: Run, closes: bool) -> bool:
+def call_batch_hook(session: Session, name: str, batch: RankBatch, *outputs: Any) -> Any:
+    """As in the step, the strategy's collectives leave out a rank that holds a filler."""
+    session.strategy.is_filler_batch = batch.is_filler
+    answer = session.hooks.call(name, *outputs, batch.data, batch.index)
+    session.strategy.is_filler_batch = False
+    return answer
+
+
+def skip_rest_of_epoch(session: Session, forward: TrainingForward, batch: RankBatch) -> None:
+    session.progress.is_last_batch = True
+    if session.updater.accumulation.micro_batches:  # The batches so far still make an update.
+        batch.data = None
+        if forward.uses_closure:
+            closure_step(session, forward, batch)
+        else:
+            automatic_step(session, forward, batch, ends_update=True)
+    session.schedulers.step("epoch")
+    session.data.leave_batch()
+
+
+def end_batch(session: Session, ends_update: bool) -> bool:
     """Write the logs, then validate or stop if that is due. True if the epoch is to stop."""
-    run.leave_batch()
-    trainer = run.trainer
-    stops = agree_to_stop(run)
-    if closes and (trainer.is_logging_step or trainer.should_stop or trainer.fast_dev_run):
-        log_step(run)
+    trainer = session.trainer
+    session.data.leave_batch()
+    stops = session.stop.agree_to_stop()
+    if ends_update and (trainer.is_logging_step or trainer.should_stop or trainer.fast_dev_run):
+        log_step(session)
     trainer.is_logging_step = False
-    if run.signal and closes and not stops:
-        stop.leave(run, run.signal)
-    if stops and is_validation_epoch(run):
-        run.progress.validation_due = True
-    return after_batch(run) or stops
+    if session.stop.signal and ends_update and not stops:
+        save_and_exit(trainer, session.lifecycle.saver, session.stop.signal)
+    if stops and session.data.is_validation_epoch():
+        session.progress.validation_due = True
+    return after_batch(session) or stops
 
 
-def log_step(run: Run) -> None:
-    if run.trainer.loggers:
-        run.write_logs(run.metrics.sync_step())
-    if run.trainer.loggers or run.strategy.device.type == "cpu":  # otherwise it would wait for the device
-        run.guard.check()
-    if run.saver is not None:
-        run.saver.raise_error()
+def log_step(session: Session) -> None:
+    if session.trainer.loggers:
+        write_logs(session, session.metrics.sync_step())
+    # The check waits for the device, which costs nothing only on the CPU or just after a log has waited.
+    if session.trainer.loggers or session.strategy.device.type == "cpu":
+        session.guard.check()
+    if session.lifecycle.saver is not None:
+        session.lifecycle.saver.raise_error()
 
 
-def after_batch(run: Run) -> bool:
-    progress, stops = run.progress, False
+def after_batch(session: Session) -> bool:
+    """What a resume does too, if the save came before it. True if the epoch is to stop."""
+    trainer, progress, updater = session.trainer, session.progress, session.updater
+    stops = False
     if progress.validation_due:
-        validate(run)
-        stops = agree_to_stop(run)
+        validate(session)
+        stops = session.stop.agree_to_stop()
         progress.validation_due = False
-    if run.scheduled and run.weights_moved and run.window.rounds == 0:
-        step_schedulers(run, "step", on_plateau=True)
-    return stops or progress.is_last_batch or 0 <= run.trainer.max_steps <= progress.global_step
+    if trainer.lr_scheduler_configs and updater.weights_moved and updater.accumulation.micro_batches == 0:
+        session.schedulers.step("step", on_plateau=True)
+    return stops or progress.is_last_batch or 0 <= trainer.max_steps <= progress.global_step
 
 
-def end_epoch(run: Run) -> None:
-    progress, metrics = run.progress, run.metrics
-    run.guard.check()
-    metric_objects.align_list_states(run.module, run.strategy.group, run.strategy.device)
+def end_epoch(session: Session) -> None:
+    progress, metrics = session.progress, session.metrics
+    session.guard.check()
+    metric_objects.align_list_states(session.module, session.strategy.mesh.data, session.strategy.device)
     metrics.sync_step()
     metrics.sync_epoch()
     progress.epoch_ended = progress.is_last_batch
-    run.hooks.call("on_train_epoch_end")
+    session.hooks.call("on_train_epoch_end")
     metrics.sync_epoch()
     if progress.epoch_ended:
-        step_schedulers(run, "epoch", on_plateau=True)
-    run.hooks.call("on_train_epoch_end (last)")
+        session.schedulers.step("epoch", on_plateau=True)
+    session.hooks.call("on_train_epoch_end (last)")
     results = metrics.sync_epoch()
-    run.write_logs({label.names("epoch")[0]: value for label, value in results.items() if label.logger})
+    write_logs(session, {key.names("epoch")[0]: value for key, value in results.items() if key.logger})
     metrics.reset()
     if progress.epoch_ended:
         progress.next_epoch()
@@ -173,85 +202,38 @@ def end_epoch(run: Run) -> None:
         progress.cut_short = True
 
 
-def sanity_check(run: Run) -> None:
-    run.trainer.state.stage = "sanity_check"
-    with rng.isolated(run.strategy.device):
-        run.hooks.call("on_sanity_check_start")
-        evaluate(run, "validation")
-        run.hooks.call("on_sanity_check_end")
-    run.metrics.published.clear_values()
+def sanity_check(session: Session) -> None:
+    session.trainer.state.stage = "sanity_check"
+    with rng.isolated(session.strategy.device):
+        session.hooks.call("on_sanity_check_start")
+        evaluate(session, "validation")
+        session.hooks.call("on_sanity_check_end")
+    session.trainer.published.clear_values()
 
 
-def validate(run: Run) -> None:
-    run.trainer.state.stage = "validate"
-    run.metrics.sync_step()
-    run.guard.check()
-    resume.reduce_open_window(run)  # whether or not a save follows, so that saving changes nothing
-    if run.window.rounds == 0 and not run.has_unused_gradients:
-        run.module.on_validation_model_zero_grad()
-    with rng.isolated(run.strategy.device) as random_state:
-        run.before_validation = random_state, resume.switches(run.module)
-        run.data.reload_if_due("validation")
-        evaluate(run, "validation")
-    run.before_validation = None
-    run.trainer.state.stage = "train"
-    run.validated_at = time.monotonic()
+def validate(session: Session) -> None:
+    session.trainer.state.stage = "validate"
+    session.metrics.sync_step()
+    session.guard.check()
+    session.updater.reduce_pending_gradients()  # Whether or not a save follows, so that saving changes nothing.
+    if not session.updater.has_pending_gradients:
+        session.module.on_validation_model_zero_grad()
+    with session.resume.validating():
+        session.data.reload_if_due("validation")
+        evaluate(session, "validation")
+    session.trainer.state.stage = "train"
+    session.stop.restart_validation_clock()
 
 
-def agree_to_stop(run: Run) -> bool:
-    """Settle what one rank may have decided alone, or by its clock. True if training is to stop now."""
-    trainer, progress, group = run.trainer, run.progress, run.strategy.group
-    now = time.monotonic()
-    progress.seconds = now - run.clock
-    stop = trainer.should_stop or progress.seconds >= trainer.max_seconds
-    due = now - run.validated_at >= trainer.val_check_seconds
-    run.signal = signals.received
-    if group.size > 1:
-        stop, due, run.signal = map(max, zip(*group.gather((stop, due, run.signal), "the end of a batch"), strict=True))
-    trainer.should_stop = stop
-    if due and is_validation_epoch(run):
-        progress.validation_due = True
-    return (
-        stop and trainer.current_epoch >= (trainer.min_epochs or 0) and progress.global_step >= (trainer.min_steps or 0)
-    )
-
-
-def is_finished(run: Run) -> bool:
-    trainer, progress = run.trainer, run.progress
-    at_limit = 0 <= trainer.max_steps <= progress.global_step or 0 <= (trainer.max_epochs or 0) <= progress.epoch
-    return at_limit or progress.cut_short or trainer.limit_train_batches == 0 or agree_to_stop(run)
-
-
-def is_validation_epoch(run: Run) -> bool:
-    every = run.trainer.check_val_every_n_epoch
-    return run.data.validates and (every is None or (run.progress.epoch + 1) % every == 0)
-
-
-def is_validation_batch(run: Run) -> bool:
-    trainer, progress = run.trainer, run.progress
-    if not is_validation_epoch(run) or trainer.val_check_seconds < math.inf:
+def is_validation_batch(session: Session) -> bool:
+    """Whether `val_check_interval`, as a count or a fraction of batches, asks for a validation after this one."""
+    trainer, progress = session.trainer, session.progress
+    if not session.data.is_validation_epoch() or trainer.val_check_seconds < math.inf:
         return False
-    interval, length = trainer.val_check_interval, trainer.num_training_batches
+    interval = trainer.val_check_interval
     if isinstance(interval, float):
         if interval == 1:
             return progress.is_last_batch
-        interval = max(1, int(length * interval))
-    return (
-        progress.total_batches if trainer.check_val_every_n_epoch is None else progress.batches_done
-    ) % interval == 0
-
-
-def check_validation_interval(run: Run) -> None:
-    trainer = run.trainer
-    interval, length = trainer.val_check_interval, trainer.num_training_batches
-    if not run.data.validates:
-        return
-    if isinstance(interval, float) and interval != 1 and length == math.inf:
-        raise ConfigurationError(
-            f"val_check_interval={interval} is a fraction, but the loader has no length. Give a count."
-        )
-    if isinstance(interval, int) and interval > length and trainer.check_val_every_n_epoch is not None:
-        raise ConfigurationError(
-            f"val_check_interval={interval} is more than the {length} batches of an epoch, so it would never validate. "
-            "Lower it, or count across epochs with check_val_every_n_epoch=None."
-        )
+        interval = max(1, int(trainer.num_training_batches * interval))
+    count = progress.total_batches if trainer.check_val_every_n_epoch is None else progress.batches_done
+    return count % interval == 0

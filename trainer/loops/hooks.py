@@ -6,16 +6,20 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from torch.optim import Optimizer
+
 from fulmen.callbacks.base import Callback
 from fulmen.checks.signatures import STAGE_HOOKS, hook_names, with_stage
 from fulmen.hooks import ModuleHooks
+from fulmen.loops.profiler import Profiler
+from fulmen.metrics.recorder import Metrics
 from fulmen.strategies.common.user_code import accepts, overrides
 
 if TYPE_CHECKING:
-    from fulmen.loops.run import Run
-
+    from fulmen.trainer import Trainer
 
 _EVENTS = {name for base in (Callback, ModuleHooks) for name in hook_names(base) if name.startswith("on_")}
+#: The hooks that may take `dataloader_idx`, and the number of arguments that come before it.
 _PER_LOADER = {
     f"on_{stage}_batch_{edge}": count
     for stage in ("validation", "test", "predict")
@@ -26,41 +30,77 @@ _PER_LOADER = {
 class Hooks:
     """For each event, the callbacks' hooks and then the module's."""
 
-    def __init__(self, run: Run) -> None:
-        self._metrics = run.metrics
-        self.collect(run)
-
-    def collect(self, run: Run) -> None:
-        """Find out who listens to what."""
-        self._listeners: dict[str, list[Callable[..., Any]]] = {}
-        trainer, module = run.trainer, run.module
-        self.callbacks = list(trainer.callbacks)
-        for name in _EVENTS | STAGE_HOOKS:
-            callbacks = [callback for callback in trainer.callbacks if overrides(callback, name, Callback)]
-            hooks = [(callback, partial(getattr(callback, name), trainer, module)) for callback in callbacks]
-            if overrides(module, name, ModuleHooks):
-                hooks.append((None, getattr(module, name)))  # type: ignore[arg-type]
-            self._listeners[name] = []
-            for owner, hook in hooks:
-                is_late = name == "on_train_epoch_end" and owner is not None and owner.runs_last
-                fitted = with_stage(hook) if name in STAGE_HOOKS else _with_optional_loader_index(name, hook)
-                timed = run.profiler.timed(f"{type(owner or module).__name__}.{name}", fitted)
-                self._listeners.setdefault(f"{name} (last)" if is_late else name, []).append(timed)
-
-    def __contains__(self, name: str) -> bool:
-        return bool(self._listeners.get(name))
+    def __init__(self, trainer: Trainer, metrics: Metrics, profiler: Profiler) -> None:
+        self._trainer = trainer
+        self._module = trainer.lightning_module
+        self._metrics = metrics
+        self._profiler = profiler
+        self._callbacks: list[Callback] = []
+        self._callbacks_with_log: list[Callback] = []
+        #: An event that nobody listens to is no key.
+        self.listeners: dict[str, list[Callable[..., Any]]] = {}
+        self.backward = profiler.timed("backward", self._module.backward)
+        #: None unless the loop is to clip.
+        self.clip_gradients: Callable[[Optimizer], None] | None = None
+        #: A hook expects the gradients to be cleared after the forward pass, as in Lightning.
+        self.clears_late = False
+        self.collect()
 
     def call(self, name: str, *args: Any) -> Any:
         """Call all who listen to `name`. Returns what the last of them returned."""
-        listeners = self._listeners.get(name)
-        if not listeners:
+        listeners = self.listeners.get(name)
+        if listeners is None:
             return None
-        metrics = self._metrics
-        outer, metrics.hook = metrics.hook, name
-        for listener in listeners:
-            result = listener(*args)
-        metrics.hook = outer
+        with self._metrics.in_hook(name):
+            for listener in listeners:
+                result = listener(*args)
         return result
+
+    def collect(self) -> None:
+        """Find out who listens to what."""
+        trainer, module = self._trainer, self._module
+        self._callbacks = list(trainer.callbacks)
+        self.listeners = {}
+        for name in _EVENTS | STAGE_HOOKS:
+            for callback in trainer.callbacks:
+                if overrides(callback, name, Callback):
+                    is_late = name == "on_train_epoch_end" and callback.runs_last
+                    listener = self._listener(callback, name, partial(getattr(callback, name), trainer, module))
+                    self.listeners.setdefault(f"{name} (last)" if is_late else name, []).append(listener)
+            if overrides(module, name, ModuleHooks):
+                self.listeners.setdefault(name, []).append(self._listener(module, name, getattr(module, name)))
+
+    def refresh_from_trainer(self) -> None:
+        """Take up what hooks have changed on the Trainer. This is done around an epoch's start, not at every step."""
+        trainer, module = self._trainer, self._module
+        if self._callbacks != trainer.callbacks:
+            self.collect()
+            self.attach_log()
+        clips = trainer.gradient_clip_val or overrides(module, "configure_gradient_clipping", ModuleHooks)
+        self.clip_gradients = self._clip_gradients if clips and module.automatic_optimization else None
+        has_zero_grad = overrides(module, "optimizer_zero_grad", ModuleHooks)
+        self.clears_late = has_zero_grad or "on_before_zero_grad" in self.listeners
+
+    def attach_log(self) -> None:
+        """Let the callbacks call `self.log`."""
+        for callback in self._trainer.callbacks:
+            callback.log = self._module.log
+            callback.log_dict = self._module.log_dict
+        self._callbacks_with_log += self._trainer.callbacks
+
+    def detach_log(self) -> None:
+        """Without this, a copy of a callback would copy the module too."""
+        for callback in self._callbacks_with_log:
+            for method in ("log", "log_dict"):
+                vars(callback).pop(method, None)
+
+    def _listener(self, owner: object, name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
+        adapted = with_stage(hook) if name in STAGE_HOOKS else _with_optional_loader_index(name, hook)
+        return self._profiler.timed(f"{type(owner).__name__}.{name}", adapted)
+
+    def _clip_gradients(self, optimizer: Optimizer) -> None:
+        trainer = self._trainer
+        self._module.configure_gradient_clipping(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
 
 
 def _with_optional_loader_index(name: str, hook: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,7 +18,7 @@ def note_if_out_of_memory(exception: BaseException) -> None:
     has_sign = isinstance(exception, RuntimeError) and any(sign in str(exception) for sign in _SIGNS)
     if not (has_sign or isinstance(exception, torch.OutOfMemoryError | MemoryError)):
         return
-    if sys.version_info < (3, 11):  # it has no notes
+    if sys.version_info < (3, 11):  # Its exceptions have no notes.
         logging.getLogger("fulmen").error("Out of memory. %s", _NOTE)
     elif _NOTE not in getattr(exception, "__notes__", ()):
         exception.add_note(_NOTE)

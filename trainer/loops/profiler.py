@@ -26,9 +26,13 @@ class Profiler:
         self._seconds: dict[str, float] = defaultdict(float)
         self._calls: dict[str, int] = defaultdict(int)
         self._trace: Any = None
-        #: Set it to have `data_seconds`, the time spent waiting for batches, without a profile too.
-        self.times_data = kind is not None
-        self.data_seconds = 0.0
+        self._times_data = kind is not None
+        self._data_seconds = 0.0
+
+    def data_seconds(self) -> float:
+        """The time spent waiting for batches. Without a profile, only the passes after the first call are timed."""
+        self._times_data = True
+        return self._data_seconds
 
     def timed(self, name: str, function: Callable[..., T]) -> Callable[..., T]:
         if self.kind is None:
@@ -44,36 +48,36 @@ class Profiler:
 
         return call
 
-    def timed_iterator(self, name: str, rounds: Iterator[T]) -> Iterator[T]:
-        if not self.times_data:
-            return rounds
+    def timed_iterator(self, name: str, batches: Iterator[T]) -> Iterator[T]:
+        if not self._times_data:
+            return batches
         fetch = self.timed(name, next)
 
-        def timed_rounds() -> Iterator[T]:
+        def timed_batches() -> Iterator[T]:
             while True:
                 start = time.perf_counter()
-                turn = fetch(rounds, _END)
-                self.data_seconds += time.perf_counter() - start
-                if turn is _END:
+                batch = fetch(batches, _END)
+                self._data_seconds += time.perf_counter() - start
+                if batch is _END:
                     return
-                yield turn
+                yield batch
                 if self._trace:
                     self._trace.step()
 
-        return timed_rounds()
+        return timed_batches()
 
     @contextmanager
     def recording(self, trace_path: Path) -> Iterator[None]:
         written: list[int] = []
 
         def write(trace: Any) -> None:
-            if trace.step_num not in written:  # or the run ended just as the second recording began
+            if trace.step_num not in written:  # The run may end just as the second recording begins.
                 trace_path.parent.mkdir(parents=True, exist_ok=True)
                 trace.export_chrome_trace(str(trace_path))
                 written.append(trace.step_num)
 
         if self.kind == "pytorch":
-            warnings.filterwarnings("ignore", ".*Profiler clears events")  # the second recording is meant to replace
+            warnings.filterwarnings("ignore", ".*Profiler clears events")  # The second recording replaces the first.
             self._trace = torch.profiler.profile(schedule=_action, on_trace_ready=write)
         start = time.perf_counter()
         with self._trace or nullcontext():
@@ -94,7 +98,8 @@ class Profiler:
 
 
 def _action(batch: int) -> torch.profiler.ProfilerAction:
-    actions, end = torch.profiler.ProfilerAction, _FIRST_BATCHES + _TRACED_BATCHES
+    actions = torch.profiler.ProfilerAction
+    end = _FIRST_BATCHES + _TRACED_BATCHES
     if batch + 1 in (_FIRST_BATCHES, end):
         return actions.RECORD_AND_SAVE
     return actions.RECORD if batch < end else actions.NONE

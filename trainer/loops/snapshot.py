@@ -14,9 +14,13 @@ from torch.optim import Optimizer
 from fulmen.callbacks import Callback
 from fulmen.checkpoints.io import mode_for, open_checkpoint
 from fulmen.checkpoints.lazy import editable
+from fulmen.checks.call import CHECKPOINT_PARTS
 from fulmen.checks.hyperparameters import unstorable_hyperparameters
 from fulmen.loops import resume
+from fulmen.loops.call import CallArguments
 from fulmen.loops.find_last import origin
+from fulmen.loops.parts import Session
+from fulmen.loops.schedulers import Schedulers
 from fulmen.optim.config import built_settings
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.errors import ConfigurationError
@@ -27,13 +31,9 @@ from fulmen.strategies.engine.shards import Shard, consolidate
 from fulmen.utilities import rank_zero_info
 
 if TYPE_CHECKING:
-    from fulmen.loops.call import CallArguments
-    from fulmen.loops.run import Run
     from fulmen.trainer import Trainer
 
-#: What `fit(restore=...)` can name. "schedule" is the schedulers and the optimizers' settings, such as the rate.
-PARTS = ("weights", "optimizer", "schedule", "progress", "callbacks")
-_ALL_BUT_SCHEDULE = [part for part in PARTS if part != "schedule"]
+_ALL_BUT_SCHEDULE = [part for part in CHECKPOINT_PARTS if part != "schedule"]
 
 
 # Saving
@@ -50,8 +50,8 @@ def live_weights(trainer: Trainer) -> Iterator[None]:
 
 def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> dict[str, Any]:
     """The checkpoint as it stands, whole on rank 0 unless it `keeps_shards`. Every rank must call this."""
-    module, strategy, datamodule, run = trainer.lightning_module, trainer.strategy, trainer.datamodule, trainer.run
-    strategy.group.gather(None, "save_checkpoint")
+    module, strategy, datamodule = trainer.lightning_module, trainer.strategy, trainer.datamodule
+    strategy.mesh.world.gather(None, "save_checkpoint")
     checkpoint: dict[str, Any] = {
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
@@ -59,51 +59,64 @@ def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> d
         "fulmen": origin(trainer),
     }
     if not weights_only:
-        checkpoint["callbacks"] = {each.state_key: state for each in trainer.callbacks if (state := each.state_dict())}
-        checkpoint |= trainer.optimizers_of_workers or {
-            "optimizer_states": [strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers],
-            "lr_schedulers": [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
-        }
-        checkpoint["fulmen"] |= resume.capture(run) if run is not None and run.is_training else trainer.resume_state
-        checkpoint["fulmen"]["progress"] = dataclasses.asdict(trainer.progress)
+        _add_training_state(trainer, checkpoint)
     for owner, prefix in ((module, ""), (datamodule, "datamodule_")):
         if owner is not None and owner.hparams:
             left_out = unstorable_hyperparameters(owner)
             checkpoint[f"{prefix}hparams_name"] = owner.hparams_name
-            checkpoint[f"{prefix}hyper_parameters"] = {k: v for k, v in owner.hparams.items() if k not in left_out}
+            checkpoint[f"{prefix}hyper_parameters"] = {
+                name: value for name, value in owner.hparams.items() if name not in left_out
+            }
             checkpoint["fulmen"][f"{prefix}unstored_hparams"] = sorted(left_out)
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state
     if not keeps_shards:
-        checkpoint = consolidate(checkpoint, strategy.group)
-    for callback in [] if weights_only else trainer.callbacks:
-        callback.on_save_checkpoint(trainer, module, checkpoint)
+        checkpoint = consolidate(checkpoint, strategy.mesh.world)
+    if not weights_only:
+        for callback in trainer.callbacks:
+            callback.on_save_checkpoint(trainer, module, checkpoint)
     module.on_save_checkpoint(checkpoint)
     return checkpoint
 
 
+def _add_training_state(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
+    checkpoint["callbacks"] = {
+        callback.state_key: state for callback in trainer.callbacks if (state := callback.state_dict())
+    }
+    if trainer.optimizers_of_workers:
+        checkpoint |= trainer.optimizers_of_workers
+    else:
+        checkpoint["optimizer_states"] = [
+            trainer.strategy.optimizer_state(optimizer) for optimizer in trainer.optimizers
+        ]
+        checkpoint |= Schedulers(trainer).state_dict()
+    session = trainer._session
+    if session is not None and session.lifecycle.is_training:
+        checkpoint["fulmen"] |= resume.capture(session)
+    else:
+        checkpoint["fulmen"] |= trainer.resume_state
+    checkpoint["fulmen"]["progress"] = dataclasses.asdict(trainer.progress)
+
+
 def has_nan(checkpoint: dict[str, Any], group: Group) -> bool:
     """Whether any rank's part of the weights has one. NaN often shows first as some other exception."""
-    parts = [
-        *leaves(checkpoint["state_dict"], Tensor),
-        *(each.rows for each in leaves(checkpoint["state_dict"], Shard)),
-    ]
-    return group.any(
-        any(each.isnan().any() for each in parts if each is not None and not each.is_meta), "save_checkpoint"
-    )
+    weights = checkpoint["state_dict"]
+    parts = [*leaves(weights, Tensor), *(shard.rows for shard in leaves(weights, Shard))]
+    is_spoiled = any(part.isnan().any() for part in parts if part is not None and not part.is_meta)
+    return group.any(is_spoiled, "save_checkpoint")
 
 
-# Restoring, in the order in which a run calls these
+# Restoring, in the order in which a session calls these
 
 
-def load(trainer: Trainer, request: CallArguments) -> dict[str, Any] | None:
+def load(trainer: Trainer, call: CallArguments) -> dict[str, Any] | None:
     """Open the requested checkpoint, and show it to the module, which is not placed yet and may still build layers."""
-    path = trainer.strategy.broadcast(_best(trainer)) if request.ckpt_path == "best" else request.ckpt_path
+    path = trainer.strategy.broadcast(_best(trainer)) if call.ckpt_path == "best" else call.ckpt_path
     trainer.ckpt_path = None if path is None else os.fspath(path)
     if path is None:
         return None
     rank_zero_info(f"Loading {trainer.ckpt_path}")
-    saved = open_checkpoint(path, request.weights_only, mode_for(trainer.strategy))
+    saved = open_checkpoint(path, call.weights_only, mode_for(trainer.strategy))
     with editable():
         trainer.lightning_module.on_load_checkpoint(saved)
     return saved
@@ -119,10 +132,10 @@ def _best(trainer: Trainer) -> str:
     return callback.best_model_path
 
 
-def restore_module_and_callbacks(run: Run, checkpoint: dict[str, Any], parts: Collection[str]) -> None:
-    trainer, module, datamodule = run.trainer, run.module, run.trainer.datamodule
+def restore_module_and_callbacks(session: Session, checkpoint: dict[str, Any], parts: Collection[str]) -> None:
+    trainer, module, datamodule = session.trainer, session.module, session.trainer.datamodule
     if "weights" in parts:
-        run.strategy.load_module_state(with_ties(module, checkpoint["state_dict"]), module.strict_loading)
+        session.strategy.load_module_state(with_ties(module, checkpoint["state_dict"]), module.strict_loading)
     if "progress" in parts and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
     if "callbacks" in parts:
@@ -131,7 +144,7 @@ def restore_module_and_callbacks(run: Run, checkpoint: dict[str, Any], parts: Co
                 callback.on_load_checkpoint(trainer, module, checkpoint)
         # Evaluating an older checkpoint must not make ModelCheckpoint forget the newer ones.
         is_fit = trainer.state.fn == "fit"
-        load_callbacks([each for each in trainer.callbacks if is_fit or not each.runs_last], checkpoint)
+        load_callbacks([callback for callback in trainer.callbacks if is_fit or not callback.runs_last], checkpoint)
 
 
 def load_callbacks(callbacks: list[Callback], checkpoint: dict[str, Any]) -> None:
@@ -140,23 +153,22 @@ def load_callbacks(callbacks: list[Callback], checkpoint: dict[str, Any]) -> Non
             callback.load_state_dict(state)
 
 
-def restore_training(run: Run, checkpoint: dict[str, Any], parts: Collection[str]) -> None:
-    trainer = run.trainer
+def restore_training(session: Session, checkpoint: dict[str, Any], parts: Collection[str]) -> None:
+    trainer = session.trainer
     if "optimizer" in parts or "schedule" in parts:
         saved = _matching(trainer, checkpoint, "optimizer_states", trainer.optimizers, "weights")
         earlier = checkpoint.get("fulmen", {}).get("initial_settings") or [[] for _ in saved]
         for optimizer, state, built_with in zip(trainer.optimizers, saved, earlier, strict=True):
-            _restore_optimizer(run, optimizer, state, built_with, parts)
+            _restore_optimizer(session, optimizer, state, built_with, parts)
     if "schedule" in parts:
-        configs = trainer.lr_scheduler_configs
-        saved = _matching(trainer, checkpoint, "lr_schedulers", configs, _ALL_BUT_SCHEDULE)
-        for config, state in zip(configs, saved, strict=True):
-            config.scheduler.load_state_dict(state)
+        _matching(trainer, checkpoint, "lr_schedulers", trainer.lr_scheduler_configs, _ALL_BUT_SCHEDULE)
+        session.schedulers.load_state_dict(checkpoint)
     if "progress" in parts:
-        resume.restore(run, checkpoint)
+        resume.restore(session, checkpoint)
 
 
 def _matching(trainer: Trainer, checkpoint: dict[str, Any], key: str, present: list[Any], remedy: Any) -> list[Any]:
+    """The saved states under `key`. There must be one for each of the objects that are `present`."""
     saved = checkpoint.get(key, [])
     if len(saved) != len(present):
         raise ConfigurationError(
@@ -167,41 +179,44 @@ def _matching(trainer: Trainer, checkpoint: dict[str, Any], key: str, present: l
 
 
 def _restore_optimizer(
-    run: Run, optimizer: Optimizer, saved: dict[str, Any], built_with: list[Any], parts: Collection[str]
+    session: Session, optimizer: Optimizer, saved: dict[str, Any], built_with: list[Any], parts: Collection[str]
 ) -> None:
-    if "param_groups" not in saved:  # a wrapper with a layout of its own
-        run.strategy.load_optimizer_state(optimizer, saved)
+    if "param_groups" not in saved:  # It is a wrapper with a format of its own.
+        session.strategy.load_optimizer_state(optimizer, saved)
         return
     if "optimizer" in parts and built_with and (built_with[0].keys() ^ built_settings(optimizer)[0].keys()) - {"lr"}:
         raise ConfigurationError(
-            f"{run.trainer.ckpt_path} holds another kind of optimizer, with {sorted(built_with[0])}, than this "
+            f"{session.trainer.ckpt_path} holds another kind of optimizer, with {sorted(built_with[0])}, than this "
             f"{type(optimizer).__name__}. Put it back, or pass restore=['weights', 'progress', 'callbacks'] to fit."
         )
-    changed = _changed_settings(run, optimizer, built_with) if "schedule" in parts else []
-    _add_later_groups(run, optimizer, saved["param_groups"])
-    saved = in_own_order(run.module, optimizer, saved)
+    changed = _changed_settings(session, optimizer, built_with) if "schedule" in parts else []
+    _add_later_groups(session, optimizer, saved["param_groups"])
+    saved = in_own_order(session.module, optimizer, saved)
     groups = [dict(group) for group in saved["param_groups"]]
     if "schedule" not in parts:
-        groups = [{**own, "params": group["params"]} for own, group in zip(optimizer.param_groups, groups, strict=True)]
+        groups = [
+            {**present, "params": group["params"]}
+            for present, group in zip(optimizer.param_groups, groups, strict=True)
+        ]
     for index, key, value in changed:
         groups[index][key] = value
     if "optimizer" in parts:
-        run.strategy.load_optimizer_state(optimizer, {**saved, "param_groups": groups})
+        session.strategy.load_optimizer_state(optimizer, {**saved, "param_groups": groups})
     else:
-        for own, group in zip(optimizer.param_groups, groups, strict=True):
-            own.update({key: group[key] for key in own.keys() & group.keys() - {"params", "param_names"}})
+        for present, group in zip(optimizer.param_groups, groups, strict=True):
+            present.update({key: group[key] for key in present.keys() & group.keys() - {"params", "param_names"}})
 
 
-def _add_later_groups(run: Run, optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
+def _add_later_groups(session: Session, optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:
     """The parameter groups that the saved run had added after `configure_optimizers`."""
-    parameters = {plain_name(name): parameter for name, parameter in run.module.named_parameters()}
+    parameters = {plain_name(name): parameter for name, parameter in session.module.named_parameters()}
     for group in saved[len(optimizer.param_groups) :]:
         known = set(parameters_of(optimizer))
         if all(name in parameters and parameters[name] not in known for name in group["params"]):
             optimizer.add_param_group({**group, "params": [parameters[name] for name in group["params"]]})
 
 
-def _changed_settings(run: Run, optimizer: Optimizer, built_with: list[Any]) -> list[tuple[int, str, Any]]:
+def _changed_settings(session: Session, optimizer: Optimizer, built_with: list[Any]) -> list[tuple[int, str, Any]]:
     """Settings that the script gives differently now. The checkpoint's must not silently win over them."""
     changed = [
         (index, key, now[key])
@@ -211,7 +226,7 @@ def _changed_settings(run: Run, optimizer: Optimizer, built_with: list[Any]) -> 
     ]
     for index, key, value in changed:
         what = f"{key} of parameter group {index} was {built_with[index][key]} and is now {value}"
-        if key == "lr" and run.trainer.lr_scheduler_configs:
+        if key == "lr" and session.trainer.lr_scheduler_configs:
             raise ConfigurationError(
                 f"The {what}, but the saved schedule would override it. Put it back, or start a new schedule by "
                 f"passing restore={_ALL_BUT_SCHEDULE!r} to fit."

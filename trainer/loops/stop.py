@@ -1,40 +1,91 @@
-"""Leaving on a signal: all ranks save together, and exit with 128 plus the signal's number."""
+"""When training stops: at a limit, on request, by the clock, or on a signal."""
 
 from __future__ import annotations
 
 import signal
 import subprocess
-from typing import TYPE_CHECKING
+import time
+from typing import TYPE_CHECKING, NoReturn
 
 from fulmen.callbacks import ModelCheckpoint
+from fulmen.checkpoints.saver import BackgroundSaver
+from fulmen.loops.data_sources import DataSources
 from fulmen.loops.find_last import slurm_job
 from fulmen.strategies.comm import signals
 from fulmen.utilities import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
-    from fulmen.loops.run import Run
+    from fulmen.trainer import Trainer
 
 
-def leave_if_signalled(run: Run) -> None:
+class StopControl:
+    """Makes the ranks agree on what one may have decided alone. A checkpoint has its time in `Progress.seconds`."""
+
+    def __init__(self, trainer: Trainer, data: DataSources) -> None:
+        self._trainer = trainer
+        self._data = data
+        #: By `time.monotonic`: when training began, counting the time before a resume, and when it last validated.
+        self._started_at = 0.0
+        self._validated_at = 0.0
+        #: The signal that some rank has received, or 0.
+        self.signal = 0
+
+    def start_clock(self) -> None:
+        self._started_at = time.monotonic() - self._trainer.progress.seconds
+        self.restart_validation_clock()
+
+    def restart_validation_clock(self) -> None:
+        self._validated_at = time.monotonic()
+
+    def agree_to_stop(self) -> bool:
+        """True if training is to stop now. A validation may become due by the clock. Every rank must call this."""
+        trainer = self._trainer
+        progress, world = trainer.progress, trainer.strategy.mesh.world
+        now = time.monotonic()
+        progress.seconds = now - self._started_at
+        stops = trainer.should_stop or progress.seconds >= trainer.max_seconds
+        validates = now - self._validated_at >= trainer.val_check_seconds
+        self.signal = signals.received
+        if world.size > 1:
+            votes = world.gather((stops, validates, self.signal), "the end of a batch")
+            stops, validates, self.signal = map(max, zip(*votes, strict=True))
+        trainer.should_stop = stops
+        if validates and self._data.is_validation_epoch():
+            progress.validation_due = True
+        if not stops:
+            return False
+        return trainer.current_epoch >= (trainer.min_epochs or 0) and progress.global_step >= (trainer.min_steps or 0)
+
+    def is_finished(self) -> bool:
+        """Between epochs: whether the fit is over. Every rank must call this."""
+        trainer, progress = self._trainer, self._trainer.progress
+        at_limit = 0 <= trainer.max_steps <= progress.global_step or 0 <= (trainer.max_epochs or 0) <= progress.epoch
+        return at_limit or progress.cut_short or trainer.limit_train_batches == 0 or self.agree_to_stop()
+
+
+def exit_if_signalled(trainer: Trainer, saver: BackgroundSaver | None) -> None:
     """Every rank must call this."""
-    if number := max(run.strategy.group.gather(signals.received, "a check for signals")):
-        leave(run, number)
+    number = max(trainer.strategy.mesh.world.gather(signals.received, "a check for signals"))
+    if number:
+        save_and_exit(trainer, saver, number)
 
 
-def leave(run: Run, number: int) -> None:
-    trainer, path = run.trainer, None
+def save_and_exit(trainer: Trainer, saver: BackgroundSaver | None, number: int) -> NoReturn:
+    """All ranks save together, and exit with 128 plus the signal's `number`."""
     signals.agreed_exit_code = 128 + number
+    name = signal.Signals(number).name
+    path = None
     if not trainer.fast_dev_run:
-        callbacks = sorted(trainer.checkpoint_callbacks, key=lambda each: not each.save_last) or [ModelCheckpoint()]
-        path = callbacks[0].save_for_restart(trainer)
-        if run.saver is not None:
-            run.saver.wait()
-        rank_zero_info(f'{signal.Signals(number).name}: saved {path}. Go on with ckpt_path="last".')
+        callbacks = sorted(trainer.checkpoint_callbacks, key=lambda callback: not callback.save_last)
+        path = (callbacks[0] if callbacks else ModelCheckpoint()).save_for_restart(trainer)
+        if saver is not None:
+            saver.wait()
+        rank_zero_info(f'{name}: saved {path}. Go on with ckpt_path="last".')
     job = slurm_job()
     # Not on SIGTERM, which is also how a cancelled job is told to end.
-    if job is not None and signal.Signals(number).name == "SIGUSR1" and trainer.is_global_zero:
+    if job is not None and name == "SIGUSR1" and trainer.is_global_zero:
         _requeue(job)
-    run.strategy.group.gather(None, "leaving on a signal")
+    trainer.strategy.mesh.world.gather(None, "leaving on a signal")
     raise signals.Interrupted(128 + number, path)
 
 

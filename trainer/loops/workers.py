@@ -6,61 +6,59 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from fulmen.checkpoints.io import load_checkpoint
 from fulmen.checkpoints.safe_types import from_safe_types, to_safe_types
 from fulmen.checks.signatures import with_stage
 from fulmen.loggers.base import FolderLogger
 from fulmen.loops import snapshot
+from fulmen.loops.call import CallArguments
 from fulmen.loops.find_last import resolve_last
-from fulmen.loops.lifecycle import running
+from fulmen.loops.parts import Session
+from fulmen.loops.session import open_session
+from fulmen.processes import prepare_worker
 from fulmen.progress import Progress
 from fulmen.strategies.comm import launch, signals
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.names import load_module_state
 
 if TYPE_CHECKING:
-    from fulmen.loops.call import CallArguments
-    from fulmen.loops.run import Run
     from fulmen.trainer import Trainer
 
 
-def run_in_workers(trainer: Trainer, request: CallArguments, loop: Callable[[Run], Any]) -> Any:
+def run_in_workers(trainer: Trainer, call: CallArguments, loop: Callable[[Session], Any]) -> Any:
     """Weights, counters, metrics and callback state come back. Other attributes that the workers set do not."""
     for callback in trainer.callbacks:
         callback._attach(trainer, trainer.lightning_module)
-    resolve_last(trainer, request)
+    resolve_last(trainer, call)
     for logger in trainer.loggers:
         if isinstance(logger, FolderLogger):
-            logger.version = logger.version  # chosen here, so that this process knows the folder too
-    work = partial(_work, trainer, request, loop, rng.capture())
+            logger.version = logger.version  # It is chosen here, so that this process knows the folder too.
+    work = partial(_work, trainer, call, loop, rng.capture())
     strategy = trainer.strategy
     result, outcome = launch.run_in_workers(
-        work, strategy.hardware, str(strategy.worker_start_method), request.name == "fit"
+        work, strategy.hardware, str(strategy.worker_start_method), call.name == "fit"
     )
-    if outcome is None:  # a signal ended it
+    if outcome is None:  # A signal has ended the run.
         code, path = result
         if path is not None:
-            _take_over(trainer, {"checkpoint": load_checkpoint(path, weights_only=request.weights_only)})
+            _load_outcome(trainer, {"checkpoint": load_checkpoint(path, weights_only=call.weights_only)})
         trainer.state.status = "interrupted"
         raise signals.Interrupted(128 + signals.received if signals.received else code, path)
-    if outcome:  # on another node than the first, the parent gets the result alone
-        _take_over(trainer, from_safe_types(*outcome))
+    if outcome:  # On another node than the first, the parent gets the result alone.
+        _load_outcome(trainer, from_safe_types(*outcome))
     return result
 
 
-def _work(trainer: Trainer, request: CallArguments, loop: Callable[[Run], Any], random_state: Any) -> tuple[Any, Any]:
-    rng.restore(random_state)  # a spawned process has its own, and Python reseeds a forked one
-    torch.cuda.manual_seed_all(torch.initial_seed())  # that state is the CPU's alone
-    trainer.strategy.configure(trainer.strategy.hardware, trainer.strategy.precision)
+def _work(trainer: Trainer, call: CallArguments, loop: Callable[[Session], Any], random_state: Any) -> tuple[Any, Any]:
+    """In a worker. Returns the result and the outcome: None after a signal, and empty on all ranks but the first."""
+    prepare_worker(trainer.strategy, random_state)
     try:
-        with running(trainer, request) as run:
-            result = loop(run)
+        with open_session(trainer, call) as session:
+            result = loop(session)
     except signals.Interrupted as interruption:
         return (interruption.code, interruption.path), None
     saved = snapshot.build(trainer, weights_only=False)
-    if not trainer.is_global_zero:  # only rank 0 has it whole
+    if not trainer.is_global_zero:  # Only rank 0 has the whole checkpoint.
         return result, ()
     outcome = to_safe_types(
         {
@@ -73,11 +71,13 @@ def _work(trainer: Trainer, request: CallArguments, loop: Callable[[Run], Any], 
     return result, (outcome.value, outcome.conversions)
 
 
-def _take_over(trainer: Trainer, outcome: dict[str, Any]) -> None:
-    module, saved = trainer.lightning_module, outcome["checkpoint"]
+def _load_outcome(trainer: Trainer, outcome: dict[str, Any]) -> None:
+    """Make this process's Trainer and module what those of the first worker were at the end."""
+    module = trainer.lightning_module
+    saved = outcome["checkpoint"]
     module.trainer = trainer
     module.configure_model()
-    if saved["state_dict"].keys() - trainer.strategy.module_state().keys():  # layers that `setup` builds
+    if saved["state_dict"].keys() - trainer.strategy.module_state().keys():  # `setup` builds some layers.
         for owner in (trainer.datamodule, module):
             if owner is not None:
                 with_stage(owner.setup)(str(trainer.state.fn))

@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch.utils.data import Dataset
 
+from fulmen.checks.call import check_type
+from fulmen.checks.findings import enforce
 from fulmen.datamodule import DataModule
-from fulmen.loops.call import require_type
 from fulmen.module import Module
 from fulmen.planner.advice import MOST_DEVICES, Advisor, possible_choices
 from fulmen.planner.choices import name_of
@@ -27,13 +28,13 @@ def make_plan(
     trainer: Trainer, model: Any, batch: Any, datamodule: Any, devices: int | None, budget: Any, accelerator: str | None
 ) -> Plan:
     module, device = unwrap_compiled(model)[0], trainer.strategy.device
-    require_type("model", module, Module)
+    enforce(check_type("model", module, Module))
     if isinstance(batch, DataModule):
         batch, datamodule = None, batch
     if isinstance(batch, Dataset | Iterator):  # to look into an iterator would use up a batch
         raise ConfigurationError(f"The batch is a {type(batch).__name__}. Give one batch, or a DataLoader.")
     if datamodule is not None:
-        require_type("datamodule", datamodule, DataModule)
+        enforce(check_type("datamodule", datamodule, DataModule))
     ranks = trainer.world_size if devices is None else devices
     require_int("devices", ranks, 1)
     if ranks > MOST_DEVICES:

@@ -26,7 +26,9 @@ from fulmen.data.iterable import RankBatch
 from fulmen.data.stream import flatten_loaders
 from fulmen.datamodule import DataModule
 from fulmen.loggers.null import NullLogger
-from fulmen.loops.run import Run
+from fulmen.loops.data_sources import find_data_hook
+from fulmen.loops.forward import TrainingForward
+from fulmen.loops.session import dry_session
 from fulmen.loops.step import automatic_step, manual_step
 from fulmen.metrics.recorder import LatestMetrics
 from fulmen.module import Module
@@ -84,11 +86,8 @@ class StepTracer:
             self._give_up("there is no batch. Pass one, or a loader or a DataModule.")
         twin, second_copies = meta_copy(built, partial(self._placed, {*built.parameters(), *built.buffers()}), given)
         self._adopt(twin)
-        self.run = own.run = Run(own, {}, None)
-        self.run.is_placed = True
-        self.run.prepare_training()
-        self.run.scheduled = []
-        self.run.guard.note = lambda loss: None  # type: ignore[method-assign]  # a fake loss has no value to check
+        self.session = dry_session(own)
+        self.forward = TrainingForward(self.session)
 
         def in_twin(layer: Any) -> Any:
             layer = first_copies.get(id(layer), layer)
@@ -126,7 +125,7 @@ class StepTracer:
         """What was `given`, unless that is loaders or nothing. None if there is no data."""
         if given is not None and not leaves(given, DataLoader):
             return given
-        source = Run(self.trainer, {}, None).data.hook("train_dataloader")
+        source = find_data_hook(self.trainer, "train_dataloader")
         loaders = self.trainer.loaders["train"] = source() if given is None and source else given
         if loaders is None:
             return None
@@ -240,19 +239,19 @@ class StepTracer:
         raise errors[0]
 
     def _trace_once(self, batch: Any, number: int, strategy: Strategy, policy: Any) -> Trace:
-        run, turn = self.run, RankBatch(batch, number, None, None, is_last=False, global_batches=1)
+        run, turn = self.session, RankBatch(batch, number, None, None, is_last=False, global_batches=1)
         run.progress.global_step = number
-        run.window.clear()
+        run.updater.discard_pending_gradients()
         try:
             with self.recorder.recording(strategy, policy) as trace:
                 turn.data = map_batch(batch, Tensor, self._own_copy)
-                run.enter_batch(turn, 0, number)
+                run.data.enter_batch(turn, 0, number)
                 if self.work.manual:
-                    manual_step(run, turn)
+                    manual_step(run, self.forward, turn)
                 else:
-                    automatic_step(run, turn, closes=True)
+                    automatic_step(run, self.forward, turn, ends_update=True)
         finally:
-            run.leave_batch()
+            run.data.leave_batch()
         if any(each.requires_grad for each in run.module.parameters()) and not trace.subjects("gradient"):
             raise NeedsValuesError("it gave no weight a gradient")
         return trace
@@ -266,7 +265,7 @@ class StepTracer:
 def _quiet_copy(trainer: Trainer, recorder: Recorder, module: Module, datamodule: DataModule | None) -> Trainer:
     """A Trainer at the start of `fit`, in which every batch is an update and nothing is written anywhere."""
     own = copy.copy(trainer)
-    own.run, own.strategy, own.lightning_module, own.datamodule = None, recorder, module, None
+    own._session, own.strategy, own.lightning_module, own.datamodule = None, recorder, module, None
     own.state, own.progress, own.published = TrainerState("running", "fit", "train"), Progress(), LatestMetrics()
     if datamodule is not None:  # what its `setup` keeps may depend on the number of ranks
         own.datamodule = copy.copy(datamodule)

@@ -1,0 +1,1 @@
+../../trainer/processes.py

@@ -1,0 +1,70 @@
+"""What the loops work with during one call of fit, validate, test or predict. session.py builds it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from fulmen.checkpoints.saver import BackgroundSaver
+from fulmen.loops.data_sources import DataSources
+from fulmen.loops.hooks import Hooks
+from fulmen.loops.profiler import Profiler
+from fulmen.loops.resume_state import ResumeState
+from fulmen.loops.schedulers import Schedulers
+from fulmen.loops.stop import StopControl
+from fulmen.metrics.recorder import Metrics
+from fulmen.module import Module
+from fulmen.optim.nonfinite import NonFiniteGuard
+from fulmen.optim.updater import Updater
+from fulmen.progress import Progress
+from fulmen.strategies import Strategy
+
+if TYPE_CHECKING:
+    from fulmen.trainer import Trainer
+
+
+@dataclass
+class Lifecycle:
+    """How far the set-up has come. Only session.py writes to it."""
+
+    #: The module is on the strategy's device.
+    is_placed: bool = False
+    #: The optimizers are built and restored, and training has not ended.
+    is_training: bool = False
+    #: It exists during training, if checkpoints are saved in the background.
+    saver: BackgroundSaver | None = None
+
+
+@dataclass(frozen=True)
+class Session:
+    """The loops are functions over this. It has no state itself: each part is the only one to change its state."""
+
+    # These outlive the call.
+    trainer: Trainer
+    module: Module
+    strategy: Strategy
+    progress: Progress
+
+    # These are built for the call.
+    hooks: Hooks
+    data: DataSources
+    metrics: Metrics
+    updater: Updater
+    guard: NonFiniteGuard
+    schedulers: Schedulers
+    stop: StopControl
+    resume: ResumeState
+    profiler: Profiler
+    lifecycle: Lifecycle
+    #: If the module came through `torch.compile`, a function that compiles its steps likewise.
+    compiler: Callable[..., Any] | None
+
+    @property
+    def is_placed(self) -> bool:
+        return self.lifecycle.is_placed
+
+    def step_function(self, name: str) -> Callable[..., Any]:
+        """The module's step of this name, compiled and timed if that was asked for."""
+        step = getattr(self.module, name)
+        return self.profiler.timed(name, step if self.compiler is None else self.compiler(step))

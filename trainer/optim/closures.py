@@ -1,0 +1,44 @@
+"""When the closure of `optimizer.step(closure)` runs: before the strategy's `step` if possible, or else inside it."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fulmen.strategies import Strategy
+from fulmen.strategies.common.optimizers import needs_closure, parameters_of
+from fulmen.strategies.common.user_code import is_user_code
+
+
+def evaluates_closure_first(optimizer: Optimizer, strategy: Strategy) -> bool:
+    """Whether the closure runs before the strategy steps, so that the strategy sees the gradients.
+
+    torch's optimizers, apart from LBFGS, call it once and before they do anything else. Another optimizer may first
+    move the weights, as SAM does. It keeps the choice of the moment, unless a user's strategy needs the gradients.
+    """
+    if needs_closure(optimizer):
+        return False
+    if not is_user_code(type(optimizer)):
+        return True
+    return is_user_code(type(strategy).step) or is_user_code(type(strategy).optimizer_step)
+
+
+class ReplayingClosure:
+    """Takes the place of a closure that has just run. The first call returns that loss, and later calls evaluate."""
+
+    def __init__(self, evaluate: Callable[[], Any], loss: Any, optimizer: Optimizer) -> None:
+        self._evaluate = evaluate
+        self._loss = loss
+        self._is_replayed = False
+        #: If this parameter has lost its gradient by the first call, the optimizer has used it and wants a new one.
+        self._sentinel: Tensor | None = None
+        if is_user_code(type(optimizer)):
+            with_gradient = (parameter for parameter in parameters_of(optimizer) if parameter.grad is not None)
+            self._sentinel = next(with_gradient, None)
+
+    def __call__(self) -> Any:
+        is_cleared = self._sentinel is not None and self._sentinel.grad is None
+        replays = not (self._is_replayed or is_cleared)
+        self._is_replayed = True
+        return self._loss if replays else self._evaluate()
