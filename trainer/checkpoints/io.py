@@ -6,7 +6,7 @@ import pickle
 import time
 import zipfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -15,8 +15,8 @@ from torch import Tensor
 
 from fulmen.callbacks.averages.reading import averages_in
 from fulmen.checkpoints import storage
-from fulmen.checkpoints.lazy import StoredTensor, in_file, open_safetensors, read_all
-from fulmen.checkpoints.safe_types import from_safe_types, replace_at, to_safe_types
+from fulmen.checkpoints.lazy import StoredTensor, open_safetensors, read_all, tensor_in_file
+from fulmen.checkpoints.safe_types import KeyPath, from_safe_types, replace_at, to_safe_types
 from fulmen.checkpoints.storage import MANIFEST, StoragePath
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm.group import Group
@@ -26,13 +26,17 @@ from fulmen.strategies.engine.shards import Shard
 from fulmen.strategies.offloading.tensor import Offloaded
 from fulmen.utilities import rank_zero_warn
 
+#: The version of files, and of folders whose tensors are split by rows only.
 FORMAT_VERSION = 1
+#: The version of a folder with a tensor that is split on another dimension. A reader of version 1 would misread it.
+ANY_SPLIT_FORMAT_VERSION = 2
+
 PathLike = str | os.PathLike[str]
 #: How tensors are read. "whole" reads all at once. The other two leave them on disk until they are used, so that a
 #: rank reads only its share: "mapped" maps a file into memory, and "streamed" does not even take the address space.
-Mode = Literal["whole", "mapped", "streamed"]
+ReadMode = Literal["whole", "mapped", "streamed"]
 #: In a folder, the tensors under these keys are kept in the large files even if every rank has them whole.
-_BULK = ("state_dict", "optimizer_states")
+_BULK_KEYS = ("state_dict", "optimizer_states")
 
 
 class CheckpointError(RuntimeError):
@@ -50,53 +54,79 @@ class Snapshot:
     """A checkpoint in the types that are stored. With `copies`, it stays as it is while training goes on."""
 
     def __init__(self, checkpoint: dict[str, Any], *, is_folder: bool, group: Group, copies: bool = False) -> None:
-        self.is_folder, self.is_first = is_folder, group.rank == 0
-        plain = to_safe_types(checkpoint, keeps_tensors=self.is_first, copies=copies)
-        for where, kind in plain.unsafe.items():
+        self.is_folder = is_folder
+        converted = to_safe_types(checkpoint, keeps_tensors=group.rank == 0, copies=copies)
+        for where, kind in converted.unsafe.items():
+            keys = "".join(f"[{key!r}]" for key in where)
             rank_zero_warn(
-                f"checkpoint{''.join(f'[{key!r}]' for key in where)} is a {kind}, so the file may load only with "
+                f"checkpoint{keys} is a {kind}, so the file may load only with "
                 "weights_only=False. Store tensors, numbers, text, lists and dicts."
             )
-        self.content = plain.value
-        own = {"version": FORMAT_VERSION, "saved_at": time.time_ns(), "conversions": plain.conversions}
-        self.content["fulmen"] = {**self.content.get("fulmen", {}), **own}
+        #: What rank 0 writes with `torch.save`: the whole checkpoint, or a folder's manifest.
+        self.content = converted.value
+        self.content["fulmen"] = {
+            **self.content.get("fulmen", {}),
+            "version": FORMAT_VERSION,
+            "saved_at": time.time_ns(),
+            "conversions": converted.conversions,
+        }
+        #: What this rank writes to a folder's large files.
         self.shards: dict[str, Shard] = {}
         if is_folder:
             self.content["fulmen"]["tensors"] = [
-                (where, self._take(where, value))
-                for where, value in plain.tensors.items()
-                if isinstance(value, Shard | Offloaded)
-                or (where[0] in _BULK and value.dim() and value.numel() and not value.is_sparse)
+                (where, self._move_to_shards(where, tensor))
+                for where, tensor in converted.tensors.items()
+                if _belongs_in_large_files(where, tensor)
             ]
-
-    def _take(self, where: tuple[Any, ...], value: Any) -> str:
-        """Move a tensor from the content to the large files, and return its key there."""
-        key = ".".join(map(str, where))
-        while key in self.shards:
-            key += "'"
-        self.shards[key] = value if isinstance(value, Shard) else Shard.whole(value)
-        replace_at(self.content, where, lambda _: None)
-        return key
 
     def write(self, path: PathLike, group: Group) -> None:
         """For a folder, every rank of `group` must call this."""
         destination = storage.resolve(path)
-        with explaining_write_errors(destination), ExitStack() as stack:
-            new = stack.enter_context(destination.replacement()) if self.is_first else None
+        with explaining_write_errors(destination):
             if self.is_folder:
-                from fulmen.checkpoints.folder import open_tensors, write_tensors
+                self._write_folder(destination, group)
+            elif group.rank == 0:
+                with destination.replacement() as temporary:
+                    self._write_content(temporary)
 
-                folder = storage.resolve(group.broadcast(new and new.path, 0, "save_checkpoint"))
-                write_tensors(self.shards, folder, group)
-                if new is not None:
-                    open_tensors(new)  # fails if the ranks do not share a file system
-            if new is not None:
-                with (new / MANIFEST if self.is_folder else new).writing() as file:
-                    torch.save(self.content, file)
+    def _write_folder(self, destination: StoragePath, group: Group) -> None:
+        # torch.distributed.checkpoint is slow to import.
+        from fulmen.checkpoints.folder import list_tensors, write_tensors
+
+        if group.rank > 0:
+            write_tensors(self.shards, storage.resolve(group.broadcast(None, 0, "save_checkpoint")), group)
+            return
+        with destination.replacement() as temporary:
+            group.broadcast(temporary.path, 0, "save_checkpoint")
+            write_tensors(self.shards, temporary, group)
+            written = list_tensors(temporary)  # This fails if the ranks do not share a file system.
+            if not all(tensor.has_only_whole_rows for tensor in written.values()):
+                self.content["fulmen"]["version"] = ANY_SPLIT_FORMAT_VERSION
+            self._write_content(temporary / MANIFEST)
+
+    def _write_content(self, file: StoragePath) -> None:
+        with file.writing() as stream:
+            torch.save(self.content, stream)
+
+    def _move_to_shards(self, where: KeyPath, tensor: Tensor | Shard) -> str:
+        """Move a tensor from the content to the shards, and return its key there."""
+        key = ".".join(map(str, where))
+        while key in self.shards:
+            key += "'"
+        self.shards[key] = tensor if isinstance(tensor, Shard) else Shard.whole(tensor)
+        replace_at(self.content, where, lambda _: None)
+        return key
+
+
+def _belongs_in_large_files(where: KeyPath, tensor: Tensor | Shard) -> bool:
+    if isinstance(tensor, Shard | Offloaded):
+        return True
+    return where[0] in _BULK_KEYS and tensor.dim() > 0 and tensor.numel() > 0 and not tensor.is_sparse
 
 
 @contextmanager
 def explaining_write_errors(destination: StoragePath) -> Iterator[None]:
+    """Turn a failure into an OSError that gives the path, the cause and what to check."""
     try:
         yield
     except (OSError, RuntimeError, ValueError) as error:
@@ -119,18 +149,20 @@ def load_checkpoint(path: PathLike | IO[bytes], *, weights_only: bool | None = T
     return open_checkpoint(path, weights_only, "whole")
 
 
-def mode_for(strategy: Strategy) -> Mode:
+def mode_for(strategy: Strategy) -> ReadMode:
+    """How to read a checkpoint that `strategy` is to load."""
     return "streamed" if strategy.streams_checkpoints else "mapped"
 
 
-def open_checkpoint(path: PathLike | IO[bytes], weights_only: bool | None, mode: Mode = "mapped") -> dict[str, Any]:
+def open_checkpoint(path: PathLike | IO[bytes], weights_only: bool | None, mode: ReadMode = "mapped") -> dict[str, Any]:
+    """A checkpoint that has a `state_dict`. Its large tensors stay on disk, unless `mode` is "whole"."""
     checkpoint = open_saved_dict(path, weights_only, mode)
     if "state_dict" not in checkpoint:
         raise _damaged(path, "it has no 'state_dict'; for bare weights, use module.load_state_dict")
     return checkpoint
 
 
-def open_saved_dict(path: PathLike | IO[bytes], weights_only: bool | None, mode: Mode) -> dict[str, Any]:
+def open_saved_dict(path: PathLike | IO[bytes], weights_only: bool | None, mode: ReadMode) -> dict[str, Any]:
     """What a file or a folder holds, whatever its keys are."""
     source = _find(path) if isinstance(path, str | os.PathLike) else path
     folder = source if isinstance(source, StoragePath) and source.is_folder() else None
@@ -141,16 +173,18 @@ def open_saved_dict(path: PathLike | IO[bytes], weights_only: bool | None, mode:
             content = _open_file(source, weights_only, mode)
         if not isinstance(content, dict):
             raise ValueError(f"it holds a {type(content).__name__}, not a dict")
-        own = content.get("fulmen", {})
-        if own.get("version", 0) > FORMAT_VERSION:
+        header = content.get("fulmen", {})
+        if header.get("version", 0) > ANY_SPLIT_FORMAT_VERSION:
             raise CheckpointError(
-                f"{path} has format version {own['version']}, and this Fulmen reads up to {FORMAT_VERSION}. Upgrade it."
+                f"{path} has format version {header['version']}, and this Fulmen reads up to "
+                f"{ANY_SPLIT_FORMAT_VERSION}. Upgrade it."
             )
-        content = _with_tensors(content, folder, mode) if folder else content
-        return from_safe_types(content, own.pop("conversions", []))
+        if folder:
+            content = _with_folder_tensors(content, folder, mode)
+        return from_safe_types(content, header.pop("conversions", []))
     except (CheckpointError, PermissionError, MemoryError):
         raise
-    except Exception as error:  # a damaged archive or pickle can raise nearly anything
+    except Exception as error:  # A damaged archive or pickle can raise nearly anything.
         raise _damaged(path, str(error).split(". ")[0] or type(error).__name__) from error
 
 
@@ -167,7 +201,7 @@ def _find(path: PathLike) -> StoragePath:
     raise FileNotFoundError(f"There is no checkpoint at {source}.")
 
 
-def _open_file(file: StoragePath | IO[bytes], weights_only: bool | None, mode: Mode) -> Any:
+def _open_file(file: StoragePath | IO[bytes], weights_only: bool | None, mode: ReadMode) -> Any:
     if not isinstance(file, StoragePath):
         return _load(file, weights_only)
     if file.path.endswith(".safetensors"):
@@ -175,12 +209,24 @@ def _open_file(file: StoragePath | IO[bytes], weights_only: bool | None, mode: M
         return {"state_dict": read_all(weights) if mode == "whole" else weights}
     if mode == "whole" or storage.is_remote(file.path) or not zipfile.is_zipfile(file.path):
         return _load(file, weights_only)
-    if mode == "streamed" and weights_only is not False:  # a pickled object may hide tensors from us
-        layouts = _load(file, True, device="meta")
-        if isinstance(layouts, dict) and None not in map(offset_in_checkpoint, leaves(layouts, Tensor)):
-            stored = map_leaves(layouts, Tensor, lambda each: in_file(file, offset_in_checkpoint(each) or 0, each))
-            return _read_extras(stored)
+    # A pickled object may hide its tensors, so only a file that is opened with `weights_only` can be streamed.
+    if mode == "streamed" and weights_only is not False:
+        streamed = _open_streamed(file)
+        if streamed is not None:
+            return streamed
     return _load(file, weights_only, mmap=True)
+
+
+def _open_streamed(file: StoragePath) -> dict[str, Any] | None:
+    """The file's dict with lazy tensors, or None if torch does not tell where all of them lie."""
+    content = _load(file, weights_only=True, device="meta")
+    if not isinstance(content, dict) or None in map(offset_in_checkpoint, leaves(content, Tensor)):
+        return None
+
+    def lazy(template: Tensor) -> Tensor:
+        return tensor_in_file(file, offset_in_checkpoint(template) or 0, template)
+
+    return _read_all_but_bulk(map_leaves(content, Tensor, lazy))
 
 
 def _load(file: StoragePath | IO[bytes], weights_only: bool | None, device: str = "cpu", mmap: bool = False) -> Any:
@@ -200,26 +246,30 @@ def _load(file: StoragePath | IO[bytes], weights_only: bool | None, device: str 
         ) from error
 
 
-def _with_tensors(manifest: dict[str, Any], folder: StoragePath, mode: Mode) -> dict[str, Any]:
+def _with_folder_tensors(manifest: dict[str, Any], folder: StoragePath, mode: ReadMode) -> dict[str, Any]:
     """The manifest, with the tensors of the folder's large files in their places."""
-    from fulmen.checkpoints.folder import open_tensors
+    from fulmen.checkpoints.folder import list_tensors
 
-    tensors = open_tensors(folder)
+    tensors = list_tensors(folder)
     for where, key in manifest.get("fulmen", {}).pop("tensors", []):
-        tensor = read_all(tensors[key]) if mode == "whole" else tensors[key]
+        stored = tensors[key].lazy()
+        tensor = stored.read() if mode == "whole" else stored
         replace_at(manifest, where, lambda _, tensor=tensor: tensor)
-    return manifest if mode == "whole" else _read_extras(manifest)
+    return manifest if mode == "whole" else _read_all_but_bulk(manifest)
 
 
-def _read_extras(stored: dict[str, Any]) -> dict[str, Any]:
-    """Read all but the parts that a strategy loads share by share. The rest goes to code that may keep it."""
-    if "state_dict" not in stored:  # only Fabric takes such a dict, and it copies what it hands on
-        return stored
-    own = stored.get("fulmen", {})
-    large = [stored.get(key) for key in (*_BULK, *own.get("fabric", {}).get("keys", ()))]
-    averages = averages_in(stored) if isinstance(stored.get("callbacks"), dict) else {}
-    left = {id(each) for each in leaves([large, averages, own.get("window")], StoredTensor)}
-    return map_leaves(stored, StoredTensor, lambda each: each if id(each) in left else each.read())
+def _read_all_but_bulk(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Leave on disk only what a strategy loads shard by shard. The rest goes to code that may keep it."""
+    if "state_dict" not in checkpoint:  # Only Fabric takes such a dict, and it copies what it passes on.
+        return checkpoint
+    header = checkpoint.get("fulmen", {})
+    fabric_keys = header.get("fabric", {}).get("keys", ())
+    bulk = [checkpoint.get(key) for key in (*_BULK_KEYS, *fabric_keys)]
+    bulk.append(header.get("window"))  # This holds the gradients of an unfinished accumulation.
+    if isinstance(checkpoint.get("callbacks"), dict):
+        bulk.append(averages_in(checkpoint))
+    bulk_ids = {id(tensor) for tensor in leaves(bulk, StoredTensor)}
+    return map_leaves(checkpoint, StoredTensor, lambda tensor: tensor if id(tensor) in bulk_ids else tensor.read())
 
 
 def read_hparams_file(path: PathLike) -> dict[str, Any]:

@@ -18,7 +18,8 @@ def _write(snapshot: Snapshot, path: PathLike, group: Group) -> None:
     try:
         snapshot.write(path, group)
     except OSError as error:
-        if group.rank == 0 and not snapshot.is_folder:  # in a folder's case the others know, or wait elsewhere
+        # If a folder fails, the other ranks have the error too, or are waiting in another collective.
+        if group.rank == 0 and not snapshot.is_folder:
             group.gather(str(error), "the end of save_checkpoint")
         raise
     for failure in group.gather(None, "the end of save_checkpoint"):
@@ -31,8 +32,8 @@ class BackgroundSaver:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._side_group = group.for_another_thread()
-        self._thread = ThreadPoolExecutor(1, "fulmen-saver")  # Python joins it at exit
+        self._thread_group = group.for_another_thread()
+        self._thread = ThreadPoolExecutor(1, "fulmen-saver")  # Python joins it at exit.
         self._jobs: list[Future[None]] = []
         self._moment: object = None
         #: The paths that are about to exist.
@@ -44,17 +45,17 @@ class BackgroundSaver:
         if moment != self._moment:
             self.wait()
         self._moment = moment
-        # In a list that the job empties, so that nothing holds the copy once it is written.
+        # The job empties this list, so that nothing holds the copy once it is written.
         snapshots = [Snapshot(checkpoint, is_folder=is_folder, group=self._group, copies=True)]
-        absolute = storage.resolve(path).path  # the script may change directory meanwhile
+        absolute = storage.resolve(path).path  # The script may change directory meanwhile.
         self.pending.add(absolute)
-        self._submit(lambda: _write(snapshots.pop(), absolute, self._side_group))
+        self._submit(lambda: _write(snapshots.pop(), absolute, self._thread_group))
 
     def remove(self, path: PathLike) -> None:
         self._submit(storage.resolve(path).remove)
 
     def wait(self) -> None:
-        """Until all is on disk. Raises what went wrong."""
+        """Wait until all is on disk. Raises what went wrong."""
         while self._jobs:
             self._jobs.pop(0).result()
         self.pending.clear()

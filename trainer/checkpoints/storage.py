@@ -12,12 +12,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-#: The file that makes a folder a checkpoint. It arrives last and leaves first.
+#: The file that makes a folder a checkpoint. It is written last and deleted first.
 MANIFEST = "checkpoint.pt"
-_TEMPORARY = re.compile(r"\.fulmen-([0-9a-f]{8})-(\d+)-[0-9a-f]+\.partial")
-_REPLACED = ".replaced"
+_TEMPORARY_NAME = re.compile(r"\.fulmen-([0-9a-f]{8})-(\d+)-[0-9a-f]+\.partial")
+_BACKUP_SUFFIX = ".replaced"
 #: Another machine's temporary file is taken as abandoned when nothing has been written to it for this long.
 _ABANDONED_SECONDS = 3600
+#: The names of the temporary files and folders that this process is writing.
 _being_written: set[str] = set()
 
 
@@ -31,7 +32,7 @@ def first_cause(error: BaseException) -> BaseException:
 
 
 def os_error(cause: BaseException, message: str) -> OSError:
-    """With the cause's error number, if it has one."""
+    """An OSError with the cause's error number, if it has one."""
     number = getattr(cause, "errno", None)
     return OSError(message) if number is None else OSError(number, message)
 
@@ -45,7 +46,10 @@ def resolve(path: "str | os.PathLike[str]") -> "StoragePath":
 
 
 class StoragePath:
-    """A local path. Not fsspec's local file system, which reads `[` and `*` in a name as a pattern."""
+    """A local path, and the base of remote ones. Make one with `resolve`.
+
+    It does not use fsspec's local file system, which reads `[` and `*` in a name as a pattern.
+    """
 
     def __init__(self, path: str) -> None:
         self.path = path
@@ -103,43 +107,44 @@ class StoragePath:
 
     def remove(self) -> None:
         if self.is_folder() and not os.path.islink(self.path):
-            doomed = self.temporary()
-            self.move(doomed)  # so that no half-deleted folder keeps the name
-            shutil.rmtree(doomed.path, ignore_errors=True)
+            renamed = self.temporary()
+            self.move(renamed)  # No half-deleted folder may keep the name.
+            shutil.rmtree(renamed.path, ignore_errors=True)
         else:
             Path(self.path).unlink(missing_ok=True)
 
-    # The same everywhere
+    # The methods below are the same for local and remote paths.
 
     def temporary(self) -> "StoragePath":
         """An unused name beside this one, which tells whether its writer is still alive."""
-        return self.parent / f".fulmen-{_host()}-{os.getpid()}-{uuid.uuid4().hex}.partial"
+        return self.parent / f".fulmen-{_host_id()}-{os.getpid()}-{uuid.uuid4().hex}.partial"
 
     @contextmanager
     def replacement(self) -> Iterator["StoragePath"]:
-        """Write a file or a folder to the place that this yields. It takes this one's name once it is whole."""
-        if self.is_folder() and self.children() and not (self / MANIFEST).exists() and not self._set_aside.exists():
+        """Write a file or a folder to the path that this yields. It takes this one's name once it is whole."""
+        if self.is_folder() and self.children() and not (self / MANIFEST).exists() and not self._backup.exists():
             raise IsADirectoryError(f"{self} is a folder that is no checkpoint. Give the path of a new file.")
         self.parent.make_folder()
         self.parent.tidy()
-        new = self.temporary()
-        _being_written.add(new.name)
+        temporary = self.temporary()
+        _being_written.add(temporary.name)
         try:
-            yield new
-            new.sync()
-            # Only a file can replace a file in one move. Otherwise the old one waits aside, where `recover` finds it.
-            if self.exists() and (self.is_folder() or new.is_folder()):
-                self.move(self._set_aside)
-            new.move(self)
+            yield temporary
+            temporary.sync()
+            # Only a file can replace a file in one move. Otherwise the old one becomes a backup for `recover`.
+            if self.exists() and (self.is_folder() or temporary.is_folder()):
+                self.move(self._backup)
+            temporary.move(self)
             self.parent.sync()
         finally:
-            _being_written.remove(new.name)
-            new.remove()
+            _being_written.remove(temporary.name)
+            temporary.remove()
             self.recover()
-        self._set_aside.remove()
+        self._backup.remove()
 
     @contextmanager
     def writing(self) -> Iterator[IO[bytes]]:
+        """Open the file for writing, and flush it to the disk afterwards."""
         with self.open("wb") as file:
             yield file
             self.flush(file)
@@ -148,73 +153,80 @@ class StoragePath:
         return (self / MANIFEST).exists() if self.is_folder() else self.exists()
 
     def readable(self) -> "StoragePath":
-        """This place, or where its content waits while it is being replaced."""
-        return self._set_aside if not self.is_whole() and self._set_aside.is_whole() else self
+        """This path, or its backup while it is being replaced."""
+        return self._backup if not self.is_whole() and self._backup.is_whole() else self
 
     def recover(self) -> None:
         """Undo a replacement that was cut off between its two moves."""
         if self.readable() is not self:
             self.remove()
-            self._set_aside.move(self)
+            self._backup.move(self)
 
     def tidy(self) -> None:
         """Clear what writers that have died left in this folder."""
         for child in self.children():
-            with suppress(OSError):  # another process may be tidying too
-                if child.name.startswith(".") and child.name.endswith(_REPLACED):
-                    (self / child.name[1 : -len(_REPLACED)]).recover()
+            with suppress(OSError):  # Another process may be tidying too.
+                if child.name.startswith(".") and child.name.endswith(_BACKUP_SUFFIX):
+                    (self / child.name[1 : -len(_BACKUP_SUFFIX)]).recover()
                     child.remove()
                 elif child._is_abandoned():
                     child.remove()
 
     @property
-    def _set_aside(self) -> "StoragePath":
-        return self.parent / f".{self.name}{_REPLACED}"
+    def _backup(self) -> "StoragePath":
+        return self.parent / f".{self.name}{_BACKUP_SUFFIX}"
 
     def _is_abandoned(self) -> bool:
-        match = _TEMPORARY.fullmatch(self.name)
+        match = _TEMPORARY_NAME.fullmatch(self.name)
         if match is None or self.name in _being_written:
             return False
-        if match[1] == _host() and (int(match[2]) == os.getpid() or not _is_alive(int(match[2]))):
+        host_id, pid = match[1], int(match[2])
+        if host_id == _host_id() and (pid == os.getpid() or not _is_alive(pid)):
             return True
-        return time.time() - max(each.modified() for each in (self, *self.children())) > _ABANDONED_SECONDS
+        last_write = max(path.modified() for path in (self, *self.children()))
+        return time.time() - last_write > _ABANDONED_SECONDS
 
 
 class _RemotePath(StoragePath):
+    """A URL that fsspec can open."""
+
     def __init__(self, path: str) -> None:
         from fsspec.core import url_to_fs
 
         super().__init__(path)
-        self._system, self._inner = url_to_fs(path)
+        self._file_system, self._inner_path = url_to_fs(path)
 
     @property
     def parent(self) -> StoragePath:
-        return type(self)(self.path.rpartition("/")[0] + ("/" if self.path.count("/") == 2 else ""))
+        parent = self.path.rpartition("/")[0]
+        if self.path.count("/") == 2:  # The parent of "s3://bucket" is "s3://".
+            parent += "/"
+        return type(self)(parent)
 
     def exists(self) -> bool:
-        self._system.invalidate_cache()
-        return self._system.exists(self._inner)
+        self._file_system.invalidate_cache()
+        return self._file_system.exists(self._inner_path)
 
     def is_folder(self) -> bool:
-        return self.exists() and self._system.isdir(self._inner)
+        return self.exists() and self._file_system.isdir(self._inner_path)
 
     def children(self) -> list[StoragePath]:
-        paths = self._system.ls(self._inner, detail=False) if self.is_folder() else []
-        return [self / each.rstrip("/").rpartition("/")[2] for each in sorted(paths) if each != self._inner]
+        paths = self._file_system.ls(self._inner_path, detail=False) if self.is_folder() else []
+        return [self / path.rstrip("/").rpartition("/")[2] for path in sorted(paths) if path != self._inner_path]
 
     def size(self) -> int:
-        return self._system.size(self._inner)
+        return self._file_system.size(self._inner_path)
 
     def modified(self) -> float:
         if self.is_folder():
             return max((child.modified() for child in self.children()), default=0.0)
-        return self._system.modified(self._inner).timestamp()
+        return self._file_system.modified(self._inner_path).timestamp()
 
     def open(self, mode: str) -> IO[bytes]:
-        return self._system.open(self._inner, mode)
+        return self._file_system.open(self._inner_path, mode)
 
     def make_folder(self) -> None:
-        self._system.makedirs(self._inner, exist_ok=True)
+        self._file_system.makedirs(self._inner_path, exist_ok=True)
 
     def sync(self) -> None:
         """Closing a remote file is what stores it."""
@@ -224,32 +236,32 @@ class _RemotePath(StoragePath):
 
     def move(self, destination: Any) -> None:
         if not self.is_folder():
-            self._system.mv(self._inner, destination._inner)
+            self._file_system.mv(self._inner_path, destination._inner_path)
             return
         # An object store cannot rename a folder. At every moment, one of the two is whole.
         destination.make_folder()
-        for child in sorted(self.children(), key=lambda each: each.name == MANIFEST):
+        for child in sorted(self.children(), key=lambda path: path.name == MANIFEST):
             with child.open("rb") as source, (destination / child.name).open("wb") as target:
                 shutil.copyfileobj(source, target, 2**24)
         self.remove()
 
     def remove(self) -> None:
         if self.is_folder():
-            for child in sorted(self.children(), key=lambda each: each.name != MANIFEST):
+            for child in sorted(self.children(), key=lambda path: path.name != MANIFEST):
                 child.remove()
-            with suppress(OSError):  # an object store's folders go with their last file
-                self._system.rmdir(self._inner)
+            with suppress(OSError):  # An object store's folders go with their last file.
+                self._file_system.rmdir(self._inner_path)
         elif self.exists():
-            self._system.rm_file(self._inner)
+            self._file_system.rm_file(self._inner_path)
 
 
-def _host() -> str:
+def _host_id() -> str:
     return f"{zlib.crc32(socket.gethostname().encode()):08x}"
 
 
 def _is_alive(pid: int) -> bool:
     try:
-        if os.name == "posix":  # elsewhere this call would end the process
+        if os.name == "posix":  # Elsewhere this call would end the process.
             os.kill(pid, 0)
     except OSError as error:
         return isinstance(error, PermissionError)
