@@ -10,9 +10,11 @@ from fulmen.checkpoints import storage
 from fulmen.checkpoints.export import export_checkpoint
 from fulmen.checkpoints.io import open_checkpoint
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.memory import size_text
 from fulmen.strategies.common.tree import map_leaves
 
-_WIDTH = 100  # of a hyperparameter's value
+#: The most characters of a hyperparameter's value that are shown.
+_WIDTH = 100
 
 
 def add_subcommands(subcommands: Any) -> None:
@@ -50,22 +52,24 @@ def export(checkpoint: str, out: str, ema: bool | str, overwrite: bool, weights_
     if destination.exists() and not overwrite:
         raise ConfigurationError(f"{out} exists. Choose another name, or pass --overwrite.")
     export_checkpoint(checkpoint, out, ema=ema, weights_only=weights_only == "true")
-    print(f"Wrote {out}: {'averaged' if ema else 'live'} weights, {_bytes(destination.size())}")
+    print(f"Wrote {out}: {'averaged' if ema else 'live'} weights, {size_text(destination.size())}")
 
 
 def _describe(place: storage.StoragePath, checkpoint: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """The label and the text of each row that `inspect` prints."""
     if place.is_folder():
-        yield "Checkpoint", f"a sharded folder, {_bytes(sum(child.size() for child in place.children()))}"
+        yield "Checkpoint", f"a sharded folder, {size_text(sum(child.size() for child in place.children()))}"
     else:
-        yield "Checkpoint", f"one file, {_bytes(place.size())}"
+        yield "Checkpoint", f"one file, {size_text(place.size())}"
     yield "Step", str(checkpoint.get("global_step", "not stored"))
     yield "Epoch", str(checkpoint.get("epoch", "not stored"))
     yield "Weights", _sizes(checkpoint["state_dict"])
     optimizers = checkpoint.get("optimizer_states", [])
     for state in optimizers:
         rates = dict.fromkeys(f"{float(group['lr']):g}" for group in state.get("param_groups", []) if group.get("lr"))
-        yield "Optimizer", _sizes(state.get("state", state)) + (f"; lr {', '.join(rates)}" if rates else "")
-    if fabric := checkpoint.get("fulmen", {}).get("fabric"):  # the script has chosen its own keys
+        sizes = _sizes(state.get("state", state))
+        yield "Optimizer", f"{sizes}; lr {', '.join(rates)}" if rates else sizes
+    if fabric := checkpoint.get("fulmen", {}).get("fabric"):  # The script has chosen its own keys.
         yield "Fabric's entries", ", ".join(map(repr, fabric["keys"]))
     elif not optimizers:
         yield "Optimizer", "none, so there is nothing to resume"
@@ -81,26 +85,24 @@ def _describe(place: storage.StoragePath, checkpoint: dict[str, Any]) -> Iterato
 
 
 def _section(title: str, values: Any) -> Iterator[tuple[str, str]]:
-    if values:
-        yield title, ""
-        for name, value in (values if isinstance(values, Mapping) else vars(values)).items():
-            text = repr(value).replace("\n", " ")
-            label = str(name) if str(name).isprintable() else repr(name)
-            yield f"  {label}", text if len(text) <= _WIDTH else text[: _WIDTH - 3] + "..."
+    if not values:
+        return
+    yield title, ""
+    by_name = values if isinstance(values, Mapping) else vars(values)
+    for name, value in by_name.items():
+        label = str(name) if str(name).isprintable() else repr(name)
+        text = repr(value).replace("\n", " ")
+        if len(text) > _WIDTH:
+            text = text[: _WIDTH - 3] + "..."
+        yield f"  {label}", text
 
 
 def _sizes(state: Any) -> str:
-    tensors: list[Tensor] = []  # a tied weight once for each name, as the module has it
+    tensors: list[Tensor] = []  # A tied weight counts under each of its names, as in a state dict.
     map_leaves(state, Tensor, tensors.append)
     if not tensors:
         return "no tensors"
-    types = sorted({str(each.dtype).removeprefix("torch.") for each in tensors})
-    values, size = sum(each.numel() for each in tensors), sum(each.numel() * each.dtype.itemsize for each in tensors)
-    return f"{values:,} values in {len(tensors):,} tensors, {_bytes(size)}, {' and '.join(types)}"
-
-
-def _bytes(count: int) -> str:
-    for unit, size in (("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} bytes"
+    types = sorted({str(tensor.dtype).removeprefix("torch.") for tensor in tensors})
+    values = sum(tensor.numel() for tensor in tensors)
+    size = sum(tensor.numel() * tensor.dtype.itemsize for tensor in tensors)
+    return f"{values:,} values in {len(tensors):,} tensors, {size_text(size)}, {' and '.join(types)}"

@@ -16,10 +16,11 @@ import fulmen
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.io import open_checkpoint
 from fulmen.checks.defaults import as_callbacks, in_order
-from fulmen.cli import yaml_io
-from fulmen.cli.parser import AUTOMATIC, Choice, LightningArgumentParser, Namespace, as_class
+from fulmen.cli import quoting, yaml_io
+from fulmen.cli.backend import Namespace
+from fulmen.cli.parser import AUTOMATIC, Choice, LightningArgumentParser, as_class
 from fulmen.cli.save_config import SaveConfigCallback
-from fulmen.compat.lightning import translate
+from fulmen.compat.lightning import class_path, translate
 from fulmen.data.seeding import seed_everything
 from fulmen.datamodule import DataModule
 from fulmen.hooks import ModuleHooks
@@ -28,18 +29,6 @@ from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.user_code import overrides
 from fulmen.trainer import Trainer
 from fulmen.utilities import rank_zero_info, rank_zero_warn
-
-__all__ = [
-    "ArgsType",
-    "LRSchedulerCallable",
-    "LRSchedulerTypeUnion",
-    "LightningArgumentParser",
-    "LightningCLI",
-    "OptimizerCallable",
-    "ReduceLROnPlateau",
-    "SaveConfigCallback",
-    "instantiate_class",
-]
 
 ArgsType = list[str] | dict[str, Any] | Namespace | None
 #: Annotate a module's arguments with these, and a config can choose their class and their settings.
@@ -80,12 +69,16 @@ class LightningCLI:
         auto_configure_optimizers: bool = True,
         load_from_checkpoint_support: bool = True,
     ) -> None:
-        self.model_class, self.subclass_mode_model = model_class, subclass_mode_model or model_class is None
+        self.model_class = model_class
+        self.subclass_mode_model = subclass_mode_model or model_class is None
         self.datamodule_class = datamodule_class
         self.subclass_mode_data = subclass_mode_data or datamodule_class is None
-        self.save_config_callback, self.save_config_kwargs = save_config_callback, save_config_kwargs or {}
-        self.trainer_class, self.trainer_defaults = trainer_class, trainer_defaults or {}
-        self.parser_class, self.parser_kwargs = parser_class, parser_kwargs or {}
+        self.save_config_callback = save_config_callback
+        self.save_config_kwargs = save_config_kwargs or {}
+        self.trainer_class = trainer_class
+        self.trainer_defaults = trainer_defaults or {}
+        self.parser_class = parser_class
+        self.parser_kwargs = parser_kwargs or {}
         self.seed_everything_default = seed_everything_default
         self.auto_configure_optimizers = auto_configure_optimizers
         self.load_from_checkpoint_support = load_from_checkpoint_support
@@ -126,7 +119,8 @@ class LightningCLI:
         if not add_subcommands:
             self._add_arguments(self.parser)
             return
-        trainer_class, choices = as_class(self.trainer_class), self.parser.add_subcommands()
+        trainer_class = as_class(self.trainer_class)
+        choices = self.parser.add_subcommands()
         inherited = {name: main_kwargs[name] for name in ("parser_mode", "exit_on_error") if name in main_kwargs}
         for name, skipped in self.subcommands().items():
             owner = trainer_class if hasattr(trainer_class, name) else type(self)
@@ -136,9 +130,9 @@ class LightningCLI:
             self._method_arguments[name] = parser.add_method_arguments(owner, name, skip=set(skipped))
             choices.add_subcommand(name, parser, help=summary)
             self.parser.subcommand_parsers[name] = parser
-        every = {key for keys in self._method_arguments.values() for key in keys}
+        method_keys = {key for keys in self._method_arguments.values() for key in keys}
         for parser in self.parser.subcommand_parsers.values():
-            parser.foreign_keys = every - set(parser.known_keys())
+            parser.foreign_keys = method_keys - set(parser.known_keys())
 
     def _add_arguments(self, parser: LightningArgumentParser) -> None:
         self.add_default_arguments_to_parser(parser)
@@ -162,11 +156,11 @@ class LightningCLI:
         parser.add_lightning_class_args(self.trainer_class, "trainer")
         defaults = {f"trainer.{name}": value for name, value in self.trainer_defaults.items() if name != "callbacks"}
         for key, value in defaults.items():
-            if isinstance(value, timedelta):  # saved as text, it would not be in the form that the Trainer reads
+            if isinstance(value, timedelta):  # Saved as text, it would not be in a form that the Trainer reads.
                 defaults[key] = {"seconds": value.total_seconds()}
         parser.set_defaults(translate(defaults))
         parser.add_lightning_class_args(self.model_class or Module, "model", self.subclass_mode_model)
-        needs_data = self.datamodule_class is not None  # otherwise the module may have the loaders
+        needs_data = self.datamodule_class is not None  # Otherwise the module may have the loaders.
         parser.add_lightning_class_args(
             self.datamodule_class or DataModule, "data", self.subclass_mode_data, needs_data
         )
@@ -178,7 +172,9 @@ class LightningCLI:
     def link_optimizers_and_lr_schedulers(parser: LightningArgumentParser) -> None:
         for key, (choice, target) in (parser.optimizers | parser.lr_schedulers).items():
             if target != AUTOMATIC:
-                parser.link_arguments(key, target, None if isinstance(choice, tuple) else partial(_spec, choice))
+                # Where the config chooses the class, its value has a class_path already.
+                convert = None if isinstance(choice, tuple) else partial(_spec, choice)
+                parser.link_arguments(key, target, convert)
 
     # Parsing
 
@@ -187,7 +183,9 @@ class LightningCLI:
         given = args.as_dict() if isinstance(args, Namespace) else args
         self.config: Namespace = parser.parse(given)
         subcommand = self.config.get("subcommand")
-        path = subcommand and self.load_from_checkpoint_support and self.config[subcommand].get("ckpt_path")
+        if not subcommand or not self.load_from_checkpoint_support:
+            return
+        path = self.config[subcommand].get("ckpt_path")
         if path and path not in ("last", "best") and storage.resolve(path).exists():
             self._default_to_checkpoint(partial(parser.parse, given), subcommand, path)
 
@@ -197,7 +195,7 @@ class LightningCLI:
         key = f"{subcommand}.model.init_args" if self.subclass_mode_model else f"{subcommand}.model"
         present = vars(self.config.get(key) or Namespace())
         saved = {
-            name: _as_data(value)
+            name: _with_text_protected(value)
             for name, value in checkpoint.get("hyper_parameters", {}).items()
             if name in present and _is_data(value) and _is_data(present[name]) and value != present[name]
         }
@@ -209,15 +207,17 @@ class LightningCLI:
             defaults[f"{subcommand}.model.class_path"] = self.config[f"{subcommand}.model.class_path"]
         with self.parser.reading(f"The hyperparameters of {path}", yaml_io.Document(None, {}, set())):
             self.config = parse(defaults)
-        now = vars(self.config[key])
-        taken = {name: value for name, value in now.items() if name in saved and value != present[name]}
+        parsed = vars(self.config[key])
+        taken = {name: value for name, value in parsed.items() if name in saved and value != present[name]}
         for name, value in taken.items():
             if not _is_data(value):
                 self.parser.error(f"{path} names code for model.{name}, which only a config may do. Give it there.")
         if taken:
-            rank_zero_info(f"From the checkpoint: {', '.join(f'model.{k}={v!r}' for k, v in taken.items())}")
+            listing = ", ".join(f"model.{name}={value!r}" for name, value in taken.items())
+            rank_zero_info(f"From the checkpoint: {listing}")
 
     def _section(self, config: Namespace) -> Namespace:
+        """The part of `config` that belongs to the running subcommand."""
         return config if self.subcommand is None else config[self.subcommand]
 
     def _get(self, config: Namespace, key: str, default: Any = None) -> Any:
@@ -240,9 +240,10 @@ class LightningCLI:
     def instantiate_classes(self) -> None:
         """Set `config_init`, `model`, `datamodule` and `trainer`."""
         self.config_init = self.parser.build(self.config)
-        self.model, self.datamodule = self._get(self.config_init, "model"), self._get(self.config_init, "data")
+        self.model = self._get(self.config_init, "model")
+        self.datamodule = self._get(self.config_init, "data")
         if self.auto_configure_optimizers:
-            self._give_optimizer()
+            self._set_configure_optimizers()
         self.trainer = self.instantiate_trainer()
 
     def after_instantiate_classes(self) -> None:
@@ -250,7 +251,8 @@ class LightningCLI:
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
         """A Trainer from the config, with `kwargs` in place of the config's values."""
-        parser, section = self._parser(self.subcommand), self._get(self.config_init, "trainer", Namespace())
+        parser = self._parser(self.subcommand)
+        section = self._get(self.config_init, "trainer", Namespace())
         arguments = {**vars(section), **kwargs}
         added = [callback for key in parser.callback_keys if (callback := self._get(self.config_init, key))]
         added += as_callbacks(self.trainer_defaults.get("callbacks"))
@@ -259,7 +261,8 @@ class LightningCLI:
         if "callbacks" in arguments:
             arguments["callbacks"] = as_callbacks(arguments["callbacks"]) + added
             return self.trainer_class(**arguments)
-        trainer = self.trainer_class(**arguments)  # of a class or a function that chooses its own callbacks
+        # This class or function takes no callbacks, so they are added afterwards.
+        trainer = self.trainer_class(**arguments)
         trainer.callbacks = in_order(trainer.callbacks + added)
         return trainer
 
@@ -273,9 +276,11 @@ class LightningCLI:
         monitor = {"monitor": lr_scheduler.monitor} if isinstance(lr_scheduler, ReduceLROnPlateau) else {}
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": lr_scheduler, **monitor}}
 
-    def _give_optimizer(self) -> None:
+    def _set_configure_optimizers(self) -> None:
+        """Replace the module's hook, if the config has an optimizer."""
         parser = self._parser(self.subcommand)
-        optimizer, scheduler = self._automatic(parser.optimizers), self._automatic(parser.lr_schedulers)
+        optimizer = self._unlinked_spec(parser.optimizers)
+        scheduler = self._unlinked_spec(parser.lr_schedulers)
         if optimizer is None and scheduler is not None:
             raise ConfigurationError(
                 "The config has an lr_scheduler but no optimizer. Add one, or build both in configure_optimizers."
@@ -284,12 +289,13 @@ class LightningCLI:
             return
         if overrides(self.model, "configure_optimizers", ModuleHooks):
             rank_zero_warn(f"The config's optimizer replaces {type(self.model).__name__}.configure_optimizers.")
-        # Built when the Trainer asks, for until then the module may have no layers, or not its final ones.
+        # They are built when the Trainer asks: until then the module may have no layers, or not its final ones.
         self.model.configure_optimizers = partial(
             _build_optimizers, self.configure_optimizers, self.model, optimizer, scheduler
         )
 
-    def _automatic(self, added: dict[str, tuple[Choice, str]]) -> dict[str, Any] | None:
+    def _unlinked_spec(self, added: dict[str, tuple[Choice, str]]) -> dict[str, Any] | None:
+        """The class and the arguments of the one optimizer, or scheduler, that has no `link_to`."""
         given = {key: self._get(self.config_init, key) for key, (_, target) in added.items() if target == AUTOMATIC}
         specs = {key: _spec(added[key][0], value) for key, value in given.items() if value is not None}
         if len(specs) > 1:
@@ -300,29 +306,38 @@ class LightningCLI:
         return next(iter(specs.values()), None)
 
     def _run(self, subcommand: str) -> None:
-        getattr(self, f"before_{subcommand}", lambda: None)()
+        if before := getattr(self, f"before_{subcommand}", None):
+            before()
         arguments = {key: self._get(self.config_init, key) for key in self._method_arguments[subcommand]}
-        data = {} if self.datamodule is None else {"datamodule": self.datamodule}
-        getattr(self if hasattr(self, subcommand) else self.trainer, subcommand)(model=self.model, **data, **arguments)
-        getattr(self, f"after_{subcommand}", lambda: None)()
+        if self.datamodule is not None:
+            arguments["datamodule"] = self.datamodule
+        owner = self if hasattr(self, subcommand) else self.trainer
+        getattr(owner, subcommand)(model=self.model, **arguments)
+        if after := getattr(self, f"after_{subcommand}", None):
+            after()
 
 
 def instantiate_class(args: Any, init: Mapping[str, Any]) -> Any:
     """Build `{"class_path": ..., "init_args": ...}`. `args` is its first argument, or a tuple of the first ones."""
-    cls = pkgutil.resolve_name(translate(init["class_path"], "class_path"))
+    cls = pkgutil.resolve_name(class_path(init["class_path"]))
     keywords = {name: value for part in ("init_args", "dict_kwargs") for name, value in (init.get(part) or {}).items()}
-    return cls(*(args if isinstance(args, tuple) else [args]), **yaml_io.unmarked(keywords))
+    positional = args if isinstance(args, tuple) else (args,)
+    return cls(*positional, **quoting.unmarked(keywords))
 
 
 def _spec(choice: Choice, value: Namespace) -> dict[str, Any]:
+    """A section of the config, in the form that `instantiate_class` takes."""
     if isinstance(choice, tuple):
         return value.as_dict()
-    return {"class_path": f"{choice.__module__}.{choice.__qualname__}", "init_args": value.as_dict()}
+    # The path may be stored among a module's hyperparameters, so it must be the public one.
+    module = "fulmen.cli" if choice is ReduceLROnPlateau else choice.__module__
+    return {"class_path": f"{module}.{choice.__qualname__}", "init_args": value.as_dict()}
 
 
-def _build_optimizers(configure: Any, module: Module, optimizer: dict[str, Any], scheduler: Any) -> Any:
-    built = instantiate_class(module.parameters(), optimizer)
-    return configure(module, optimizer=built, lr_scheduler=scheduler and instantiate_class(built, scheduler))
+def _build_optimizers(configure: Any, module: Module, optimizer_spec: dict[str, Any], scheduler_spec: Any) -> Any:
+    optimizer = instantiate_class(module.parameters(), optimizer_spec)
+    scheduler = None if scheduler_spec is None else instantiate_class(optimizer, scheduler_spec)
+    return configure(module, optimizer=optimizer, lr_scheduler=scheduler)
 
 
 def _is_data(value: Any) -> bool:
@@ -335,10 +350,10 @@ def _is_data(value: Any) -> bool:
     return isinstance(value, bool | int | float | str | PurePath | None)
 
 
-def _as_data(value: Any) -> Any:
+def _with_text_protected(value: Any) -> Any:
     """`value` in a form in which the parser leaves its text alone."""
     if isinstance(value, dict):
-        return {key: _as_data(item) for key, item in value.items()}
+        return {key: _with_text_protected(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(_as_data, value))
-    return yaml_io.protected(value) if isinstance(value, str) else value
+        return type(value)(map(_with_text_protected, value))
+    return quoting.protected(value) if isinstance(value, str) else value

@@ -9,7 +9,7 @@ from fulmen.checkpoints.io import CheckpointError
 from fulmen.cli import checkpoint_commands
 from fulmen.strategies.common.errors import ConfigurationError
 
-#: The subcommands of `command_runs.Command`, for the help.
+#: The subcommands of `run_commands.Command`, for the help.
 RUNS = {
     "fit": "train a module from a config",
     "validate": "run its validation_step over the validation data",
@@ -43,9 +43,9 @@ def _run_config(arguments: list[str]) -> None:
         from fulmen.cli.run_commands import Command
     except ModuleNotFoundError as error:
         sys.exit(f"error: {error}")
-    if os.getcwd() not in sys.path:  # as under `python -m`, so that a class_path finds the user's files
+    if os.getcwd() not in sys.path:  # As under `python -m`, a class_path finds the user's files.
         sys.path.insert(0, os.getcwd())
     try:
         Command(args=arguments, parser_kwargs={"prog": "fulmen"})
-    except (ConfigurationError, CheckpointError) as error:  # these say all; the user's own keep their traceback
+    except (ConfigurationError, CheckpointError) as error:  # The user's own exceptions keep their traceback.
         sys.exit(f"error: {error}")

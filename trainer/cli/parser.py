@@ -1,73 +1,38 @@
-"""The argument parser: jsonargparse's, with Fulmen's YAML reader and the methods that Lightning adds."""
+"""The argument parser: jsonargparse's, with Fulmen's YAML loader and the methods that Lightning adds."""
 
 import importlib.util
 import inspect
-import json
 import os
 import sys
 import typing
 from abc import ABC
 from argparse import SUPPRESS
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from datetime import timedelta
 from functools import partial
 from typing import Any, NoReturn
 
-import torch
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from fulmen.callbacks import Callback
 from fulmen.checks.absent import ABSENT_ARGUMENTS
-from fulmen.cli import errors, yaml_io
-from fulmen.cli.yaml_io import ConfigError, Document, FreeText, Quoted
-from fulmen.compat.lightning import translate
+from fulmen.cli import backend, building, errors, locations, quoting, yaml_io
+from fulmen.cli.backend import PARSER_MODE, ArgumentParser, Namespace
+from fulmen.cli.yaml_io import ConfigError, Document
+from fulmen.compat.lightning import translate, translate_arguments
 from fulmen.datamodule import DataModule
 from fulmen.loggers import Logger, WandbLogger
 from fulmen.module import Module
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.trainer import Trainer
 
-try:
-    import jsonargparse
-    from jsonargparse import Namespace
-    from jsonargparse.typing import get_registered_type, register_type
-except ModuleNotFoundError as error:
-    raise ModuleNotFoundError(
-        "Configs and the command line need jsonargparse. Install Fulmen with its cli extra, "
-        'or run: pip install "jsonargparse[signatures]>=4.54,<5"',
-        name="jsonargparse",
-    ) from error
-
+#: As `link_to`: the CLI gives the optimizer or the scheduler to the module by itself.
 AUTOMATIC = "AUTOMATIC"
 #: A class, or a tuple of classes whose subclasses a config may choose among.
 Choice = type | tuple[type, ...]
-_MODE = "fulmen"
-#: The names that the texts of the running parse leave without a value. jsonargparse tells a loader of no parser.
-_blanks: set[str] = set()
-
-
-def _load_value(text: str) -> Any:
-    """jsonargparse calls this for every piece of text: a whole file, or the value of one option."""
-    if isinstance(text, Quoted):
-        return text
-    value, _, blanks = yaml_io.read(text)
-    _blanks.update(blanks)
-    if isinstance(value, dict) and value and ": " not in text and "\n" not in text and not any(value.values()):
-        return value if '":' in text else text  # a file name such as {epoch}, or C:
-    return translate(value)
-
-
-jsonargparse.set_loader(_MODE, _load_value, exceptions=(ConfigError,))
-jsonargparse.set_dumper(_MODE, yaml_io.write)
-for _kind in (Quoted, FreeText):
-    register_type(_kind, serializer=_kind, deserializer=_kind)
-# jsonargparse's own writer takes any value for a timedelta, and so would save `max_time: {hours: 2}` as text.
-_read_timedelta = get_registered_type(timedelta).deserializer  # type: ignore[union-attr]
-register_type(timedelta, timedelta.__str__, _read_timedelta, fail_already_registered=False)
-jsonargparse.set_parsing_settings(config_read_mode_fsspec_enabled=True)
-jsonargparse.register_unresolvable_import_paths(torch)  # torch.relu, for one, does not know its own path
+#: How long a chain of configs may be in which each names the next under `config`.
+_MAX_INCLUDES = 10
 
 
 class AnyLogger(ABC):  # noqa: B024
@@ -78,12 +43,18 @@ class AnyLogger(ABC):  # noqa: B024
         return other is cls or all(hasattr(other, name) for name in ("log_metrics", "log_hyperparams"))
 
     @classmethod
-    def __subclasses__(cls) -> list[Any]:  # among which a name without its module is looked up
+    def __subclasses__(cls) -> list[Any]:
+        """jsonargparse looks among these for a class that is named without its module."""
         return Logger.__subclasses__()
 
 
-class LightningArgumentParser(jsonargparse.ArgumentParser):
+class LightningArgumentParser(ArgumentParser):
     """A jsonargparse parser that can add a Trainer's, a Module's, an optimizer's or a scheduler's arguments."""
+
+    #: The `--config` files that this parser has read, by name, for the lines in its errors.
+    _configs: Mapping[str, Document] = {}
+    #: The texts that were marked when `parse` returned them. See quoting.py.
+    _quoted_texts: frozenset[str] = frozenset()
 
     def __init__(
         self,
@@ -97,7 +68,7 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):
         if parser_mode.startswith("omegaconf") and importlib.util.find_spec("omegaconf") is None:
             raise ConfigurationError(f"parser_mode={parser_mode!r} needs OmegaConf. Run: pip install omegaconf")
         kwargs |= {"description": description, "env_prefix": env_prefix, "default_env": default_env}
-        super().__init__(*args, parser_mode=_MODE if parser_mode == "yaml" else parser_mode, **kwargs)
+        super().__init__(*args, parser_mode=PARSER_MODE if parser_mode == "yaml" else parser_mode, **kwargs)
         self.callback_keys: list[str] = []
         #: By key: the class, and the key that it is linked to.
         self.optimizers: dict[str, tuple[Choice, str]] = {}
@@ -105,7 +76,9 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):
         #: Keys that only another subcommand takes. They may be in a config, since one file serves them all.
         self.foreign_keys: set[str] = set()
         self.subcommand_parsers: dict[str, LightningArgumentParser] = {}
+        #: The command line of the latest parse.
         self._arguments: list[str] = []
+        #: The config that is being applied, after those that have included it.
         self._reading: list[tuple[str, Document]] = []
 
     # Adding arguments
@@ -136,7 +109,7 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):
         self, class_type: Any, nested_key: str | None = None, *rest: Any, **options: Any
     ) -> list[str]:
         added = super().add_class_arguments(class_type, nested_key, *rest, **options)
-        if class_type is WandbLogger:  # its **kwargs go to a function that jsonargparse cannot see
+        if class_type is WandbLogger:  # Its **kwargs go to a function that jsonargparse cannot see.
             for name in inspect.signature(importlib.import_module("wandb").init).parameters:
                 key = f"{nested_key}.{name}" if nested_key else name
                 if key not in added:
@@ -148,24 +121,26 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):
         # The CLI builds the Trainer itself, once it has collected the callbacks.
         options: dict[str, Any] = {"fail_untyped": False, "instantiate": False, "sub_configs": True}
         logger = inspect.signature(cls).parameters.get("logger")
-        if logger is None:  # it may still be among the **kwargs
-            is_untyped = "logger" in jsonargparse.ArgumentParser().add_class_arguments(cls, fail_untyped=False)
+        if logger is None:  # It may still be among the **kwargs.
+            is_untyped = "logger" in ArgumentParser().add_class_arguments(cls, fail_untyped=False)
         else:
             is_untyped = logger.annotation in (Any, "Any", logger.empty)
         if not is_untyped:
             return self.add_class_arguments(cls, key, **options)
         added = self.add_class_arguments(cls, key, skip={"logger"}, **options)
         group = self.groups[key]  # type: ignore[index]
-        group.add_argument(  # in Python any object will do, which tells a parser too little
+        # In Python any object will do as a logger, which tells a parser too little.
+        group.add_argument(
             f"--{key}.logger",
             type=AnyLogger | list[AnyLogger] | bool | None,
             default=None if logger is None or logger.default is logger.empty else logger.default,
             sub_configs=True,
             help="A logger, a list of them, or false.",
         )
-        for name in ("plugins", "model_registry"):  # Lightning prints these as null
+        for name in ("plugins", "model_registry"):  # Lightning prints these as null.
             if f"{key}.{name}" not in added:
-                group.add_argument(f"--{key}.{name}", type=_refusal(name), default=SUPPRESS, help=SUPPRESS)
+                refusal = partial(refuse_value, f"Fulmen has no {name}. {ABSENT_ARGUMENTS[name]}")
+                group.add_argument(f"--{key}.{name}", type=refusal, default=SUPPRESS, help=SUPPRESS)
         return [*added, f"{key}.logger"]
 
     def add_optimizer_args(
@@ -186,7 +161,9 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):
         self.lr_schedulers[nested_key] = lr_scheduler_class, link_to
 
     def _add_built_later(self, choice: Choice, base: type, key: str, first_argument: str) -> None:
-        for cls in choice if isinstance(choice, tuple) else [choice]:
+        """Add a class that is built later than the rest, because its `first_argument` does not exist yet."""
+        classes = choice if isinstance(choice, tuple) else (choice,)
+        for cls in classes:
             if not (isinstance(cls, type) and issubclass(cls, base)):
                 raise ConfigurationError(f"{cls!r} is not valid for {key!r}. Give a subclass of {base.__name__}.")
         options: dict[str, Any] = {"skip": {first_argument}, "instantiate": False, "fail_untyped": False}
@@ -199,51 +176,56 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):
 
     def parse(self, given: Any, defaults: Namespace | None = None) -> Namespace:
         """A dict of settings, or a command line."""
-        _blanks.clear()
+        backend.blank_keys.clear()
         config = self.parse_object(given, defaults) if isinstance(given, dict) else self.parse_args(given, defaults)
-        self._refuse_blanks(config, _blanks - ABSENT_ARGUMENTS.keys())  # those can be nothing but null
+        self._refuse_blanks(config, backend.blank_keys - ABSENT_ARGUMENTS.keys())  # Those can be nothing but null.
+
+        # The caller gets ordinary text, which any YAML writer takes. `dump` and `instantiate` mark it again.
+        quoted_texts: set[str] = set()
+        quoting.unmarked(config, quoted_texts)
+        for parser in self._with_subcommand_parsers():
+            parser._quoted_texts |= quoted_texts
         return config
 
     def parse_args(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Namespace:  # type: ignore[override]
-        self._arguments = list(_translated(sys.argv[1:] if args is None else args))
-        config = super().parse_args(self._arguments, *rest, **options)
-        self._read_free_form(config)
+        self._arguments = list(translate_arguments(sys.argv[1:] if args is None else args))
+        with backend.remote_configs():
+            config = super().parse_args(self._arguments, *rest, **options)
+        self._load_untyped_dict_items(config)
         return config
 
-    def _read_free_form(self, config: Namespace) -> None:
-        """In an argument annotated as a bare `dict`, jsonargparse would leave `--options.lr=1e-3` as text."""
-        for option, text in errors.options_in(self._arguments):
-            key, _, name = option.removeprefix("--").rpartition(".")
-            hints = [getattr(each, "_typehint", None) for each in self._actions if each.dest == key]
-            is_free = any(each in (dict, Mapping) for hint in hints for each in (hint, *typing.get_args(hint)))
-            if is_free and isinstance(values := config.get(key), dict) and values.get(name) == text:
-                with suppress(ConfigError):
-                    values[name] = _load_value(text)
-
     def parse_object(self, obj: Any, *rest: Any, **options: Any) -> Namespace:
-        return super().parse_object(self._pruned(translate(obj)) if isinstance(obj, dict) else obj, *rest, **options)
+        if isinstance(obj, dict):
+            obj = self._pruned(translate(obj))
+        with backend.remote_configs():
+            return super().parse_object(obj, *rest, **options)
 
     def parse_path(self, path: Any, *rest: Any, **options: Any) -> Namespace:
-        if not self._reads_yaml:
-            return super().parse_path(path, *rest, **options)
-        name, source = os.fspath(path), jsonargparse.Path(path, mode="fsr")
-        if len(self._reading) > yaml_io.MAX_DEPTH // 4:
+        is_yaml = self.parser_mode == PARSER_MODE or self.parser_mode.startswith("omegaconf")
+        with backend.remote_configs():
+            if not is_yaml:
+                return super().parse_path(path, *rest, **options)
+            name = os.fspath(path)
+            source = backend.Path(path, mode="fsr")
+            document = self._read_config(name, source)
+            with self.reading(name, document), source.relative_path_context():
+                # jsonargparse has no public way to apply a dict as it applies a `--config`, so it gets text again.
+                text = yaml_io.write(self._pruned(translate(document.value or {})))
+                return self.parse_string(text, os.path.basename(name), *rest, **options)
+
+    def _read_config(self, name: str, source: backend.Path) -> Document:
+        if len(self._reading) > _MAX_INCLUDES:
             self.error(f"{name}: The configs include each other without end. Remove a `config` key.")
         try:
             with source.open("rb") as file:
                 document = yaml_io.read_file(file)
         except ConfigError as error:
-            self.error(errors.in_file(name, error))
+            self.error(locations.in_file(name, error))
         if not isinstance(document.value, dict | None):
             self.error(f"{name}: A config is a mapping with keys such as trainer and model. This file holds none.")
-        _blanks.update(document.blanks)
-        with self.reading(name, document), source.relative_path_context():
-            text = yaml_io.write(self._pruned(translate(document.value or {})))
-            return self.parse_string(text, os.path.basename(name), *rest, **options)
-
-    @property
-    def _reads_yaml(self) -> bool:
-        return self.parser_mode == _MODE or self.parser_mode.startswith("omegaconf")
+        self._configs = {**self._configs, name: document}
+        backend.blank_keys.update(document.blanks)
+        return document
 
     @contextmanager
     def reading(self, name: str, document: Document) -> Iterator[None]:
@@ -256,73 +238,98 @@ class LightningArgumentParser(jsonargparse.ArgumentParser):
 
     def _pruned(self, config: dict[Any, Any]) -> dict[Any, Any]:
         """Without empty sections, which would erase the defaults, and without other subcommands' keys."""
-        keys = self.known_keys()
-        sections = {key.partition(".")[0] for key in keys if "." in key and not key.endswith(".help")}
+        known = self.known_keys()
+        sections = {key.partition(".")[0] for key in known if "." in key and not key.endswith(".help")}
         kept = {}
-        for key, value in sorted(config.items(), key=lambda item: str(item[0]).count(".")):  # or `a` would erase `a.b`
+        # Dotted keys come last, because a later `a` would erase `a.b`.
+        for key, value in sorted(config.items(), key=lambda item: str(item[0]).count(".")):
+            is_empty_section = key in sections and value is None
             if key in self.subcommand_parsers and isinstance(value, dict | None):
                 kept[key] = self.subcommand_parsers[key]._pruned(value or {})
             elif key in sections and not isinstance(value, dict | Namespace | str | None):
                 self.error(f'Parser key "{key}": Expected a mapping of arguments, or the path of a file. Got: {value}')
-            elif key not in self.foreign_keys and not (value is None and key in sections):
-                self._check_empty(str(key), value, keys)
+            elif key not in self.foreign_keys and not is_empty_section:
+                self._refuse_unknown_empty_mappings(str(key), value, known)
                 kept[str(key)] = value
         return kept
 
-    def _check_empty(self, key: str, value: Any, known: list[str]) -> None:
+    def _refuse_unknown_empty_mappings(self, key: str, value: Any, known: list[str]) -> None:
         """jsonargparse passes over an unknown key whose value is an empty mapping."""
-        if isinstance(value, dict) and f"{key}.help" not in known:
-            is_section = any(each.startswith(f"{key}.") for each in known)
-            for name, item in value.items() if is_section else ():
-                self._check_empty(f"{key}.{name}", item, known)
-            if not value and not is_section and key.removesuffix("+") not in known:
-                self.error(f"Option '{key}' is not accepted")
+        takes_a_class = f"{key}.help" in known
+        if not isinstance(value, dict) or takes_a_class:
+            return
+        if any(known_key.startswith(f"{key}.") for known_key in known):
+            for name, item in value.items():
+                self._refuse_unknown_empty_mappings(f"{key}.{name}", item, known)
+        elif not value and key.removesuffix("+") not in known:
+            self.error(f"Option '{key}' is not accepted")
+
+    def _load_untyped_dict_items(self, config: Namespace) -> None:
+        """In an argument annotated as a bare `dict`, jsonargparse would leave `--options.lr=1e-3` as text."""
+        for option, text in locations.options_in(self._arguments):
+            key, _, name = option.removeprefix("--").rpartition(".")
+            hints = [getattr(action, "_typehint", None) for action in self._actions if action.dest == key]
+            is_untyped = any(kind in (dict, Mapping) for hint in hints for kind in (hint, *typing.get_args(hint)))
+            if is_untyped and isinstance(values := config.get(key), dict) and values.get(name) == text:
+                with suppress(ConfigError):
+                    values[name] = backend.load_value(text)
 
     def _refuse_blanks(self, config: Namespace, blanks: set[str]) -> None:
-        """`lr:` with nothing after it is null, which jsonargparse lets pass for any type. It does check the text."""
-        if blanks:
-            try:
-                self.validate(_spelled_out(config, blanks), skip_required=True)
-            except TypeError as error:
-                self.error(str(error).replace("Got value: None", "It has no value: give one, or remove it."), error)
+        """`lr:` with nothing after it is None, which jsonargparse accepts for any type. It does check "null"."""
+        if not blanks:
+            return
+        try:
+            self.validate(_with_null_as_text(config, blanks), skip_required=True)
+        except TypeError as error:
+            self.error(str(error).replace("Got value: None", "It has no value: give one, or remove it."), error)
 
     def known_keys(self) -> list[str]:
-        own = [each.dest for each in self._actions if each.dest != SUPPRESS and each.help != SUPPRESS]
-        return own + list(self.subcommand_parsers)
+        """The dotted keys of the arguments that the help shows, and the subcommands."""
+        keys = [action.dest for action in self._actions if SUPPRESS not in (action.dest, action.help)]
+        return keys + list(self.subcommand_parsers)
+
+    def _with_subcommand_parsers(self) -> list["LightningArgumentParser"]:
+        return [self, *self.subcommand_parsers.values()]
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
-        parser = getattr(ex, "subcommand_parser", self)
-        keys = [key for each in (parser, *parser.subcommand_parsers.values()) for key in each.known_keys()]
-        message = errors.shortened(errors.with_remedy(message, keys))
-        message = errors.with_place(message, self._arguments, self._reading[-1] if self._reading else None)
+        failed_parser = getattr(ex, "subcommand_parser", self)
+        known = [key for parser in failed_parser._with_subcommand_parsers() for key in parser.known_keys()]
+        message = errors.shortened(errors.with_remedy(message, known))
+
+        configs: dict[str, Document] = {}
+        for parser in self._with_subcommand_parsers():
+            configs.update(parser._configs)
+        reading = self._reading[-1] if self._reading else None
+        message = locations.with_location(message, self._arguments, configs, reading)
+
         if not self.exit_on_error or os.environ.get("JSONARGPARSE_DEBUG"):
             super().error(message, ex)
-        self.exit(2, f"error: {message}\n")  # without the usage, which fills a screen
+        self.exit(2, f"error: {message}\n")  # This leaves out the usage, which fills a screen.
 
     # Writing and building
 
     def dump(self, *args: Any, **options: Any) -> str:
-        if self.parser_mode != _MODE or len(args) > 1 or options.get("format") not in (None, "parser_mode", "yaml"):
-            return super().dump(*args, **options)
-        if options.get("with_comments"):  # only jsonargparse's own writer adds them
-            return super().dump(*args, **options | {"format": "yaml"})
-        header = "".join(f"# {line}\n" for line in self.dump_header or [])
-        return header + super().dump(*args, **options | {"format": _MODE})
+        args, options = self._marked_again((args, options))
+        asks_for_yaml = len(args) <= 1 and options.get("format") in (None, "parser_mode", "yaml")
+        with backend.strict_timedeltas(), backend.quoted_text_in_safe_dump():
+            if self.parser_mode != PARSER_MODE or not asks_for_yaml:
+                return super().dump(*args, **options)
+            if options.get("with_comments"):  # Only jsonargparse's own dumper adds them.
+                return super().dump(*args, **options | {"format": "yaml"})
+            header = "".join(f"# {line}\n" for line in self.dump_header or [])
+            return header + super().dump(*args, **options | {"format": PARSER_MODE})
+
+    def instantiate(self, namespace: Namespace, *rest: Any, **options: Any) -> Namespace:
+        return super().instantiate(self._marked_again(namespace), *rest, **options)
 
     def build(self, config: Namespace) -> Namespace:
         """`config` with an object for each class in it. A constructor's exception comes out as it is."""
-        failures: list[Exception] = []
-        try:
-            built = self.instantiate(config, instantiators=[(partial(_construct, failures), object, True)])
-        except ValueError:  # in a union of types, jsonargparse takes any exception for a value that does not fit
-            if not failures:
-                raise
-        else:
-            failures.clear()  # or the partials that it made would hold on to them
-            for key, value in list(built.items()):
-                built[key] = yaml_io.unmarked(value)
-            return built
-        raise failures[0]
+        return building.build(self, config)
+
+    def _marked_again(self, value: Any) -> Any:
+        if not self._quoted_texts:
+            return value
+        return quoting.marked(value, lambda text: text in self._quoted_texts)
 
 
 # It is the default of a public argument, so it keeps the name that it was released under. See compat/old_pickles.py.
@@ -331,56 +338,21 @@ LightningArgumentParser.__module__ = "fulmen.config_parser"
 
 def as_class(given: Callable[..., Any]) -> type:
     """A class as it is, or one whose constructor is this function."""
-    return given if isinstance(given, type) else jsonargparse.class_from_function(given)
+    return given if isinstance(given, type) else backend.class_from_function(given)
 
 
-def _spelled_out(value: Any, names: set[str]) -> Any:
-    """A copy of a config, with the text "null" for each None under one of these names."""
-    if isinstance(value, list):
-        return [_spelled_out(item, names) for item in value]
-    if not isinstance(value, Namespace):
-        return value
-    spelled = {key: "null" if item is None and key in names else item for key, item in vars(value).items()}
-    return Namespace(**{key: _spelled_out(item, names) for key, item in spelled.items()})
-
-
-def _construct(failures: list[Exception], cls: type, /, *args: Any, **kwargs: Any) -> Any:
-    if any(base.__module__.startswith(("fulmen.strategies", "fulmen.loggers")) for base in inspect.getmro(cls)):
-        kwargs = _without_passed_on_defaults(cls, kwargs)
-    try:
-        return cls(*args, **yaml_io.unmarked(kwargs))
-    except Exception as error:
-        failures.append(error)
-        raise
-
-
-def _without_passed_on_defaults(cls: type, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """jsonargparse fills in all that `**kwargs` could reach, and Fulmen's classes refuse what they would ignore."""
-    parser = jsonargparse.ArgumentParser(exit_on_error=False)
-    parser.add_class_arguments(cls, skip=set(kwargs) & set(inspect.signature(cls).parameters), fail_untyped=False)
-    defaults = parser.get_defaults()
-    return {name: value for name, value in kwargs.items() if name not in defaults or value != defaults[name]}
-
-
-def _refusal(name: str) -> Callable[[Any], NoReturn]:
-    return partial(_refuse, f"Fulmen has no {name}. {ABSENT_ARGUMENTS[name]}")
-
-
-def _refuse(message: str, value: Any) -> NoReturn:
+def refuse_value(message: str, value: Any) -> NoReturn:
+    """The `type` of an argument that may only be null."""
     raise ValueError(message)
 
 
-def _translated(arguments: Iterable[Any]) -> Iterator[Any]:
-    """A command line with Fulmen's class paths in place of Lightning's."""
-    option = ""
-    for argument in arguments:
-        prefix, value = "", argument
-        if isinstance(argument, str) and argument.startswith("--"):
-            option, equals, value = argument.partition("=")
-            if not equals:
-                yield argument
-                continue
-            prefix = option + equals
-        ours = translate(value, option[2:])
-        yield prefix + (ours if isinstance(ours, str) else json.dumps(ours)) if ours != value else argument
-        option = ""
+def _with_null_as_text(value: Any, names: set[str]) -> Any:
+    """A copy of a config, with the text "null" for each None under one of these names."""
+    if isinstance(value, list):
+        return [_with_null_as_text(item, names) for item in value]
+    if not isinstance(value, Namespace):
+        return value
+    items = {}
+    for key, item in vars(value).items():
+        items[key] = "null" if item is None and key in names else _with_null_as_text(item, names)
+    return Namespace(**items)

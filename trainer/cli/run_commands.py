@@ -15,7 +15,7 @@ from fulmen.utilities import rank_zero_warn
 
 
 class Command(LightningCLI):
-    """To add a subcommand, add it to `subcommands` and to `command.RUNS`, and give this class a method of its name."""
+    """To add a subcommand, add it to `subcommands` and to `main.RUNS`, and give this class a method of its name."""
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
@@ -23,7 +23,7 @@ class Command(LightningCLI):
 
     def setup_parser(self, *args: Any, **kwargs: Any) -> None:
         super().setup_parser(*args, **kwargs)
-        for parser in self.parser.subcommand_parsers.values():  # in a run's config, these belong under `trainer`
+        for parser in self.parser.subcommand_parsers.values():  # In a run's config, these belong under `trainer`.
             parser.foreign_keys -= {"devices", "accelerator"}
 
     def instantiate_classes(self) -> None:
@@ -31,23 +31,26 @@ class Command(LightningCLI):
             super().instantiate_classes()
 
     def instantiate_trainer(self, **kwargs: Any) -> Trainer:
-        """A plan may be for devices that this machine lacks. As many CPU processes stand in, and none is started."""
+        """A plan may be for devices that this machine lacks. Its Trainer then has as many CPU devices."""
         try:
             return super().instantiate_trainer(**kwargs)
         except ConfigurationError:
             if self.subcommand != "plan":
                 raise
         options = self._section(self.config_init)
-        accelerator, devices = options["trainer.accelerator"], options["trainer.devices"]
-        options["accelerator"] = options["accelerator"] or (None if accelerator == "auto" else accelerator)
+        if not options["accelerator"] and options["trainer.accelerator"] != "auto":
+            options["accelerator"] = options["trainer.accelerator"]
+        devices = options["trainer.devices"]
         count = 1 if devices in ("auto", -1, "-1") else len(device_indices(devices, "cuda"))
         return super().instantiate_trainer(**kwargs, accelerator="cpu", devices=count, sync_batchnorm=False)
 
     def before_predict(self) -> None:
         hooks = ("on_predict_batch_end", "on_predict_epoch_end", "on_predict_end")
-        owners = [(self.model, ModuleHooks), *((each, Callback) for each in self.trainer.callbacks)]
         bar = self.trainer.progress_bar_callback
-        if not any(overrides(owner, hook, base) for owner, base in owners if owner is not bar for hook in hooks):
+        callbacks = [callback for callback in self.trainer.callbacks if callback is not bar]
+        module_may_save = any(overrides(self.model, hook, ModuleHooks) for hook in hooks)
+        callback_may_save = any(overrides(callback, hook, Callback) for callback in callbacks for hook in hooks)
+        if not module_may_save and not callback_may_save:
             rank_zero_warn(
                 "Unless predict_step saves its results, nothing will. Add fulmen.callbacks.SaveLogits or a "
                 "BasePredictionWriter to trainer.callbacks."

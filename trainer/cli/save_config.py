@@ -5,7 +5,8 @@ import os
 
 from fulmen.callbacks import Callback
 from fulmen.checkpoints import storage
-from fulmen.cli.parser import LightningArgumentParser, Namespace
+from fulmen.cli.backend import Namespace
+from fulmen.cli.parser import LightningArgumentParser
 from fulmen.module import Module
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.trainer import Trainer
@@ -33,8 +34,12 @@ class SaveConfigCallback(Callback):
                 "With save_to_log_dir=False nothing would be saved. Override save_config, "
                 "or pass save_config_callback=None."
             )
-        self.parser, self.config, self.config_filename = parser, config, config_filename
-        self.overwrite, self.multifile, self.save_to_log_dir = overwrite, multifile, save_to_log_dir
+        self.parser = parser
+        self.config = config
+        self.config_filename = config_filename
+        self.overwrite = overwrite
+        self.multifile = multifile
+        self.save_to_log_dir = save_to_log_dir
         self.already_saved = False
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
@@ -49,15 +54,13 @@ class SaveConfigCallback(Callback):
 
     def _write(self, folder: str) -> None:
         content = self.parser.dump(self.config, skip_unset=False).encode()
-        stem, ending = os.path.splitext(self.config_filename)
         for number in itertools.count():
-            # The files of a multifile config keep their names, so it is their folder that gets the number.
-            name = f"{stem}-{number}/{self.config_filename}" if self.multifile else f"{stem}-{number}{ending}"
-            path = storage.resolve(os.path.join(folder, name if number else self.config_filename))
+            name = self._numbered_name(number)
+            path = storage.resolve(os.path.join(folder, name))
             if self.overwrite or not path.exists():
                 break
             with path.open("rb") as file:
-                if file.read() == content:  # a restart
+                if file.read() == content:  # A restart has nothing new to save.
                     return
         if number:
             rank_zero_info(f"{folder} already has another {self.config_filename}, so this one is saved as {name}.")
@@ -67,6 +70,14 @@ class SaveConfigCallback(Callback):
         else:
             with path.replacement() as new, new.writing() as file:
                 file.write(content)
+
+    def _numbered_name(self, number: int) -> str:
+        if number == 0:
+            return self.config_filename
+        stem, suffix = os.path.splitext(self.config_filename)
+        if self.multifile:  # Its files name each other, so it is their folder that gets the number.
+            return f"{stem}-{number}/{self.config_filename}"
+        return f"{stem}-{number}{suffix}"
 
 
 # It is the default of a public argument, so it keeps the name that it was released under. See compat/old_pickles.py.

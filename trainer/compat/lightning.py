@@ -1,52 +1,106 @@
-"""Turning what a config says in Lightning's terms into Fulmen's: class paths, and the defaults that it prints."""
+"""Lightning's names for Fulmen's classes, and the translation of a config or a command line that uses them."""
 
+import json
 import re
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from fulmen import loggers
 
-_PATH = re.compile(r"(?:lightning\.pytorch|pytorch_lightning|lightning)\.(?:(\w+)\.)?(?:\w+\.)*([A-Z]\w*)")
-_RENAMED = {"SingleDeviceStrategy": "Strategy"}
+#: Lightning's packages. The longest comes first, so that "lightning.pytorch" is not taken for "lightning".
+PACKAGES = ("lightning.pytorch", "pytorch_lightning", "lightning")
+#: The sub-packages that Fulmen has under the same name, each with those of its classes that have another name here.
+SUBPACKAGES: dict[str, dict[str, str]] = {
+    "callbacks": {},
+    "cli": {},
+    "loggers": {},
+    "strategies": {"SingleDeviceStrategy": "Strategy"},
+}
+
+_CLASS_PATH = re.compile(
+    rf"(?:{'|'.join(map(re.escape, PACKAGES))})\.(?P<subpackage>\w+)\.(?:\w+\.)*(?P<name>[A-Z]\w*)"
+)
 #: Keys whose value can be a class path alone. Under any other key, text stays as it is.
 _CLASS_KEYS = ("class_path", "callbacks", "logger", "strategy", "lr_scheduler", "scheduler", "help")
-#: For these, Lightning also prints the arguments of what they wrap. A null among them asks for nothing.
-_PASSING_ON = ("fulmen.strategies.", "fulmen.loggers.WandbLogger", "fulmen.callbacks.EMAWeightAveraging")
+#: For these, Lightning also prints the arguments of the class or function that they wrap.
+_WRAPPERS = ("fulmen.strategies.", "fulmen.loggers.WandbLogger", "fulmen.callbacks.EMAWeightAveraging")
 #: Besides nulls, what Lightning prints for a strategy that was given none of these.
-_STRATEGY_DEFAULTS = {"dim": 0, "init_sync": True, "check_reduction": False}
-_STRATEGY_DEFAULTS |= {"skip_all_reduce_unused_params": False, "batched_grad_copy": False}
+_STRATEGY_DEFAULTS = {
+    "dim": 0,
+    "init_sync": True,
+    "check_reduction": False,
+    "skip_all_reduce_unused_params": False,
+    "batched_grad_copy": False,
+}
 
 
-def translate(value: Any, key: Any = None) -> Any:
-    """`value`, which stands under `key`, with Fulmen's classes in place of Lightning's."""
-    name = str(key).rpartition(".")[2].removesuffix("+")
-    if isinstance(value, str) and str(key).endswith("trainer.strategy"):
-        is_class = re.fullmatch(r"[\w.]*Strategy|\w+(\.\w+)+", value)  # or it would pass for a name such as "ddp"
-        return {"class_path": _class_path(value)} if is_class else value
+def class_path(text: str) -> str:
+    """The path of Fulmen's class, if `text` names one of Lightning's. Any other text as it is."""
+    if text == "ReduceLROnPlateau":  # torch has one too, which cannot be told its metric.
+        return "fulmen.cli.ReduceLROnPlateau"
+    match = _CLASS_PATH.fullmatch(text)
+    if match is None or match["subpackage"] not in SUBPACKAGES:
+        return text
+    subpackage, name = match["subpackage"], match["name"]
+    if subpackage == "loggers" and not hasattr(loggers, name):
+        return text  # Lightning's other loggers work as they are.
+    return f"fulmen.{subpackage}.{SUBPACKAGES[subpackage].get(name, name)}"
+
+
+def translate(value: Any, key: str = "") -> Any:
+    """`value`, which stands under the dotted `key` in a config, with Fulmen's classes in place of Lightning's."""
     if isinstance(value, str):
-        return _class_path(value) if name in _CLASS_KEYS else value
+        return _translate_text(value, key)
     if isinstance(value, list):
         return [translate(item, key) for item in value]
-    if not isinstance(value, dict):
-        return value
-    ours = {inner: translate(item, f"{key}.{inner}") for inner, item in value.items()}
-    path, arguments = ours.get("class_path"), ours.get("init_args")
+    if isinstance(value, dict):
+        return _translate_mapping(value, key)
+    return value
+
+
+def translate_arguments(arguments: Iterable[Any]) -> Iterator[Any]:
+    """The same for a command line, whose options have the forms `--key=value` and `--key value`."""
+    option = ""
+    for argument in arguments:
+        prefix = ""
+        value = argument
+        if isinstance(argument, str) and argument.startswith("--"):
+            option, equals, value = argument.partition("=")
+            if not equals:
+                yield argument
+                continue
+            prefix = option + equals
+        translated = translate(value, option.removeprefix("--"))
+        if translated == value:
+            yield argument
+        else:
+            yield prefix + (translated if isinstance(translated, str) else json.dumps(translated))
+        option = ""
+
+
+def _translate_text(text: str, key: str) -> Any:
+    if key.endswith("trainer.strategy"):
+        # The Trainer would take a class path alone for a name such as "ddp".
+        is_class = re.fullmatch(r"[\w.]*Strategy|\w+(\.\w+)+", text)
+        return {"class_path": class_path(text)} if is_class else text
+    name = key.rpartition(".")[2].removesuffix("+")
+    return class_path(text) if name in _CLASS_KEYS else text
+
+
+def _translate_mapping(mapping: dict[Any, Any], key: str) -> dict[Any, Any]:
+    translated = {name: translate(item, f"{key}.{name}") for name, item in mapping.items()}
+    path = translated.get("class_path")
     if not isinstance(path, str):
-        return ours
-    ours = {inner: item for inner, item in ours.items() if item is not None}  # an empty init_args
-    is_translated = isinstance(arguments, dict) and path != value["class_path"]
-    if is_translated and path.startswith(_PASSING_ON):
-        unasked = _STRATEGY_DEFAULTS if path.startswith("fulmen.strategies.") else {}
-        ours["init_args"] = {k: v for k, v in ours["init_args"].items() if v not in (None, unasked.get(k))}
-    return ours
+        return translated
+    # `init_args:` with nothing after it stands for no arguments.
+    translated = {name: item for name, item in translated.items() if item is not None}
 
-
-def _class_path(text: str) -> str:
-    if text == "ReduceLROnPlateau":  # torch has one too, which cannot be told its metric
-        return "fulmen.cli.ReduceLROnPlateau"
-    match = _PATH.fullmatch(text)
-    if match is None:
-        return text
-    path = ".".join(filter(None, ["fulmen", match[1], _RENAMED.get(match[2], match[2])]))
-    if match[1] == "loggers" and not hasattr(loggers, match[2]):
-        return text  # Lightning's other loggers work as they are
-    return path if match[1] in ("callbacks", "loggers", "strategies", "cli") else text
+    arguments = translated.get("init_args")
+    is_from_lightning = path != mapping["class_path"]
+    if isinstance(arguments, dict) and is_from_lightning and path.startswith(_WRAPPERS):
+        # A printed default asks for nothing, and Fulmen's class would refuse it.
+        defaults = _STRATEGY_DEFAULTS if path.startswith("fulmen.strategies.") else {}
+        translated["init_args"] = {
+            name: item for name, item in arguments.items() if item not in (None, defaults.get(name))
+        }
+    return translated

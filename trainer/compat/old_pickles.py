@@ -52,12 +52,14 @@ MOVED = {
     "fulmen.config_parser": {
         "AnyLogger": "fulmen.cli.parser:AnyLogger",
         "LightningArgumentParser": "fulmen.cli.parser:LightningArgumentParser",
+        "_construct": "fulmen.cli.building:construct",
+        "_refuse": "fulmen.cli.parser:refuse_value",
     },
     "fulmen.config_saving": {"SaveConfigCallback": "fulmen.cli.save_config:SaveConfigCallback"},
     "fulmen.config_yaml": {
         "ConfigError": "fulmen.cli.yaml_io:ConfigError",
-        "FreeText": "fulmen.cli.yaml_io:FreeText",
-        "Quoted": "fulmen.cli.yaml_io:Quoted",
+        "FreeText": "fulmen.cli.quoting:FreeText",
+        "Quoted": "fulmen.cli.quoting:Quoted",
     },
     "fulmen.fabric_data": {"Batches": PLACEHOLDER},
     "fulmen.fabric_models": {"Misfits": "fulmen.fabric.state:IncompatibleKeys", "Models": PLACEHOLDER},

@@ -123,10 +123,10 @@ def test_the_command_starts_its_own_processes():
 
 
 def test_without_jsonargparse_only_configs_are_refused(monkeypatch, capsys):
-    for name in [name for name in sys.modules if name.startswith(("fulmen.cli", "fulmen.config", "fulmen.command"))]:
+    for name in [name for name in sys.modules if name.startswith("fulmen.cli")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "jsonargparse", None)  # how Python marks a module as absent
-    command = runpy.run_module("fulmen.command")["main"]
+    command = runpy.run_module("fulmen.cli.main")["main"]
     torch.save({"state_dict": {"w": torch.ones(2)}}, "run.ckpt")
     command(["inspect", "run.ckpt"])
     assert "2 values" in capsys.readouterr().out
