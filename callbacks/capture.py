@@ -42,7 +42,7 @@ class SaveActivations(Capture):
     ) -> None:
         super().__init__(dirpath, stages, transform, dtype, **options)
         self.layers: list[Any] = list(layers) if isinstance(layers, list | tuple | set) else [layers]
-        is_valid = bool(self.layers) and all(isinstance(each, str | type) for each in self.layers)
+        is_valid = bool(self.layers) and all(isinstance(layer, str | type) for layer in self.layers)
         require("layers", layers, is_valid, "names such as 'encoder.2', globs such as 'blocks.*', or classes")
         require("inputs", inputs, isinstance(inputs, bool), "True or False")
         self.inputs = inputs
@@ -52,10 +52,10 @@ class SaveActivations(Capture):
     def _prepare(self, pl_module: Module) -> None:
         self._paths = _find_layers(pl_module, self.layers)
 
-    def _expected(self) -> list[str]:
+    def _expected_names(self) -> list[str]:
         return list(self._paths)
 
-    def _listen(self, pl_module: Module, batch: Batch) -> None:
+    def _register_hooks(self, pl_module: Module, batch: Batch) -> None:
         for name, path in self._paths.items():
             layer = pl_module.get_submodule(path)
             if self.inputs:
@@ -64,8 +64,12 @@ class SaveActivations(Capture):
                 self._keep_hook(layer.register_forward_hook(partial(self._on_output, name)))
 
     def _on_inputs(self, name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        arguments: dict[Any, Any] = dict(enumerate(args))
-        self._on_output(name, layer, args, args[0] if len(args) == 1 and not kwargs else arguments | kwargs)
+        if self._is_repeat():
+            return
+        if len(args) == 1 and not kwargs:
+            self._store(name, args[0])
+        else:
+            self._store(name, dict([*enumerate(args), *kwargs.items()]))
 
     def _on_output(self, name: str, layer: nn.Module, args: Any, output: Any) -> None:
         if not self._is_repeat():
@@ -98,30 +102,32 @@ class SaveLogits(Capture):
         super().setup(trainer, pl_module, stage)
         self._step_gives.clear()
 
-    def _expected(self) -> list[str]:
+    def _expected_names(self) -> list[str]:
         return [self.key]
 
-    def _listen(self, pl_module: Module, batch: Batch) -> None:
+    def _register_hooks(self, pl_module: Module, batch: Batch) -> None:
         if not self._step_gives.get((self._in_training, batch.loader)):
             self._keep_hook(pl_module.register_forward_hook(self._on_output))
             self._hooks.callback(self._module_outputs.clear)
 
     def _on_output(self, module: nn.Module, args: Any, output: Any) -> None:
-        if not self._is_repeat():
-            if (fields := fields_of(output)) is not None:  # without the key, the others are kept for the error's hint
-                output = {self.key: fields[self.key]} if self.key in fields else dict(fields)
-            copy = apply_to_collection(output, Tensor, lambda tensor: tensor.detach().clone(), allow_frozen=True)
-            self._module_outputs.append(copy)
+        if self._is_repeat():
+            return
+        fields = fields_of(output)
+        if fields is not None:  # Without the key, the other fields are kept for the error's hint.
+            output = {self.key: fields[self.key]} if self.key in fields else dict(fields)
+        copy = apply_to_collection(output, Tensor, lambda tensor: tensor.detach().clone(), allow_frozen=True)
+        self._module_outputs.append(copy)
 
     def _collect(self, outputs: Any, batch: Batch) -> None:
         source = (self._in_training, batch.loader)
-        fields = fields_of(outputs)
-        others = outputs if fields is None else [v for k, v in fields.items() if k not in (self.labels, self.indices)]
-        is_returned = has_rows(others)
+        is_returned = self._has_logits(outputs)
         values = [outputs] if is_returned else self._module_outputs
         if values:
             self._step_gives[source] = is_returned
-        elif source not in self._step_gives and not (self._in_training and not outputs):  # that is a skipped step
+        elif self._in_training and not outputs:  # The step was skipped.
+            return
+        elif source not in self._step_gives:
             raise ConfigurationError(
                 f"SaveLogits found nothing to save. Return the logits, or {{{self.key!r}: logits}}, from the step, or "
                 "let the step call the module itself, as self(x)."
@@ -133,32 +139,45 @@ class SaveLogits(Capture):
                 raise ConfigurationError(f"key={self.key!r} is not in {origin}. {suggest(self.key, map(str, fields))}")
             self._store(self.key, value if fields is None else fields[self.key])
 
+    def _has_logits(self, outputs: Any) -> bool:
+        """Whether a step's result has rows, apart from the labels and the indices."""
+        fields = fields_of(outputs)
+        if fields is None:
+            return has_rows(outputs)
+        return has_rows([value for name, value in fields.items() if name not in (self.labels, self.indices)])
 
-def _find_layers(module: nn.Module, wanted: list[Any]) -> dict[str, str]:
-    """The path in `module` of each wanted layer, by its plain name."""
-    # A compiled wrapper comes before the layer that it holds, so the layer wins.
-    layers = {plain_name(path): (path, layer) for path, layer in module.named_modules(remove_duplicate=False) if path}
-    callable_ones = {name: each for name, each in layers.items() if type(each[1]).forward is not nn.Module.forward}
-    chosen: dict[str, tuple[str, nn.Module]] = {}
-    for each in wanted:
-        if each in callable_ones:
-            chosen[each] = callable_ones[each]
+
+def _find_layers(module: nn.Module, selectors: list[Any]) -> dict[str, str]:
+    """The path in `module` of each layer that a name, a glob or a class selects, by its plain name."""
+    paths: dict[str, str] = {}
+    layers: dict[str, nn.Module] = {}
+    for path, layer in module.named_modules(remove_duplicate=False):
+        if path:  # A compiled wrapper comes before the layer that it holds, so the layer wins.
+            paths[plain_name(path)] = path
+            layers[plain_name(path)] = layer
+    callable_layers = {name: layer for name, layer in layers.items() if type(layer).forward is not nn.Module.forward}
+    chosen: dict[str, nn.Module] = {}
+    for selector in selectors:
+        if selector in callable_layers:
+            chosen[selector] = callable_layers[selector]
             continue
-        if each in layers:
-            raise ConfigurationError(f"The layer {each!r} is never called. Name those inside it, as {each + '.*'!r}.")
-        matches = {name: found for name, found in callable_ones.items() if _is_match(each, name, found[1])}
-        if not matches and isinstance(each, type):
-            hint = suggest(each.__name__, {type(layer).__name__ for _, layer in layers.values()})
-            raise ConfigurationError(f"The model has no layer of the class {each.__name__}. {hint}")
+        if selector in layers:
+            raise ConfigurationError(
+                f"The layer {selector!r} is never called. Name those inside it, as {selector + '.*'!r}."
+            )
+        matches = {name: layer for name, layer in callable_layers.items() if _is_match(selector, name, layer)}
+        if not matches and isinstance(selector, type):
+            hint = suggest(selector.__name__, {type(layer).__name__ for layer in layers.values()})
+            raise ConfigurationError(f"The model has no layer of the class {selector.__name__}. {hint}")
         if not matches:
-            raise ConfigurationError(f"The model has no layer {each!r}. {suggest(each, callable_ones)}")
-        for name, (path, layer) in matches.items():
-            if all(layer is not other for _, other in chosen.values()):  # a shared layer has several names
-                chosen[name] = (path, layer)
-    return {name: path for name, (path, _) in chosen.items()}
+            raise ConfigurationError(f"The model has no layer {selector!r}. {suggest(selector, callable_layers)}")
+        for name, layer in matches.items():
+            if all(layer is not other for other in chosen.values()):  # A shared layer has several names.
+                chosen[name] = layer
+    return {name: paths[name] for name in chosen}
 
 
-def _is_match(wanted: str | type, name: str, layer: nn.Module) -> bool:
-    if isinstance(wanted, type):
-        return isinstance(layer, wanted)
-    return fnmatchcase(name, wanted) and ("**" in wanted or name.count(".") == wanted.count("."))
+def _is_match(selector: str | type, name: str, layer: nn.Module) -> bool:
+    if isinstance(selector, type):
+        return isinstance(layer, selector)
+    return fnmatchcase(name, selector) and ("**" in selector or name.count(".") == selector.count("."))

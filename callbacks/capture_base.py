@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 EVALUATION = ("validate", "test", "predict")
-_TRACKER = ModuleTracker()  # only for `is_bw`: whether a backward pass is running
+_TRACKER = ModuleTracker()  # Its `is_bw` says whether a backward pass is running.
 
 
 class Capture(Callback):
@@ -48,9 +48,8 @@ class Capture(Callback):
         **unknown: Any,
     ) -> None:
         reject_unknown(type(self), unknown)
-        require(
-            "dirpath", dirpath, isinstance(dirpath, str | os.PathLike) and "://" not in str(dirpath), "a local path"
-        )
+        is_local_path = isinstance(dirpath, str | os.PathLike) and "://" not in str(dirpath)
+        require("dirpath", dirpath, is_local_path, "a local path")
         self.dirpath = Path(dirpath).expanduser().absolute()
         self.stages = tuple(stages) if isinstance(stages, list | tuple | set) else (stages,)
         require("stages", stages, bool(self.stages), "at least one stage")
@@ -70,34 +69,41 @@ class Capture(Callback):
             require_int("every_n_steps", every_n_steps, 1)
             require("every_n_steps", every_n_steps, "train" in self.stages, "it only with 'train' among the stages")
         require_int("chunk_bytes", chunk_bytes, 1)
-        self.transform, self.labels, self.indices, self.batch_dim = transform, labels, indices, batch_dim
-        self.every_n_steps, self.chunk_bytes = every_n_steps or 1, chunk_bytes
-        #: By stage, for a validation pass may come in the middle of a training epoch.
-        self._writers: dict[str, PassWriter] = {}
+        self.transform = transform
+        self.labels = labels
+        self.indices = indices
+        self.batch_dim = batch_dim
+        self.every_n_steps = every_n_steps or 1
+        self.chunk_bytes = chunk_bytes
+        #: The passes that are being captured, by stage: a validation pass may come in the middle of a training epoch.
+        #: Ranks that compute one batch together have the same rows, so all but the first of them have None.
+        self._writers: dict[str, PassWriter | None] = {}
         #: What the running step has given, if it is captured.
         self._batch: Batch | None = None
         self._hooks = ExitStack()
         #: How often this step has stored each name.
         self._calls: Counter[str] = Counter()
-        self._in_training = self._step_is_over = False
+        self._in_training = False
+        self._step_is_over = False
 
     def _prepare(self, pl_module: Module) -> None:
         """Before a fit and before each pass."""
 
-    def _listen(self, pl_module: Module, batch: Batch) -> None:
+    def _register_hooks(self, pl_module: Module, batch: Batch) -> None:
         """Before a step: register forward hooks, if it needs any, and pass each to `_keep_hook`."""
 
     def _collect(self, outputs: Any, batch: Batch) -> None:
         """After a step, with what it returned."""
 
-    def _expected(self) -> list[str]:
+    def _expected_names(self) -> list[str]:
         """The names under which a pass should have stored something."""
         raise NotImplementedError
 
     # Passes
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        if sum(isinstance(each, Capture) and each.dirpath == self.dirpath for each in trainer.callbacks) > 1:
+        folders = [callback.dirpath for callback in trainer.callbacks if isinstance(callback, Capture)]
+        if folders.count(self.dirpath) > 1:
             raise ConfigurationError(f"Two callbacks capture into {self.dirpath}. Give each a folder of its own.")
         try:
             self.dirpath.mkdir(parents=True, exist_ok=True)
@@ -105,44 +111,50 @@ class Capture(Callback):
             raise ConfigurationError(f"dirpath cannot be used: {error}. Give a folder that you can write to.") from None
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self._prepare(pl_module)  # not in `setup`, which comes before configure_model
+        self._prepare(pl_module)  # `setup` is too early: it comes before configure_model.
 
     def _begin_pass(self, trainer: Trainer, pl_module: Module) -> None:
         stage = str(trainer.state.stage)
         if stage not in self.stages:
             return
         self._prepare(pl_module)
-        counts = {"validate": trainer.num_val_batches, "test": trainer.num_test_batches}
+        mesh = trainer.strategy.mesh
+        batch_counts = {"validate": trainer.num_val_batches, "test": trainer.num_test_batches}
         facts = {
             "stage": stage,
             "epoch": trainer.current_epoch,
             "step": trainer.global_step,
             "start": trainer.progress.position if trainer.training else 0,
-            "loaders": 1 if trainer.training else len(counts.get(stage, trainer.num_predict_batches)),
-            "world_size": trainer.world_size,
+            "loaders": 1 if trainer.training else len(batch_counts.get(stage, trainer.num_predict_batches)),
+            "world_size": mesh.data.size,
         }
         name = trainer.strategy.broadcast(begin_pass(self.dirpath, **facts) if trainer.is_global_zero else None)
-        self._writers[stage] = PassWriter(self.dirpath / name, trainer.global_rank, self.chunk_bytes)
+        is_writer = mesh.tensor.rank == 0
+        self._writers[stage] = PassWriter(self.dirpath / name, mesh.data.rank, self.chunk_bytes) if is_writer else None
 
     def _end_pass(self, trainer: Trainer, pl_module: Module) -> None:
-        self._release()  # the module may have ended the epoch in on_train_batch_start
-        writer = self._writers.pop(str(trainer.state.stage), None)
-        if writer is not None:
+        self._remove_hooks()  # The module may have ended the epoch in on_train_batch_start.
+        stage = str(trainer.state.stage)
+        if stage not in self._writers:
+            return
+        local_names: set[str] = set()
+        if writer := self._writers.pop(stage):
             writer.close(complete=True)
-            # This also waits for all ranks, so that the module's own hook can read the pass.
-            names = set().union(*trainer.strategy.gather(writer.names))
-            if names or not trainer.training:
-                self._warn_of_gaps(names)
+            local_names = writer.names
+        # This also waits for all ranks, so that the module's own hook can read the pass.
+        names = set().union(*trainer.strategy.gather(local_names))
+        if names or not trainer.training:
+            self._warn_of_missing_columns(names)
 
-    def _warn_of_gaps(self, names: set[str]) -> None:
+    def _warn_of_missing_columns(self, names: set[str]) -> None:
         # "lstm#2/1" shows that "lstm" gave something. A name that the user chose may have a "/" of its own.
         stems = {name[:end] for name in names for end, mark in enumerate(name + "/") if mark in "/#"}
-        if silent := [name for name in self._expected() if name not in stems]:
+        if silent := [name for name in self._expected_names() if name not in stems]:
             rank_zero_warn(
                 f"Nothing was captured for {silent}: the step did not call them, or they gave no tensor with a batch "
                 "axis. A layer must be called as layer(x), not as layer.forward(x)."
             )
-        for pattern, axis in self.batch_dim.items() if isinstance(self.batch_dim, Mapping) else ():
+        for pattern, axis in self._axes_by_pattern().items():
             if axis is not None and not any(_matches(name, pattern) for name in names):
                 rank_zero_warn(f"batch_dim names {pattern!r}, which is no column. {suggest(pattern, names)}")
 
@@ -150,29 +162,33 @@ class Capture(Callback):
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_pass
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
-        if "train" in self._writers:  # a run that resumes from here does not repeat these steps
-            self._writers["train"].flush()
+        if writer := self._writers.get("train"):  # A run that resumes from here does not repeat these steps.
+            writer.flush()
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
-        self._release()
+        self._remove_hooks()
         while self._writers:
-            with suppress(OSError):  # the first error is the one to report
-                self._writers.popitem()[1].close(complete=False)
+            _, writer = self._writers.popitem()
+            if writer is not None:
+                with suppress(OSError):  # The first error is the one to report.
+                    writer.close(complete=False)
 
     # Steps
 
     def _begin_batch(
         self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        progress, self._in_training, self._step_is_over = trainer.progress, trainer.training, False
+        self._in_training = trainer.training
+        self._step_is_over = False
+        progress = trainer.progress
         is_due = not trainer.training or progress.logger_step % self.every_n_steps == 0
         if trainer.state.stage in self._writers and is_due and not trainer.is_filler_batch:
             place = progress.position if trainer.training else batch_idx
             self._batch = Batch(dataloader_idx, place, trainer.global_step)
-            self._listen(pl_module, self._batch)
+            self._register_hooks(pl_module, self._batch)
 
     def on_after_backward(self, trainer: Trainer, pl_module: Module) -> None:
-        self._step_is_over = pl_module.automatic_optimization  # LBFGS goes on to repeat it
+        self._step_is_over = pl_module.automatic_optimization  # LBFGS goes on to repeat the step.
 
     def _end_batch(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -181,7 +197,7 @@ class Capture(Callback):
         if captured is None:
             return
         self._collect(outputs, captured)
-        self._release()
+        self._remove_hooks()
         if not captured.columns:
             return
         if self.labels is not None:
@@ -196,21 +212,22 @@ class Capture(Callback):
                     f"batch_dim={{{name!r}: axis}}, leave it out with None as the axis, or reshape it in `transform`. "
                     "If the collate function adds or drops samples, take their numbers from the batch with `indices`."
                 )
-        self._writers[str(trainer.state.stage)].add(captured)
+        if writer := self._writers[str(trainer.state.stage)]:
+            writer.add(captured)
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
 
     def _indices(self, trainer: Trainer, outputs: Any, batch: Any) -> list[int] | None:
         if self.indices is not None:
-            own = as_tensor("indices", pick("indices", self.indices, outputs, batch))
-            require("indices", self.indices, own.ndim == 1 and not own.is_floating_point(), "one integer a sample")
-            return own.tolist()
+            given = as_tensor("indices", pick("indices", self.indices, outputs, batch))
+            require("indices", self.indices, given.ndim == 1 and not given.is_floating_point(), "one integer a sample")
+            return given.tolist()
         if trainer.training and isinstance(trainer.train_dataloader, list | tuple | Mapping):
-            return None  # the batch mixes several data sets
+            return None  # The batch mixes several data sets.
         try:
             return [operator.index(index) for index in trainer.batch_indices]  # type: ignore[union-attr]
-        except TypeError:  # there are none, or they are keys of another kind
+        except TypeError:  # There are none, or they are keys of another kind.
             return None
 
     def _keep_hook(self, handle: RemovableHandle) -> None:
@@ -218,7 +235,7 @@ class Capture(Callback):
         self._hooks.callback(handle.remove)
         self._hooks.enter_context(_uncompiled())
 
-    def _release(self) -> None:
+    def _remove_hooks(self) -> None:
         self._hooks.close()
         self._calls.clear()
         self._batch = None
@@ -238,10 +255,14 @@ class Capture(Callback):
             with torch.no_grad(), torch.random.fork_rng(devices, enabled=self._in_training):
                 value = self.transform(value)
         column = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
-        self._put(self._batch, column, value, 0 if isinstance(self.batch_dim, Mapping) else self.batch_dim, self.dtype)
+        default_axis = 0 if isinstance(self.batch_dim, Mapping) else self.batch_dim
+        self._put(self._batch, column, value, default_axis, self.dtype)
+
+    def _axes_by_pattern(self) -> Mapping[str, int | None]:
+        return self.batch_dim if isinstance(self.batch_dim, Mapping) else {}
 
     def _put(self, batch: Batch, prefix: str, value: Any, default_axis: int, dtype: torch.dtype | None) -> None:
-        axes = self.batch_dim if isinstance(self.batch_dim, Mapping) else {}
+        axes = self._axes_by_pattern()
         for name, tensor, is_batch_first in tensors_in(prefix, value):
             axis = next((axis for pattern, axis in axes.items() if _matches(name, pattern)), default_axis)
             if axis is None:
@@ -272,9 +293,9 @@ _stance_users = 0
 
 @contextmanager
 def _uncompiled() -> Iterator[None]:
-    """Code that was compiled earlier never sees a new hook. Counted, for callbacks do not leave in reverse order."""
+    """Code that was compiled earlier never sees a new hook. Users are counted, as they leave in any order."""
     global _stance_users
-    if not _stance_users and "torch._dynamo" in sys.modules:  # otherwise nothing has been compiled
+    if not _stance_users and "torch._dynamo" in sys.modules:  # Otherwise nothing has been compiled.
         _stance.enter_context(torch.compiler.set_stance("force_eager"))
     _stance_users += 1
     try:

@@ -54,10 +54,11 @@ class EarlyStopping(Callback):
         require_int("patience", patience, 0)
         if not isinstance(monitor, str):
             raise ConfigurationError(f"monitor={monitor!r} is not valid. Give the name of a logged metric.")
-        limits = {"stopping_threshold": stopping_threshold, "divergence_threshold": divergence_threshold}
-        for setting, value in {"min_delta": min_delta, **{k: v for k, v in limits.items() if v is not None}}.items():
-            if not isinstance(value, (Real, Tensor)):
-                raise ConfigurationError(f"{setting}={value!r} is not valid. Give a number.")
+        _require_number("min_delta", min_delta)
+        if stopping_threshold is not None:
+            _require_number("stopping_threshold", stopping_threshold)
+        if divergence_threshold is not None:
+            _require_number("divergence_threshold", divergence_threshold)
         self.monitor = monitor
         self.min_delta = -min_delta if mode == "min" else min_delta  # Signed, as Lightning's attribute is.
         self.patience = patience
@@ -116,7 +117,8 @@ class EarlyStopping(Callback):
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
-            self._names.validated = self._unjudged = True
+            self._names.validated = True
+            self._unjudged = True
             if not acts_at_epoch_end(trainer, self._check_on_train_epoch_end):
                 self._check(trainer, trainer.metric_is_current(self.monitor))
 
@@ -126,7 +128,7 @@ class EarlyStopping(Callback):
         if self._unjudged or acts_at_epoch_end(trainer, self._check_on_train_epoch_end):
             self._check(trainer, self._unjudged or trainer.metric_is_current(self.monitor))
 
-    def _check(self, trainer: Trainer, fresh: bool) -> None:
+    def _check(self, trainer: Trainer, is_new_score: bool) -> None:
         if trainer.fast_dev_run:
             return
         self._names.when_needed(trainer)
@@ -135,7 +137,7 @@ class EarlyStopping(Callback):
             if self.verbose and not self.strict:
                 rank_zero_warn(f"EarlyStopping has no value of {self.monitor!r}. {suggest(self.monitor, metrics)}")
             return
-        if not fresh:
+        if not is_new_score:
             return
         self._unjudged = False
         score = metrics[self.monitor].detach().squeeze().to("cpu", copy=True)
@@ -151,6 +153,7 @@ class EarlyStopping(Callback):
             logging.getLogger("fulmen").info("%s%s", rank, message)
 
     def _judge(self, score: Tensor) -> tuple[EarlyStoppingReason, str]:
+        """Count a new score. Returns whether to stop for it, and the words that describe it in the log."""
         sign = 1 if self.mode == "min" else -1
         if self.check_finite and not score.isfinite():
             return EarlyStoppingReason.NON_FINITE_METRIC, "not a finite number"
@@ -160,10 +163,16 @@ class EarlyStopping(Callback):
             verdict = f"worse than divergence_threshold={self.divergence_threshold}"
             return EarlyStoppingReason.DIVERGENCE_THRESHOLD, verdict
         if sign * (score - self.min_delta) < sign * self.best_score.cpu():
-            self.best_score, self.wait_count = score, 0
+            self.best_score = score
+            self.wait_count = 0
             return EarlyStoppingReason.NOT_STOPPED, "the best so far"
         self.wait_count += 1
         if self.wait_count >= self.patience:
             verdict = f"and {self.wait_count} checks in a row have not improved on {self.best_score.item():.5g}"
             return EarlyStoppingReason.PATIENCE_EXHAUSTED, verdict
         return EarlyStoppingReason.NOT_STOPPED, ""
+
+
+def _require_number(setting: str, value: Any) -> None:
+    if not isinstance(value, Real | Tensor):
+        raise ConfigurationError(f"{setting}={value!r} is not valid. Give a number.")

@@ -24,7 +24,11 @@ def example_input(module: Module, example: Any) -> Any:
     example = module.on_after_batch_transfer(example, 0)
     if module.dtype == torch.float32:
         return example
-    return apply_to_collection(example, Tensor, lambda x: x.to(module.dtype) if x.is_floating_point() else x)
+
+    def convert(tensor: Tensor) -> Tensor:
+        return tensor.to(module.dtype) if tensor.is_floating_point() else tensor
+
+    return apply_to_collection(example, Tensor, convert)
 
 
 @contextmanager
@@ -47,4 +51,6 @@ def undisturbed(module: Module) -> Iterator[None]:
                 layer.training = training
             with torch.no_grad():
                 for layer, name, buffer, value in buffers:
-                    setattr(layer, name, buffer if torch.equal(buffer, value) else buffer.copy_(value))
+                    if not torch.equal(buffer, value):
+                        buffer.copy_(value)
+                    setattr(layer, name, buffer)

@@ -51,10 +51,11 @@ class LearningRateMonitor(Callback):
         if trainer.is_logging_step and self.logging_interval != "epoch":
             self._record(trainer, "step")
 
-    def _record(self, trainer: Trainer, now: str) -> None:
+    def _record(self, trainer: Trainer, moment: str) -> None:
+        """Log the groups that are due at this `moment`, which is "step" or "epoch"."""
         values: dict[str, float] = {}
         for name, group, interval in _named_groups(trainer):
-            if self.logging_interval is None and interval not in (None, now):
+            if self.logging_interval is None and interval not in (None, moment):
                 continue
             if name not in self.lrs:  # A group added mid-run renames the first one, whose history follows it.
                 self.lrs[name] = self.lrs.pop(name.removesuffix("/pg1"), [])
@@ -81,17 +82,19 @@ def _named_groups(trainer: Trainer) -> Iterator[tuple[str, dict[str, Any], str |
     sources += [(optimizer, None, None) for optimizer in trainer.optimizers if optimizer not in scheduled]
     unnamed: Counter[type] = Counter()
     for optimizer, name, interval in sources:
-        kind, groups = type(optimizer), optimizer.param_groups
+        kind = type(optimizer)
+        groups = optimizer.param_groups
         if name is None:
             name = f"lr-{kind.__name__}"
             unnamed[kind] += 1
         if unnamed[kind] > 1:
             name += f"-{unnamed[kind] - 1}"
-        labels = [group.get("name", f"pg{i}" if len(groups) > 1 else "") for i, group in enumerate(groups, 1)]
+        labels = [group.get("name", f"pg{number}" if len(groups) > 1 else "") for number, group in enumerate(groups, 1)]
         if len(set(labels)) < len(labels):
             raise ConfigurationError(
                 f"The parameter groups of {kind.__name__} are named {labels}, so LearningRateMonitor cannot tell them "
                 "apart. Give each its own 'name'."
             )
         for label, group in zip(labels, groups, strict=True):
-            yield f"{name}/{label}" if label not in ("", None) else name, group, interval
+            metric_name = name if label in ("", None) else f"{name}/{label}"
+            yield metric_name, group, interval

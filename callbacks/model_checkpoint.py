@@ -16,8 +16,15 @@ from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor
 
 from fulmen.callbacks.base import Callback
-from fulmen.callbacks.checkpoint_name import fill, names_in
-from fulmen.callbacks.checkpoint_paths import absolute, after_move, link, require_writable, write_text
+from fulmen.callbacks.checkpoint_paths import (
+    absolute,
+    fill_template,
+    replace_with_link,
+    require_writable,
+    state_after_move,
+    template_fields,
+    write_text,
+)
 from fulmen.callbacks.monitor import NameCheck, acts_at_epoch_end
 from fulmen.strategies.common.errors import ConfigurationError, require_choice, require_int
 
@@ -107,13 +114,14 @@ class ModelCheckpoint(Callback):
         require_int("save_top_k", self.save_top_k, -1)
         require_int("every_n_epochs", self.every_n_epochs, 0)
         require_int("every_n_train_steps", self._every_n_train_steps, 0)
-        names_in(self.filename or "")
+        template_fields(self.filename or "")
         interval = self._train_time_interval
         if self.save_last not in (None, True, False, "link"):
             raise ConfigurationError(f"save_last={self.save_last!r} is not valid. Give True, False or 'link'.")
         if interval is not None and not isinstance(interval, timedelta):
             raise ConfigurationError(f"train_time_interval={interval!r} is not valid. Give a datetime.timedelta.")
-        if bool(self.every_n_epochs) + bool(self._every_n_train_steps) + (interval is not None) > 1:
+        triggers = [self.every_n_epochs > 0, self._every_n_train_steps > 0, interval is not None]
+        if triggers.count(True) > 1:
             raise ConfigurationError(
                 "A ModelCheckpoint takes one of every_n_epochs, every_n_train_steps and train_time_interval. "
                 "Add a ModelCheckpoint for each interval."
@@ -166,14 +174,15 @@ class ModelCheckpoint(Callback):
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         """The records follow a folder that has been moved, for instance to another machine."""
         state = checkpoint.get("callbacks", {}).get(self.state_key, {})
-        moved = after_move(trainer, state, self.dirpath) if trainer.is_global_zero else None
+        moved = state_after_move(trainer, state, self.dirpath) if trainer.is_global_zero else None
         if moved := trainer.strategy.broadcast(moved):
             checkpoint["callbacks"][self.state_key] = moved
 
     # When to save
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        names = [name for name in (self.monitor, *names_in(self.filename or "")) if name and name not in _COUNTERS]
+        needed = [self.monitor, *template_fields(self.filename or "")]
+        names = [name for name in needed if name and name not in _COUNTERS]
         self._names = NameCheck("ModelCheckpoint", names if self.save_top_k else ())
         self._previous_step = trainer.global_step
         self._ranked_step = self._saved_step = 0
@@ -190,7 +199,8 @@ class ModelCheckpoint(Callback):
             self._clock = time.monotonic()
 
     def _interval_has_passed(self, trainer: Trainer) -> bool:
-        previous, step = self._previous_step, trainer.global_step
+        previous = self._previous_step
+        step = trainer.global_step
         self._previous_step = step
         if every := self._every_n_train_steps:
             return step // every > previous // every  # Several optimizers may jump over the multiple itself.
@@ -212,10 +222,11 @@ class ModelCheckpoint(Callback):
         """A validation pass or an epoch has ended. A waiting save goes ahead at either, `every_n_epochs` at one."""
         if trainer.fast_dev_run:
             return
-        due = is_saving_time and self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0
-        if due or self._waiting or self._ranked_step:  # Only once some save has needed the names.
+        is_due = is_saving_time and self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0
+        if is_due or self._waiting or self._ranked_step:  # The names matter only once a save has needed them.
             self._names.when_needed(trainer)
-        if (due or (self._waiting and self._has_score(trainer))) and trainer.global_step != self._ranked_step:
+        should_save = is_due or (self._waiting and self._has_score(trainer))
+        if should_save and trainer.global_step != self._ranked_step:
             self._save(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
@@ -234,7 +245,7 @@ class ModelCheckpoint(Callback):
         if self.save_on_exception and fitting and not trainer.has_diverged and trainer.global_step != self._saved_step:
             try:
                 trainer.check_finite()
-            except FloatingPointError as error:  # NaN weights often show first as some other exception
+            except FloatingPointError as error:  # NaN weights often show first as some other exception.
                 rank_zero_warn(str(error))
                 return
             metrics = self._metrics(trainer)
@@ -267,7 +278,8 @@ class ModelCheckpoint(Callback):
 
     def _save(self, trainer: Trainer) -> None:
         """Rank the weights if they have a score, write the files, and only then delete the one that dropped out."""
-        metrics, before = self._metrics(trainer), self.state_dict()
+        metrics = self._metrics(trainer)
+        state_before = self.state_dict()
         path = dropped = ""
         self._waiting = self.save_top_k != 0 and not self._has_score(trainer)
         if self.save_top_k != 0 and not self._waiting:
@@ -276,7 +288,7 @@ class ModelCheckpoint(Callback):
         try:
             self._write(trainer, metrics, path)
         except BaseException:
-            self.load_state_dict(before)  # best_model_path must not name a file that was never written.
+            self.load_state_dict(state_before)  # best_model_path must not name a file that was never written.
             raise
         inside = Path(os.path.abspath(self.dirpath or "")) in Path(os.path.abspath(dropped)).parents
         if inside and dropped not in ("", path, self.last_model_path, self._inherited):
@@ -293,7 +305,8 @@ class ModelCheckpoint(Callback):
         score = metrics[self.monitor].detach().to("cpu", copy=True)
         if score.isnan():
             score = torch.tensor(self._sign * math.inf)
-        kept, dropped = dict(self.best_k_models), ""
+        kept = dict(self.best_k_models)
+        dropped = ""
 
         def badness(path: str) -> float:
             return self._sign * kept[path].item()
@@ -334,7 +347,7 @@ class ModelCheckpoint(Callback):
         if self.save_last and self.last_model_path != path:
             # A link to a file that is still being written would lead nowhere after a kill.
             may_link = self.save_last == "link" and path and not trainer.save_in_background
-            linked = may_link and trainer.is_global_zero and link(self.last_model_path, path)
+            linked = may_link and trainer.is_global_zero and replace_with_link(self.last_model_path, path)
             if not trainer.strategy.broadcast(linked):
                 trainer.save_checkpoint(self.last_model_path, self.save_weights_only)
             if previous not in ("", path, self.last_model_path):
@@ -344,13 +357,15 @@ class ModelCheckpoint(Callback):
                 logger.after_save_checkpoint(self)
 
     def _free_path(
-        self, trainer: Trainer, metrics: dict[str, Any], filename: str | None, own: str = "", taken: str = ""
+        self, trainer: Trainer, metrics: dict[str, Any], filename: str | None, reusable: str = "", taken: str = ""
     ) -> str:
-        """The first version of the name that is `own` or unused. Rank 0 decides: the others may see another disk."""
-        path, version = self.format_checkpoint_name(metrics, filename), self.STARTING_VERSION
+        """The first version of the name that is `reusable` or unused. Rank 0 decides: others may see another disk."""
+        path = self.format_checkpoint_name(metrics, filename)
+        version = self.STARTING_VERSION
         if self._enable_version_counter and trainer.is_global_zero:
-            while path == taken or (path != own and trainer.checkpoint_exists(path)):
-                path, version = self.format_checkpoint_name(metrics, filename, version), version + 1
+            while path == taken or (path != reusable and trainer.checkpoint_exists(path)):
+                path = self.format_checkpoint_name(metrics, filename, version)
+                version += 1
         return trainer.strategy.broadcast(path)
 
     def format_checkpoint_name(
@@ -358,8 +373,12 @@ class ModelCheckpoint(Callback):
     ) -> str:
         """The path that `filename`, or else this callback's template, gives for these values."""
         template = filename or self.filename or f"{{epoch}}{self.CHECKPOINT_JOIN_CHAR}{{step}}"
-        name = fill(template, metrics, self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None)
-        parts = [part for part in (prefix, name, None if ver is None else f"v{ver}") if part is not None]
+        equals = self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None
+        parts = [fill_template(template, metrics, equals)]
+        if prefix is not None:
+            parts.insert(0, prefix)
+        if ver is not None:
+            parts.append(f"v{ver}")
         return os.path.join(self.dirpath or "", self.CHECKPOINT_JOIN_CHAR.join(parts) + self.FILE_EXTENSION)
 
     def to_yaml(self, filepath: str | os.PathLike[str] | None = None) -> None:

@@ -52,34 +52,48 @@ def _count(parameters: Iterable[Tensor]) -> int:
 
 
 def _table(layers: dict[str, nn.Module], sizes: dict[str, list[str]]) -> str:
-    rows = [["Name", "Type", "Params", "Mode"] + (["In sizes", "Out sizes"] if sizes else [])]
+    headings = ["Name", "Type", "Params", "Mode"]
+    if sizes:
+        headings += ["In sizes", "Out sizes"]
+    rows = [headings]
     for name, layer in layers.items():
         count = "?" if any(map(is_lazy, layer.parameters())) else f"{_count(layer.parameters()):,}"
         row = [name, type(layer).__name__, count, "train" if layer.training else "eval"]
-        rows.append(row + (sizes.get(name, ["?", "?"]) if sizes else []))
+        if sizes:
+            row += sizes.get(name, ["?", "?"])
+        rows.append(row)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
-    template = "  ".join(f"{{:{'>' if column == 2 else '<'}{width}}}" for column, width in enumerate(widths))
-    return "\n".join(template.format(*row).rstrip() for row in rows)
+    lines = []
+    for row in rows:
+        cells = [
+            text.rjust(width) if heading == "Params" else text.ljust(width)
+            for heading, text, width in zip(headings, row, widths, strict=True)
+        ]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
 
 
 def _totals(module: nn.Module) -> str:
     parameters = [parameter for parameter in module.parameters() if not is_lazy(parameter)]
-    total, trainable = _count(parameters), _count(p for p in parameters if p.requires_grad)
+    total = _count(parameters)
+    trainable = _count(parameter for parameter in parameters if parameter.requires_grad)
     megabytes = sum(parameter.numel() * parameter.element_size() for parameter in parameters) / 1e6
     modes = [layer.training for _, layer in _layers(module, -1, set())]
     lazy = " Lazy parameters are not counted." if any(map(is_lazy, module.parameters())) else ""
     return (
         f"{total:,} parameters ({megabytes:,.3f} MB): {trainable:,} trainable, {total - trainable:,} frozen.{lazy}\n"
-        f"{sum(modes)} modules in train mode, {len(modes) - sum(modes)} in eval mode."
+        f"{modes.count(True)} modules in train mode, {modes.count(False)} in eval mode."
     )
 
 
 def _sizes(module: Module, layers: dict[str, nn.Module], precision: str) -> dict[str, list[str]]:
     """The shapes into and out of each layer that the example input reaches."""
     sizes: dict[str, list[str]] = {}
+    if module.example_input_array is None:
+        return sizes
     # A forward pass would initialise lazy parameters, and cannot use those on the meta device.
-    if module.example_input_array is None or any(is_lazy(p) or p.is_meta for p in module.parameters()):
+    if any(is_lazy(parameter) or parameter.is_meta for parameter in module.parameters()):
         return sizes
 
     def record(name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

@@ -11,9 +11,16 @@ from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 from fulmen.strategies.common.errors import ConfigurationError, suggest
+from fulmen.strategies.common.user_code import is_user_code
 
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
+
+#: What logging may append to a metric's name.
+_SUFFIXES = r"(_step|_epoch)?(/dataloader_idx_\d+)?"
+_ANY_NAME = ".*"
+#: The usual names of the objects through which a function can log.
+_LOGGING_OBJECTS = {"self", "pl_module", "module", "model", "trainer"}
 
 
 def acts_at_epoch_end(trainer: Trainer, choice: bool | None) -> bool:
@@ -50,7 +57,7 @@ class NameCheck:
                 raise self._error(name, known)
 
     def when_needed(self, trainer: Trainer) -> None:
-        """Reject a name that is still missing although every hook that could log it has had its turn."""
+        """Reject a name that is still missing although every hook that could log it has run."""
         if not self.trained or (_validates(trainer) and not self.validated):
             return
         for name in self.names:
@@ -58,7 +65,8 @@ class NameCheck:
                 continue
             if self.epoch_ended:
                 raise self._error(name, trainer.callback_metrics)
-            if name not in trainer.logged_names and all(key != "on_train_epoch_end" for key, _ in _methods(trainer)):
+            may_log_at_epoch_end = any(hook == "on_train_epoch_end" for hook, _ in _user_methods(trainer))
+            if name not in trainer.logged_names and not may_log_at_epoch_end:
                 raise self._error(name, _known_names(trainer))
 
     def _error(self, name: str, known: Iterable[str]) -> ConfigurationError:
@@ -72,27 +80,37 @@ def _known_names(trainer: Trainer) -> set[str]:
     return {*trainer.logged_names, *trainer.callback_metrics}
 
 
-def _methods(trainer: Trainer) -> Iterator[tuple[str, Any]]:
-    """The methods that the user wrote for the module and the callbacks."""
-    for owner in (trainer.lightning_module, *trainer.callbacks):
-        classes = [cls for cls in type(owner).__mro__ if cls.__module__.split(".")[0] not in ("fulmen", "torch")]
-        for holder in (owner, *classes):
-            for key, value in vars(holder).items():
+def _user_methods(trainer: Trainer) -> Iterator[tuple[str, Any]]:
+    """What the user wrote for the module and the callbacks, with static methods and functions set on an instance."""
+    for instance in (trainer.lightning_module, *trainer.callbacks):
+        for holder in (instance, *filter(is_user_code, type(instance).__mro__)):
+            for name, value in vars(holder).items():
                 function = getattr(value, "__func__", value)
-                if inspect.isfunction(function) and function.__module__.split(".")[0] not in ("fulmen", "torch"):
-                    yield key, function
+                if inspect.isfunction(function) and is_user_code(function):
+                    yield name, function
 
 
 def _code_may_log(trainer: Trainer, name: str) -> bool:
     """False only if the source rules `name` out. Any doubt counts as True, so that a valid run is never stopped."""
-    suffixes = r"(_step|_epoch)?(/dataloader_idx_\d+)?"
-    for _, method in _methods(trainer):
+    for _, method in _user_methods(trainer):
         try:
             tree = ast.parse(textwrap.dedent(inspect.getsource(method)))
         except (OSError, TypeError, SyntaxError):
             return True
-        if any(re.fullmatch(pattern + suffixes, name, re.DOTALL) for pattern in _logged_patterns(tree)):
+        if _passes_on_a_logging_object(tree):
             return True
+        if any(re.fullmatch(pattern + _SUFFIXES, name, re.DOTALL) for pattern in _logged_patterns(tree)):
+            return True
+    return False
+
+
+def _passes_on_a_logging_object(tree: ast.AST) -> bool:
+    """A helper that is given the module or the Trainer can log anything."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Call) and ast.unparse(node.func) != "super":
+            arguments = [*node.args, *(keyword.value for keyword in node.keywords)]
+            if any(isinstance(argument, ast.Name) and argument.id in _LOGGING_OBJECTS for argument in arguments):
+                return True
     return False
 
 
@@ -104,19 +122,17 @@ def _logged_patterns(tree: ast.AST) -> Iterator[str]:
             continue
         call = calls.get(node)
         if call is None or not call.args:
-            yield ".*"
-        elif node.attr == "log_dict":
-            yield from map(_pattern, call.args[0].keys) if isinstance(call.args[0], ast.Dict) else [".*"]
-        elif len(call.args) + len(call.keywords) > 1 or isinstance(call.args[0], ast.Starred):  # Not a logarithm.
+            yield _ANY_NAME
+        elif node.attr == "log_dict" and isinstance(call.args[0], ast.Dict):
+            yield from map(_pattern, call.args[0].keys)
+        elif node.attr == "log_dict" or isinstance(call.args[0], ast.Starred):
+            yield _ANY_NAME
+        elif len(call.args) + len(call.keywords) > 1:  # With one argument, `log` is a logarithm.
             yield _pattern(call.args[0])
-    for call in calls.values():
-        # A helper that is handed the module can log anything.
-        handed = {getattr(arg, "id", "") for arg in (*call.args, *(keyword.value for keyword in call.keywords))}
-        if handed & {"self", "pl_module", "module", "model", "trainer"} and getattr(call.func, "id", "") != "super":
-            yield ".*"
 
 
 def _pattern(node: ast.AST | None) -> str:
+    """A regular expression for the strings that an expression can give."""
     if isinstance(node, ast.JoinedStr):
         return "".join(map(_pattern, node.values))
-    return re.escape(str(node.value)) if isinstance(node, ast.Constant) else ".*"
+    return re.escape(str(node.value)) if isinstance(node, ast.Constant) else _ANY_NAME

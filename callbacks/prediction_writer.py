@@ -1,4 +1,4 @@
-"""Hands predictions, with the indices of their samples, to code that stores them."""
+"""Passes predictions, with the indices of their samples, to code that stores them."""
 
 from __future__ import annotations
 
@@ -69,7 +69,8 @@ class BasePredictionWriter(Callback):
                     f"{type(self).__name__} has write_interval={self.interval.value!r} but no `{method}`. "
                     "Define that method, or choose another write_interval."
                 )
-        self.__predictions, self.__indices = [], []
+        self.__predictions = []
+        self.__indices = []
 
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
@@ -80,7 +81,7 @@ class BasePredictionWriter(Callback):
         if self.interval.on_batch:
             self.write_on_batch_end(trainer, pl_module, outputs, indices, batch, batch_idx, dataloader_idx)
         if self.interval.on_epoch:
-            self.__make_room(trainer)
+            self.__create_lists(trainer)
             kept = apply_to_collection(outputs, Tensor, lambda tensor: tensor.detach().cpu(), allow_frozen=True)
             self.__predictions[dataloader_idx].append(kept)
             if indices:
@@ -88,12 +89,14 @@ class BasePredictionWriter(Callback):
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         if self.interval.on_epoch:
-            self.__make_room(trainer)
-            predictions, indices = self.__predictions, self.__indices
-            self.__predictions, self.__indices = [], []
-            self.write_on_epoch_end(trainer, pl_module, predictions if len(indices) > 1 else predictions[0], indices)
+            self.__create_lists(trainer)
+            indices = self.__indices
+            predictions = self.__predictions if len(indices) > 1 else self.__predictions[0]
+            self.__predictions = []
+            self.__indices = []
+            self.write_on_epoch_end(trainer, pl_module, predictions, indices)
 
-    def __make_room(self, trainer: Trainer) -> None:
+    def __create_lists(self, trainer: Trainer) -> None:
         # Not done in a start hook, which a subclass may override without calling this class's.
         if not self.__predictions:
             self.__predictions = [[] for _ in trainer.num_predict_batches]

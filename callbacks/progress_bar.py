@@ -50,7 +50,9 @@ class TQDMProgressBar(Callback):
         self.refresh_rate = refresh_rate
         self.process_position = process_position
         self._leave = leave
-        self._enabled = self._on_rank_zero = True
+        self._enabled = True
+        self._on_rank_zero = True
+        #: Whether the output can be redrawn, as in a terminal or a notebook.
         self._live = False
         self._bar: Any = None
         self._train = self._evaluation = _Pass()
@@ -67,7 +69,8 @@ class TQDMProgressBar(Callback):
         return not self.is_enabled
 
     def enable(self) -> None:
-        self._enabled, self._next_draw = True, 0.0
+        self._enabled = True
+        self._next_draw = 0.0
 
     def disable(self) -> None:
         self._enabled = False
@@ -77,8 +80,9 @@ class TQDMProgressBar(Callback):
         """The values after the bar: the loggers' version, and all that is logged with `prog_bar=True`."""
         versions = list(dict.fromkeys(logger.version for logger in trainer.loggers))
         version = versions[0] if len(versions) == 1 else "_".join(map(str, versions))
-        shown = {} if version in ("", None) else {"v_num": version[-4:] if isinstance(version, str) else version}
-        return {**shown, **trainer.progress_bar_metrics}
+        if version in ("", None):
+            return dict(trainer.progress_bar_metrics)
+        return {"v_num": version[-4:] if isinstance(version, str) else version, **trainer.progress_bar_metrics}
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """Like the built-in `print`, above the bar."""
@@ -100,7 +104,9 @@ class TQDMProgressBar(Callback):
     # Training
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self._epochs, self._next_draw, self._epoch_shown = 0, 0.0, True
+        self._epochs = 0
+        self._next_draw = 0.0
+        self._epoch_shown = True
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
         done = trainer.progress.batches_done
@@ -147,7 +153,8 @@ class TQDMProgressBar(Callback):
     def _advance(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        self._evaluation.done += not trainer.is_filler_batch
+        if not trainer.is_filler_batch:
+            self._evaluation.done += 1
         if time.monotonic() >= self._next_draw:
             self._draw_if_due(trainer, self._evaluation)
 
@@ -164,48 +171,44 @@ class TQDMProgressBar(Callback):
     # Drawing
 
     def _draw_if_due(self, trainer: Trainer, shown: _Pass) -> None:
-        on_beat = shown.done in (shown.initial, shown.total) or shown.done % (self.refresh_rate or 1) == 0
-        if on_beat and time.monotonic() >= self._next_draw:
+        is_refresh_step = shown.done in (shown.initial, shown.total) or shown.done % (self.refresh_rate or 1) == 0
+        if is_refresh_step and time.monotonic() >= self._next_draw:
             self._draw(trainer, shown)
 
     def _draw(self, trainer: Trainer, shown: _Pass) -> None:
         if not self.is_enabled:
             self._next_draw = math.inf
             return
-        from tqdm import tqdm
-
         metrics = self.get_metrics(trainer, trainer.lightning_module) if trainer.state.fn == "fit" else {}
         postfix = ", ".join(f"{name}={_text(value)}" for name, value in metrics.items())
-        total: Any = None if math.isinf(shown.total) else int(shown.total)
+        total = None if math.isinf(shown.total) else int(shown.total)
         if self._live:
-            if self._bar is None:
-                self._bar = tqdm(
-                    file=sys.stdout,
-                    position=self.process_position,
-                    desc=shown.title,
-                    total=total,
-                    initial=shown.initial,
-                    **_size_options(),
-                    smoothing=0,
-                )
-            bar = self._bar
-            bar.desc, bar.total, bar.initial, bar.n = shown.title, total, shown.initial, shown.done
-            bar.start_t, bar.last_print_t = shown.started, time.time()
-            bar.set_postfix_str(postfix)
+            self._redraw_bar(shown, total, postfix)
         else:
-            layout = "{desc}: {n}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
-            elapsed = time.time() - shown.started
-            line = tqdm.format_meter(
-                shown.done,
-                total,
-                elapsed,
-                prefix=shown.title,
-                bar_format=layout,
-                postfix=postfix,
-                initial=shown.initial,
-            )
-            print(line, flush=True)
+            _print_line(shown, total, postfix)
         self._next_draw = time.monotonic() + (_SECONDS_PER_REDRAW if self._live else _SECONDS_PER_LINE)
+
+    def _redraw_bar(self, shown: _Pass, total: int | None, postfix: str) -> None:
+        from tqdm import tqdm
+
+        if self._bar is None:
+            self._bar = tqdm(
+                file=sys.stdout,
+                position=self.process_position,
+                desc=shown.title,
+                total=total,
+                initial=shown.initial,
+                **_size_options(),
+                smoothing=0,
+            )
+        bar = self._bar
+        bar.desc = shown.title
+        bar.total = total
+        bar.initial = shown.initial
+        bar.n = shown.done
+        bar.start_t = shown.started
+        bar.last_print_t = time.time()
+        bar.set_postfix_str(postfix)
 
     def _close(self) -> None:
         if self._bar is not None:
@@ -214,6 +217,21 @@ class TQDMProgressBar(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_bar": None}
+
+
+def _print_line(shown: _Pass, total: Any, postfix: str) -> None:
+    from tqdm import tqdm
+
+    line = tqdm.format_meter(
+        shown.done,
+        total,
+        time.time() - shown.started,
+        prefix=shown.title,
+        bar_format="{desc}: {n}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]",
+        postfix=postfix,
+        initial=shown.initial,
+    )
+    print(line, flush=True)
 
 
 def _size_options() -> dict[str, Any]:

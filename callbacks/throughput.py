@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 class _Totals(NamedTuple):
     seconds: float = 0.0
     waited: float = 0.0
-    rounds: int = 0
+    #: This counts filler batches too, so it is the same on all ranks.
+    steps: int = 0
     batches: int = 0
     samples: int = 0
     items: float = 0
@@ -34,26 +35,29 @@ class _Meter:
 
     def __init__(self) -> None:
         self.seconds = self.waited = 0.0
-        self.rounds = self.batches = self.samples = 0
+        self.steps = self.batches = self.samples = 0
         #: A tensor if the counts are, so that adding them does not wait for the device.
         self.items: Any = 0
-        #: The totals at earlier reports, as far back as the window reaches.
+        #: The totals at earlier reports, as far back as `window_size` reaches.
         self._marks = deque([_Totals()])
+        #: The clocks, when they were last read.
         self._since = 0.0, 0.0
 
     def start(self, trainer: Trainer) -> None:
         self._since = _clocks(trainer)
 
     def read(self, trainer: Trainer) -> _Totals:
-        (then, waited_then), self._since = self._since, _clocks(trainer)
-        self.seconds += self._since[0] - then
-        self.waited += self._since[1] - waited_then
-        return _Totals(self.seconds, self.waited, self.rounds, self.batches, self.samples, float(self.items))
+        time_before, waited_before = self._since
+        time_now, waited_now = self._since = _clocks(trainer)
+        self.seconds += time_now - time_before
+        self.waited += waited_now - waited_before
+        return _Totals(self.seconds, self.waited, self.steps, self.batches, self.samples, float(self.items))
 
-    def mark(self, trainer: Trainer, window: int) -> tuple[_Totals, _Totals]:
-        """The totals, and their growth since the newest mark that is at least `window` rounds old."""
-        now, marks = self.read(trainer), self._marks
-        while len(marks) > 1 and now.rounds - marks[1].rounds >= window:
+    def mark(self, trainer: Trainer, window_size: int) -> tuple[_Totals, _Totals]:
+        """The totals, and their growth since the newest mark that is at least `window_size` steps old."""
+        now = self.read(trainer)
+        marks = self._marks
+        while len(marks) > 1 and now.steps - marks[1].steps >= window_size:
             marks.popleft()
         recent = _Totals._make(new - old for new, old in zip(now, marks[0], strict=True))
         marks.append(now)
@@ -82,9 +86,17 @@ class ThroughputMonitor(Callback):
         require_int("window_size", window_size, 1)
         if available_flops is not None and not available_flops > 0:
             raise ConfigurationError(f"available_flops={available_flops!r} is not valid. Give one device's peak rate.")
-        self.batch_size_fn, self.length_fn = batch_size_fn, length_fn
-        self.window_size, self.separator, self.available_flops = window_size, separator, available_flops
-        self._training, self._pass = _Meter(), _Meter()
+        self.batch_size_fn = batch_size_fn
+        self.length_fn = length_fn
+        self.window_size = window_size
+        self.separator = separator
+        self.available_flops = available_flops
+        self._training = _Meter()
+        self._pass = _Meter()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A meter's clocks mean nothing in another process, so a copy starts with new meters.
+        vars(self).update(state, _training=_Meter(), _pass=_Meter())
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         if not trainer.loggers and not trainer.fast_dev_run:
@@ -122,7 +134,7 @@ class ThroughputMonitor(Callback):
     on_validation_end = on_test_end = on_predict_end = _end_pass
 
     def _count(self, meter: _Meter, trainer: Trainer, outputs: Any, batch: Any) -> None:
-        meter.rounds += 1
+        meter.steps += 1
         if trainer.is_filler_batch or batch is None:
             return
         meter.batches += 1
@@ -135,32 +147,42 @@ class ThroughputMonitor(Callback):
     def _report(self, meter: _Meter, trainer: Trainer, stage: str) -> None:
         row = {f"{stage}{self.separator}{name}": float(value) for name, value in self._measure(meter, trainer).items()}
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in row.items()})
-        step = max(0, trainer.progress.logger_step - (trainer.state.fn == "fit"))  # in a fit, the newest update's
-        for logger in trainer.loggers if trainer.is_global_zero else ():
-            logger.log_metrics(row, step)
+        step = trainer.progress.logger_step
+        if trainer.state.fn == "fit":  # The row belongs to the newest update, which has been counted already.
+            step = max(0, step - 1)
+        if trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.log_metrics(row, step)
 
     def _measure(self, meter: _Meter, trainer: Trainer) -> dict[str, float]:
         """The figures over all ranks, each of which must call this."""
-        own, own_recent = meter.mark(trainer, self.window_size)
-        ranks = trainer.strategy.gather((own, own_recent, _peak_bytes(trainer.strategy.device)))
-        totals, recent, peaks = zip(*ranks, strict=True)
-        seconds = max(each.seconds for each in recent)  # the ranks wait for the slowest
-        counts = {name: sum(getattr(each, name) for each in recent) for name in ("batches", "samples", "items")}
-        counts["flops"] = counts["batches"] * (getattr(trainer.lightning_module, "flops_per_batch", None) or 0)
-        row = {"time": own.seconds, "batches": sum(each.batches for each in totals)}
-        row["samples"] = sum(each.samples for each in totals)
-        if items := sum(each.items for each in totals):
-            row["lengths"] = items
+        mesh = trainer.strategy.mesh
+        local_totals, local_recent = meter.mark(trainer, self.window_size)
+        local_figures = (local_totals, local_recent, _peak_bytes(trainer.strategy.device))
+        totals_by_rank, recent_by_rank, peaks = zip(*mesh.data.gather(local_figures, "ThroughputMonitor"), strict=True)
+        totals = _sum(totals_by_rank)
+        row = {"time": local_totals.seconds, "batches": totals.batches, "samples": totals.samples}
+        if totals.items:
+            row["lengths"] = totals.items
+
+        recent = _sum(recent_by_rank)
+        seconds = max(rank.seconds for rank in recent_by_rank)  # The ranks wait for the slowest.
+        flops = recent.batches * (getattr(trainer.lightning_module, "flops_per_batch", None) or 0)
+        counts = {"batches": recent.batches, "samples": recent.samples, "items": recent.items, "flops": flops}
         for name, count in counts.items():
             if count:
                 row[f"{name}_per_sec"] = count / seconds
-                row[f"device{self.separator}{name}_per_sec"] = count / seconds / len(recent)
-        if counts["flops"] and self.available_flops:
-            row[f"device{self.separator}mfu"] = counts["flops"] / seconds / len(recent) / self.available_flops
-        row["data_wait_share"] = max(each.waited / each.seconds for each in recent)
+                row[f"device{self.separator}{name}_per_sec"] = count / seconds / mesh.world.size
+        if flops and self.available_flops:
+            row[f"device{self.separator}mfu"] = flops / seconds / mesh.world.size / self.available_flops
+        row["data_wait_share"] = max(rank.waited / rank.seconds for rank in recent_by_rank)
         if max(peaks):
             row["peak_memory_mib"] = max(peaks) / 2**20
         return row
+
+
+def _sum(totals_by_rank: Iterable[_Totals]) -> _Totals:
+    return _Totals._make(map(sum, zip(*totals_by_rank, strict=True)))
 
 
 def _clocks(trainer: Trainer) -> tuple[float, float]:
@@ -175,7 +197,7 @@ def _samples_in(batch: Any, trainer: Trainer) -> int:
     if trainer.batch_indices is not None:
         return len(trainer.batch_indices)
     tensors = leaves(dict(batch) if isinstance(batch, Mapping) else batch, Tensor)
-    size = next((len(each) for each in tensors if each.dim()), None)
+    size = next((len(tensor) for tensor in tensors if tensor.dim()), None)
     if size is None:
         raise ConfigurationError(
             f"ThroughputMonitor cannot count the samples in a {type(batch).__name__}. Give it batch_size_fn."
@@ -186,7 +208,7 @@ def _samples_in(batch: Any, trainer: Trainer) -> int:
 def _peak_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
-    if device.type == "mps":  # it has no record of a peak, but its pool rarely shrinks
+    if device.type == "mps":  # It has no record of a peak, but its pool rarely shrinks.
         return torch.mps.driver_allocated_memory()
     if sys.platform == "win32":
         return 0

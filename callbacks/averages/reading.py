@@ -11,9 +11,11 @@ from fulmen.strategies.common.errors import ConfigurationError, require_choice
 
 def averages_in(checkpoint: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """The state of each average in a loaded checkpoint, by its name."""
-    callbacks = checkpoint.get("callbacks")  # in a Fabric's checkpoint, this may be anything
-    states = [each for each in (callbacks.values() if isinstance(callbacks, Mapping) else ()) if isinstance(each, dict)]
-    return {each["name"]: each for each in states if each.keys() >= {"name", "parameters", "buffers", "aliases"}}
+    callbacks = checkpoint.get("callbacks")
+    if not isinstance(callbacks, Mapping):  # In a Fabric's checkpoint, this key may hold anything.
+        return {}
+    states = [state for state in callbacks.values() if isinstance(state, dict)]
+    return {state["name"]: state for state in states if state.keys() >= {"name", "parameters", "buffers", "aliases"}}
 
 
 def averaged_state_dict(checkpoint: Mapping[str, Any], name: str | None = None) -> dict[str, Any]:
@@ -22,8 +24,8 @@ def averaged_state_dict(checkpoint: Mapping[str, Any], name: str | None = None) 
     `name` chooses among several averages. It is needless if they cover different weights.
     """
     found = averages_in(checkpoint)
-    weights = copy.copy(checkpoint["state_dict"])  # with its metadata
-    if not found and name is None and "averaging_state" in checkpoint:  # Lightning's, whose weights are the average
+    weights = copy.copy(checkpoint["state_dict"])  # This keeps its metadata.
+    if not found and name is None and "averaging_state" in checkpoint:  # Lightning's weights are the average.
         return weights
     if not found:
         raise ConfigurationError(
@@ -31,12 +33,14 @@ def averaged_state_dict(checkpoint: Mapping[str, Any], name: str | None = None) 
         )
     if name is not None:
         require_choice("ema", name, found)
+        found = {name: found[name]}
     averages: dict[str, Tensor] = {}
-    for state in found.values() if name is None else [found[name]]:
-        own = state["parameters"] | state["buffers"]
-        if own.keys() & averages.keys():
+    for state in found.values():
+        tensors = state["parameters"] | state["buffers"]
+        if tensors.keys() & averages.keys():
             raise ConfigurationError(f"The checkpoint holds the averages {list(found)}. Choose one by its name.")
-        averages |= own | {alias: own[first] for alias, first in state["aliases"].items() if first in own}
+        averages |= tensors
+        averages |= {alias: tensors[first] for alias, first in state["aliases"].items() if first in tensors}
     if averages and averages.keys().isdisjoint(weights):
         raise ConfigurationError(
             f"The checkpoint's state_dict has none of the averaged names, such as {next(iter(averages))!r}. "

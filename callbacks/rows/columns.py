@@ -20,7 +20,7 @@ def fields_of(value: Any) -> Mapping[Any, Any] | None:
         return value
     if dataclasses.is_dataclass(value):
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, tuple) and hasattr(value, "__match_args__"):  # also what torch.topk returns
+    if isinstance(value, tuple) and hasattr(value, "__match_args__"):  # This includes what torch.topk returns.
         return dict(zip(value.__match_args__, value, strict=False))
     return None
 
@@ -36,10 +36,12 @@ def tensors_in(name: str, value: Any) -> Iterator[tuple[str, Tensor, bool]]:
             yield name, value.detach().to_padded_tensor(0), True
         elif value.ndim:
             yield name, value.detach().to_dense(), False
-    else:
-        parts = fields_of(value) or (dict(enumerate(value)) if isinstance(value, list | tuple) else {})
-        for key, part in parts.items():
-            yield from tensors_in(f"{name}/{key}", part)
+    elif fields := fields_of(value):
+        for key, field in fields.items():
+            yield from tensors_in(f"{name}/{key}", field)
+    elif isinstance(value, list | tuple):
+        for position, item in enumerate(value):
+            yield from tensors_in(f"{name}/{position}", item)
 
 
 def has_rows(value: Any) -> bool:

@@ -15,9 +15,9 @@ from torch import Tensor
 
 FORMAT_VERSION = 1
 #: Tiny batches make a chunk at this count, so that its header stays quick to read and a kill loses little.
-_MOST_BATCHES = 256
+_MAX_BATCHES_PER_CHUNK = 256
 #: A copy this large stays off the heap, which would fragment as the copies outlive the model's own tensors.
-_OWN_PAGES_BYTES = 2**17
+_MMAP_BYTES = 2**17
 
 
 def pass_folders(dirpath: Path) -> dict[int, Path]:
@@ -55,7 +55,7 @@ class Batch:
     """One step's tensors on the host, with the samples along their first axis."""
 
     loader: int
-    #: Orders the batches of one rank. Batches of the same round have the same place.
+    #: Orders the batches of one rank. Batches that the ranks compute at the same time have the same place.
     place: int
     step: int
     indices: list[int] | None = None
@@ -66,7 +66,7 @@ class Batch:
     def put(self, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
         """Always a copy, for the model may go on to change `tensor` in place."""
         size = tensor.numel() * dtype.itemsize
-        if tensor.is_cuda or size < _OWN_PAGES_BYTES:
+        if tensor.is_cuda or size < _MMAP_BYTES:
             host = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=tensor.is_cuda)
         else:
             host = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(tensor.shape)
@@ -75,25 +75,35 @@ class Batch:
             self.copies.append(torch.cuda.current_stream(tensor.device).record_event())
 
     def describe(self) -> dict[str, Any]:
+        """The batch's entry in its rank's log."""
         size = len(next(iter(self.columns.values())))
-        place = {"loader": self.loader, "place": self.place, "step": self.step}
-        return {**place, "size": size, "indices": self.indices, "columns": list(self.columns)}
+        return {
+            "loader": self.loader,
+            "place": self.place,
+            "step": self.step,
+            "size": size,
+            "indices": self.indices,
+            "columns": list(self.columns),
+        }
 
 
 class PassWriter:
-    """One rank's share of a pass. It holds two chunks at most: one that fills, and one that is being written."""
+    """One data rank's share of a pass. It holds two chunks at most: one that fills, and one that is being written."""
 
     def __init__(self, folder: Path, rank: int, chunk_bytes: int) -> None:
         from safetensors.torch import save_file
 
-        self.folder, self.rank, self.chunk_bytes = folder, rank, chunk_bytes
+        self.folder = folder
+        self.rank = rank
+        self.chunk_bytes = chunk_bytes
         #: The names of all columns so far.
         self.names: set[str] = set()
         self._save_file = save_file
         self._batches: list[Batch] = []
-        self._bytes = self._chunks = 0
+        self._bytes = 0
+        self._chunks = 0
         self._writing: Future[None] | None = None
-        folder.mkdir(parents=True, exist_ok=True)  # this node may not share rank 0's disk
+        folder.mkdir(parents=True, exist_ok=True)  # This node may not share rank 0's disk.
         log_path(folder, rank).touch(exist_ok=False)
         self._thread = ThreadPoolExecutor(1, "fulmen-capture")
 
@@ -101,14 +111,14 @@ class PassWriter:
         self.names.update(batch.columns)
         self._batches.append(batch)
         self._bytes += sum(tensor.nbytes for tensor in batch.columns.values())
-        if self._bytes >= self.chunk_bytes or len(self._batches) >= _MOST_BATCHES:
-            self._hand_over()
+        if self._bytes >= self.chunk_bytes or len(self._batches) >= _MAX_BATCHES_PER_CHUNK:
+            self._submit_chunk()
         elif self._writing is not None and self._writing.done():
-            self._wait()  # reports a failure now, rather than a chunk later
+            self._wait()  # This reports a failure at once, rather than a chunk later.
 
     def flush(self) -> None:
         """Returns when all batches so far are in files."""
-        self._hand_over()
+        self._submit_chunk()
         self._wait()
 
     def close(self, complete: bool) -> None:
@@ -119,24 +129,28 @@ class PassWriter:
         finally:
             self._thread.shutdown()
 
-    def _hand_over(self) -> None:
-        self._wait()  # a slow disk slows the run down instead of filling the memory
+    def _submit_chunk(self) -> None:
+        self._wait()  # A slow disk slows the run down instead of filling the memory.
         if self._batches:
             self._writing = self._thread.submit(self._write, self._batches, self._chunks)
-            self._batches, self._bytes, self._chunks = [], 0, self._chunks + 1
+            self._batches = []
+            self._bytes = 0
+            self._chunks += 1
 
     def _wait(self) -> None:
         if self._writing is not None and (error := self._writing.exception()):
             raise OSError(f"The capture could not be written to {self.folder}: {error}") from error
 
     def _write(self, batches: list[Batch], number: int) -> None:
-        for batch in batches:
+        tensors = {}
+        for position, batch in enumerate(batches):
             for copy in batch.copies:
                 copy.synchronize()
-        tensors = {f"{i}/{name}": tensor for i, batch in enumerate(batches) for name, tensor in batch.columns.items()}
+            for name, tensor in batch.columns.items():
+                tensors[f"{position}/{name}"] = tensor
         path = chunk_path(self.folder, self.rank, number)
         self._save_file(tensors, path)
-        shutil.copymode(log_path(self.folder, self.rank), path)  # safetensors lets only the owner read its files
+        shutil.copymode(log_path(self.folder, self.rank), path)  # safetensors lets only the owner read its files.
         # A chunk counts once its line is whole, so a kill at any moment leaves a readable pass.
         self._log({"chunk": number, "batches": [batch.describe() for batch in batches]})
 
