@@ -69,7 +69,7 @@ MOVED = {
     "fulmen.callbacks.capture_reader": {
         "Activations": "fulmen.callbacks.rows.reader:Activations",
         "Column": "fulmen.callbacks.rows.reader:Column",
-        "_Stored": "fulmen.callbacks.rows.reader:_Stored",
+        "_Stored": "fulmen.callbacks.rows.reader:_StoredBatch",
     },
     "fulmen.plan_report": {"Plan": "fulmen.planner.report:Plan"},
     "fulmen.strategies.footprint": {"Footprint": "fulmen.planner.simulate:Footprint"},
