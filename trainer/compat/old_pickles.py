@@ -63,7 +63,7 @@ MOVED = {
     },
     "fulmen.fabric_data": {"Batches": PLACEHOLDER},
     "fulmen.fabric_models": {"Misfits": "fulmen.fabric.state:IncompatibleKeys", "Models": PLACEHOLDER},
-    "fulmen.fabric_proxies": {"unwrap": "fulmen.fabric.proxy:unwrap"},
+    "fulmen.fabric_proxies": {"unwrap": "fulmen.optim.proxy:unwrap"},
     "fulmen.schedulers": {"SchedulerConfig": "fulmen.optim.schedulers:SchedulerConfig"},
     # What `load_activations` and `trainer.plan` return
     "fulmen.callbacks.capture_reader": {

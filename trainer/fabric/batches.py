@@ -1,8 +1,6 @@
 """What a Fabric knows of the current batch: its weight in the loss, and whether it is a filler."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -24,14 +22,13 @@ class BatchTracker:
         #: The loop that began or gave a batch last. It may have ended since.
         self._latest_loop: object = None
         self._weight_at_forward: float | None = None
-        self._counts_every_rank = False
 
     # What the loaders report
 
     def begin_loop(self) -> object:
         """Returns the key by which the loop names itself."""
         self._latest_loop = object()
-        self._update_strategy_flag()
+        self.update_strategy_flag()
         self.separate_random_states()
         return self._latest_loop
 
@@ -39,11 +36,11 @@ class BatchTracker:
         self._weights.pop(loop, None)  # This makes it the last entry again.
         self._weights[loop] = weight
         self._latest_loop = loop
-        self._update_strategy_flag()
+        self.update_strategy_flag()
 
     def end_loop(self, loop: object) -> None:
         self._weights.pop(loop, None)
-        self._update_strategy_flag()
+        self.update_strategy_flag()
 
     # Fillers
 
@@ -56,20 +53,9 @@ class BatchTracker:
         """Whether the script's collectives skip this rank. After an inner loop they concern that loop's batches."""
         return self._weights.get(self._latest_loop) == 0
 
-    @contextmanager
-    def counting_every_rank(self, enabled: bool = True) -> Iterator[None]:
-        """For Fabric's calls to the strategy, in which a `strategy.reduce` must also count a rank that has a filler."""
-        before = self._counts_every_rank
-        self._counts_every_rank = enabled
-        self._update_strategy_flag()
-        try:
-            yield
-        finally:
-            self._counts_every_rank = before
-            self._update_strategy_flag()
-
-    def _update_strategy_flag(self) -> None:
-        self.strategy.is_filler_batch = self.is_left_out and not self._counts_every_rank
+    def update_strategy_flag(self) -> None:
+        """The script's `strategy.reduce` and `strategy.all_gather` skip the same ranks as Fabric's collectives."""
+        self.strategy.is_filler_batch = self.is_left_out
 
     # The weight of the loss
 

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
 
@@ -27,19 +26,20 @@ from fulmen.fabric.batches import BatchTracker
 from fulmen.fabric.loaders import FabricLoader
 from fulmen.fabric.models import Models
 from fulmen.fabric.proxies import FabricModule, FabricOptimizer
-from fulmen.fabric.proxy import unwrap
+from fulmen.fabric.reductions import choose_reduction, reduce_in_place
 from fulmen.fabric.watchdog import FabricWatchdog
 from fulmen.loggers.base import share_versions
+from fulmen.optim.proxy import unwrap
+from fulmen.optim.updater import Updater, clip_gradients, filler_flag
+from fulmen.processes import all_gather_collection, map_as_tensors, prepare_worker
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm import launch
 from fulmen.strategies.comm.devices import Devices
 from fulmen.strategies.common import rng
-from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_choice
+from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
 from fulmen.strategies.common.tree import map_batch, move_to_device
 from fulmen.strategies.registry import choose_strategy
 from fulmen.utilities import rank_zero_only, rank_zero_warn
-
-_REDUCTIONS = {"sum": torch.sum, "product": torch.prod, "max": torch.amax, "min": torch.amin}
 
 
 class Fabric(HasRanks):
@@ -72,16 +72,15 @@ class Fabric(HasRanks):
     def _build_parts(self) -> None:
         self._models = Models(self.strategy)
         self._tracker = BatchTracker(self.strategy)
+        self._updater = Updater(self.strategy)
         self._watchdog = FabricWatchdog()
         #: False inside `no_backward_sync`.
         self._syncs_gradients = True
-        #: This rank's share of the weight in the last backward pass.
-        self._share = 1.0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_tracker" not in state:  # Version 0.1.0 had other parts. It could be pickled only without models.
-            for name in ("_batches", "_syncs", "_forward_calls"):
+            for name in ("_batches", "_syncs", "_forward_calls", "_share"):
                 delattr(self, name)
             self._build_parts()
 
@@ -96,6 +95,10 @@ class Fabric(HasRanks):
         """This rank is out of data, and holds another's batch only to keep in step."""
         return self._tracker.is_filler
 
+    def _counting_every_rank(self) -> AbstractContextManager[None]:
+        """For calls to the strategy. A user's strategy may call its `reduce` there, which must not skip a filler."""
+        return filler_flag(self.strategy, False)
+
     def launch(self, function: Callable[..., Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         """Start or join the processes. Each calls `function(fabric, *args, **kwargs)`, if one is given."""
         if function is not None and not (callable(function) and inspect.signature(function).parameters):
@@ -107,7 +110,7 @@ class Fabric(HasRanks):
                     f"The workers start by {start_method!r}, so they need a function to run. Put the loop in one, "
                     "and call fabric.launch(function)."
                 )
-            work = partial(self._work, rng.capture(), function, args, kwargs)
+            work = partial(self._run_in_worker, rng.capture(), function, args, kwargs)
             return launch.run_in_workers(work, strategy.hardware, start_method, is_interruptible=False)
         if not self._is_launched:
             self._connect()
@@ -121,17 +124,15 @@ class Fabric(HasRanks):
             rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
         share_versions(self.loggers, self.strategy)
 
-    def _work(self, random_state: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        rng.restore(random_state)  # a spawned process has its own, and Python reseeds a forked one
-        torch.cuda.manual_seed_all(torch.initial_seed())
-        self.strategy.configure(self.strategy.hardware, self.strategy.precision)
+    def _run_in_worker(self, random_state: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        prepare_worker(self.strategy, random_state)
         result = self.launch(function, *args, **kwargs)
         self.teardown()
         return move_to_device(result, torch.device("cpu"))
 
     def teardown(self) -> None:
         """Give the models back whole and on the CPU, and close the loggers. Call it on every rank."""
-        with self._tracker.counting_every_rank():
+        with self._counting_every_rank():
             self._models.release()
         if self.is_global_zero:
             for logger in self.loggers:
@@ -170,7 +171,7 @@ class Fabric(HasRanks):
         if not move_to_device and any(parameter.device != self.device for parameter in module.parameters()):
             raise ConfigurationError(f"The strategy places the model on {self.device}. Leave move_to_device out.")
         self._tracker.compare_random_states()
-        with self._tracker.counting_every_rank():
+        with self._counting_every_rank():
             self._models.add(module, optimizers, averages)
         model = FabricModule(module, self._run_step, self._models)
         self.call("on_after_setup", fabric=self, module=model)
@@ -182,7 +183,7 @@ class Fabric(HasRanks):
     def setup_optimizers(self, *optimizers: Optimizer) -> Any:
         """For optimizers that are built after `setup_module`. One may span several models."""
         self._models.check_new(None, optimizers, [])
-        with self._tracker.counting_every_rank():
+        with self._counting_every_rank():
             self._models.add(None, optimizers, [])
         return _one_or_all(self._optimizer_proxies(optimizers))
 
@@ -241,21 +242,13 @@ class Fabric(HasRanks):
         self, tensor: Tensor, *args: Any, model: Any = None, num_items: float | Tensor | None = None, **kwargs: Any
     ) -> None:
         """Add the gradient of the mean over the ranks, each weighted by its batch's size or by `num_items`."""
-        strategy, weight = self.strategy, self._tracker.take_weight(num_items)
+        weight = self._tracker.take_weight(num_items)
         if model is not None:
             self._models.require_set_up(model)
         self._models.prepare_training()
         if not self._models.optimizers:
             rank_zero_warn("No optimizer is set up. Sharding, loss scaling and EMA need it: use fabric.setup.")
-        total = sum(strategy.mesh.data.gather(weight, "fabric.backward"))
-        self._share = weight / total if total else 0.0
-        # The weight goes into the loss, so that gradients which wait for a later reduction have it already.
-        strategy.exchange(1.0)
-        if total:
-            is_mixed = strategy.precision.autocast_dtype is not None
-            with torch.autocast(self.device.type, enabled=False) if is_mixed else nullcontext():
-                scale = weight * self.world_size / total
-                strategy.backward(tensor, scale, lambda loss: loss.backward(*args, **kwargs), self._syncs_gradients)
+        self._updater.weighted_backward(tensor, weight, self._syncs_gradients, *args, **kwargs)
 
     def clip_gradients(
         self,
@@ -273,35 +266,34 @@ class Fabric(HasRanks):
             raise ConfigurationError("clip_gradients needs either clip_val or max_norm, as a number that is 0 or more.")
         if norm_type != 2:
             raise ConfigurationError(f"norm_type={norm_type!r} is not supported. Use the 2-norm, or clip_val.")
-        self.strategy.finish_gradients(unwrap(optimizer))
-        norm = self.strategy.clip_gradients(unwrap(optimizer), limit, "norm" if clip_val is None else "value")
+        algorithm = "norm" if clip_val is None else "value"
+        norm = clip_gradients(self.strategy, unwrap(optimizer), limit, algorithm)
         # Under loss scaling an overflow is routine, and skips the step.
         if error_if_nonfinite and norm is not None and self.strategy.scaler is None and not norm.isfinite():
             raise RuntimeError(f"The gradients' norm is {norm.item()}. To go on, pass error_if_nonfinite=False.")
         return norm
 
-    def _optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None, options: Any) -> Any:
-        strategy, loss = self.strategy, None
+    def _optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None, **options: Any) -> Any:
         self._models.require_set_up(optimizer)
-
-        def evaluate() -> Any:
-            nonlocal loss
-            loss = None if closure is None else closure()
-            if loss is not None and self.world_size > 1:  # a line search must see the same loss on every rank
-                loss = strategy.reduce(torch.as_tensor(loss if self._share else 0.0).detach() * self._share, "sum")
-            strategy.finish_gradients(optimizer)
-            return loss
-
-        self._models.before_step(optimizer)
-        if closure is None or strategy.scaler is not None:
-            evaluate()
-        else:
-            options["closure"] = evaluate
-        moved = strategy.optimizer_step(optimizer, **options)
-        strategy.sync_buffers()
-        if moved:
-            self._models.after_step(optimizer)
+        if closure is not None and self.strategy.mesh.data.size > 1:
+            closure = partial(self._shared_loss, closure)
+        with self._counting_every_rank():
+            self._models.before_step(optimizer)
+        loss = self._updater.step_with_closure(optimizer, closure, **options)
+        self._updater.sync_buffers()
+        if self._updater.weights_moved:
+            with self._counting_every_rank():
+                self._models.after_step(optimizer)
+        self._tracker.update_strategy_flag()  # The closure may have fetched another batch.
         return loss
+
+    def _shared_loss(self, closure: Callable[[], Any]) -> Tensor | None:
+        """The closure's loss as the mean over the ranks, so that a line search takes the same step on all of them."""
+        loss = closure()
+        if loss is None:
+            return None
+        mean = self._updater.shared_loss(loss)
+        return torch.zeros(()) if mean is None else mean
 
     # Checkpoints
 
@@ -310,7 +302,7 @@ class Fabric(HasRanks):
     ) -> None:
         """Write models, optimizers and any other values, whole or not at all. Call it on every rank."""
         self.launch()
-        with self._tracker.counting_every_rank():
+        with self._counting_every_rank():
             checkpoints.save(self._models, path, state, filter or {})
 
     def load(
@@ -318,13 +310,13 @@ class Fabric(HasRanks):
     ) -> dict[str, Any]:
         """Restore what `state` names, in place. Returns the rest of the checkpoint."""
         self.launch()
-        with self._tracker.counting_every_rank():
+        with self._counting_every_rank():
             return checkpoints.load(self._models, path, state or {}, strict, weights_only)
 
     def load_raw(self, path: PathLike, obj: Any, strict: bool = True, weights_only: bool | None = None) -> None:
         """Restore a model or an optimizer from a file that `torch.save(obj.state_dict())` wrote."""
         self.launch()
-        with self._tracker.counting_every_rank():
+        with self._counting_every_rank():
             checkpoints.load_raw(self._models, path, obj, strict, weights_only)
 
     # Collectives. Every rank must make the same calls in the same order.
@@ -339,34 +331,18 @@ class Fabric(HasRanks):
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
         """Each tensor or number in `data` from all ranks, as `(ranks, ...)`. On one process it is returned as it is."""
-        self.launch()  # it gives the strategy its group
-        gather = partial(self.strategy.mesh.data.all_gather, is_filler=self._tracker.is_left_out, sync_grads=sync_grads)
-        return self._for_each(data, group, gather)
+        _refuse_sub_group(group)
+        self.launch()
+        return all_gather_collection(self.strategy, data, self.device, self._tracker.is_left_out, sync_grads)
 
     def all_reduce(self, data: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         """The "mean", "sum", "product", "max" or "min" over the ranks of each number, and each tensor in place."""
-        name = str(getattr(reduce_op, "name", reduce_op or "sum")).lower()
-        require_choice("reduce_op", name, ["mean", "avg", *_REDUCTIONS])
-
-        def reduce(own: Tensor) -> Tensor:
-            parts = self.strategy.mesh.data.gather((own.detach(), self._tracker.is_left_out), "all_reduce")
-            stacked = torch.stack([part.to(self.device) for part, is_filler in parts if not is_filler])
-            result = _REDUCTIONS[name](stacked, 0) if name in _REDUCTIONS else stacked.sum(0) / len(stacked)  # type: ignore[operator]
-            if self.world_size > 1:
-                with torch.inference_mode(own.is_inference()):
-                    own.data.copy_(result)  # Lightning's scripts often drop the result
-            return result
-
-        return self._for_each(data, group, reduce)
-
-    def _for_each(self, data: Any, group: Any, collective: Callable[[Tensor], Tensor]) -> Any:
-        if group is not None:
-            raise ConfigurationError("Fabric's collectives work on all ranks. For a sub-group, call torch.distributed.")
+        reduction = choose_reduction(reduce_op)
+        _refuse_sub_group(group)
         self.launch()
-        numpy = sys.modules.get("numpy")
-        kinds = (int, float, *((numpy.ndarray, numpy.number) if numpy else ()))
-        data = apply_to_collection(data, kinds, torch.tensor)  # a copy, so that an array is never written to
-        return apply_to_collection(data, Tensor, lambda each: collective(each.to(self.device)))
+        is_filler = self._tracker.is_left_out
+        reduce = partial(reduce_in_place, group=self.strategy.mesh.data, reduction=reduction, is_filler=is_filler)
+        return map_as_tensors(data, self.device, reduce)
 
     @contextmanager
     def rank_zero_first(self, local: bool = False) -> Iterator[None]:
@@ -414,6 +390,11 @@ class Fabric(HasRanks):
                 taken = inspect.signature(hook).parameters
                 takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
                 hook(*args, **{name: value for name, value in kwargs.items() if takes_any or name in taken})
+
+
+def _refuse_sub_group(group: Any) -> None:
+    if group is not None:
+        raise ConfigurationError("Fabric's collectives work on all ranks. For a sub-group, call torch.distributed.")
 
 
 def _as_list(given: Any) -> list[Any]:

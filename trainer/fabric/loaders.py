@@ -9,7 +9,7 @@ from typing import Any
 from fulmen.data.iterable import not_exact
 from fulmen.data.stream import BatchStream
 from fulmen.fabric.batches import BatchTracker
-from fulmen.fabric.proxy import Proxy
+from fulmen.optim.proxy import Proxy
 from fulmen.strategies.comm.fillers import FillerVote
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.tree import move_to_device
@@ -39,9 +39,8 @@ class FabricLoader(Proxy):
 
     def __init__(self, loader: Any, tracker: BatchTracker, split: bool, moves_batches: bool) -> None:
         stream = BatchStream(loader, "train_dataloader", 1.0, tracker.strategy.mesh.data, split=split)
-        super().__init__(
-            loader, _tracker=tracker, _stream=stream, _moves_batches=moves_batches, _progress=_LoaderProgress()
-        )
+        super().__init__(loader)
+        vars(self).update(_tracker=tracker, _stream=stream, _moves_batches=moves_batches, _progress=_LoaderProgress())
 
     def __len__(self) -> int:
         if self._stream.length == math.inf:

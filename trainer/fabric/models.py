@@ -9,7 +9,8 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fulmen.callbacks import EMA
-from fulmen.fabric.proxy import unwrap
+from fulmen.optim.proxy import unwrap
+from fulmen.optim.updater import filler_flag
 from fulmen.strategies import Strategy
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.names import in_memory, plain_name
@@ -135,7 +136,8 @@ class Models:
         if not self.root:
             raise ConfigurationError("This Fabric has no model. Pass yours to fabric.setup first.")
         if not self._is_training:
-            self.strategy.setup_optimizers(self.optimizers, manual=True)
+            with filler_flag(self.strategy, False):
+                self.strategy.setup_optimizers(self.optimizers, manual=True)
             self._is_training = True
 
     def release(self) -> None:

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from fulmen.fabric.models import Models
-from fulmen.fabric.proxy import Proxy
 from fulmen.fabric.state import load_state, whole_state
+from fulmen.optim.proxy import OptimizerProxy, Proxy
 from fulmen.strategies.common.errors import ConfigurationError
 
 
@@ -20,7 +21,8 @@ class FabricModule(Proxy):
     _models: Models
 
     def __init__(self, module: nn.Module, run_step: Callable[..., Any], models: Models) -> None:
-        super().__init__(module, _run_step=run_step, _models=models)
+        super().__init__(module)
+        vars(self).update(_run_step=run_step, _models=models)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._run_step(self._inner, args, kwargs)
@@ -74,28 +76,17 @@ class FabricModule(Proxy):
         return True
 
 
-class FabricOptimizer(Proxy):
-    _step: Callable[..., Any]
+class FabricOptimizer(OptimizerProxy):
+    """Its state is whole, whatever part of it this rank holds."""
+
     _models: Models
 
-    def __init__(self, optimizer: Any, step: Callable[..., Any], models: Models) -> None:
-        super().__init__(optimizer, _step=step, _models=models)
-
-    @property
-    def optimizer(self) -> Any:
-        return self._inner
-
-    def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
-        return self._step(self._inner, closure, options)
+    def __init__(self, optimizer: Optimizer, step: Callable[..., Any], models: Models) -> None:
+        super().__init__(optimizer, step)
+        vars(self).update(_models=models)
 
     def state_dict(self) -> Any:
         return whole_state(self._models, self._inner)
 
     def load_state_dict(self, state_dict: Any) -> None:
         load_state(self._models, self._inner, state_dict, strict=True)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "step":  # a scheduler wraps the method that it finds, and the inner one must not lead back here
-            vars(self)[name] = value
-        else:
-            super().__setattr__(name, value)

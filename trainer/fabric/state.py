@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from fulmen.data.iterable import is_stateful
 from fulmen.fabric.loaders import FabricLoader
 from fulmen.fabric.models import Models
-from fulmen.fabric.proxy import unwrap
+from fulmen.optim.proxy import unwrap
+from fulmen.optim.updater import filler_flag
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.names import (
     in_memory,
@@ -48,7 +49,8 @@ def local_state(models: Models, value: Any) -> Any:
 
 def whole_state(models: Models, value: Any) -> Any:
     """What `value.state_dict()` would be without a strategy. It communicates only if the ranks hold shards."""
-    state = local_state(models, value)
+    with filler_flag(models.strategy, False):
+        state = local_state(models, value)
     if leaves(state, Shard):
         group = models.strategy.mesh.world
         state = group.broadcast(in_memory(consolidate(state, group)), 0, "state_dict")
@@ -63,11 +65,13 @@ def load_state(models: Models, value: Any, saved: Any, strict: bool) -> Any:
     """Give `value` a state that is whole, whatever part of it this rank keeps."""
     value = _state_owner(value)
     if isinstance(value, nn.Module):
-        return _load_weights(models, value, saved, strict)
+        with filler_flag(models.strategy, False):
+            return _load_weights(models, value, saved, strict)
     if isinstance(value, Optimizer) and value in models.optimizers:
         prefix = models.prefix_of_optimizer(value)
         saved = _with_parameter_keys(saved, lambda key: prefix + key if _is_name(key) else key)
-        return models.strategy.load_optimizer_state(value, saved)
+        with filler_flag(models.strategy, False):
+            return models.strategy.load_optimizer_state(value, saved)
     return value.load_state_dict(in_memory(saved))
 
 
