@@ -1,29 +1,38 @@
 """What all strategies on several processes share: launching, joining, and equal weights at the start."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
 
 from fulmen.strategies.base import Strategy
 from fulmen.strategies.comm import launch, rendezvous
 from fulmen.strategies.comm.cluster import World, is_interactive, launched_world
 from fulmen.strategies.comm.devices import Hardware
-from fulmen.strategies.comm.group import Group
+from fulmen.strategies.comm.mesh import MeshSizes, build_mesh
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.common.torch_private import persistent_buffers
+from fulmen.strategies.engine.parts import Parts
+from fulmen.strategies.engine.placements.base import ReplicatedPlacement
 from fulmen.strategies.engine.precision import Precision
+from fulmen.strategies.engine.reducers.base import Reducer
+from fulmen.strategies.engine.run_state import RunState
+from fulmen.strategies.engine.steppers.base import Stepper
 
 _TIMEOUT = timedelta(minutes=30)
 
 
 class DistributedStrategy(Strategy):
-    """One process per device. Subclasses decide how gradients are reduced and who holds what."""
+    """One process per device, each starting with the whole module and rank 0's weights.
+
+    It does not combine the ranks' gradients. A subclass does that: by overriding `exchange` and `backward`, or, as the
+    built-in ones do, by choosing other parts.
+    """
+
+    label = ""
+    is_distributed = True
 
     def __init__(
         self,
@@ -46,10 +55,11 @@ class DistributedStrategy(Strategy):
         self.broadcast_buffers = broadcast_buffers
 
     def configure(self, hardware: Hardware, precision: Precision) -> None:
-        self.hardware, self.precision = hardware, precision
+        self.hardware = hardware
+        self.precision = precision
         if hardware.devices[0].type == "mps":
             raise ConfigurationError("MPS cannot run several processes. Use strategy='auto', or accelerator='cpu'.")
-        self._take_place(self._existing_world() or World(size=hardware.world_size, local_size=len(hardware.devices)))
+        self._set_world(self._existing_world() or World(size=hardware.world_size, local_size=len(hardware.devices)))
 
     @property
     def worker_start_method(self) -> str | None:  # type: ignore[override]
@@ -61,53 +71,33 @@ class DistributedStrategy(Strategy):
 
     def connect(self) -> None:
         launch.follow_parent()
-        self._take_place(self._existing_world() or launch.start_script_copies(self.hardware))
+        self._set_world(self._existing_world() or launch.start_script_copies(self.hardware))
         super().connect()
         backend = self.process_group_backend or ("cpu:gloo,cuda:nccl" if torch.cuda.device_count() else "gloo")
         # The watchdog ends a stuck run, and can say who is stuck. torch's own timeout is only the last resort.
         last_resort = max(self.timeout or _TIMEOUT, _TIMEOUT) + timedelta(minutes=1)
-        self.group = rendezvous.join(self.world, backend, last_resort)
-        self.group.on_next_collective, self.group.timeout = None, last_resort
+        world = rendezvous.join(self.world, backend, last_resort)
+        self.mesh = build_mesh(world, self._mesh_sizes(world.size))
 
-    def check_module(self) -> None:
-        super().check_module()
-        lazy = [name for name, parameter in self.module.named_parameters() if nn.parameter.is_lazy(parameter)]
-        if lazy:
-            raise ConfigurationError(
-                f"{lazy[0]} is lazy, so the ranks cannot agree on its value. Run one forward pass in setup()."
-            )
-        self._check_same_model()
-
-    def materialize(self) -> set[str]:
-        buffers = [buffer for buffer in self.module.buffers() if buffer.is_meta]
-        unset = self.give_memory(initialise=self.group.rank == 0)
-        self.group.broadcast_tensors(buffers)  # also those that no checkpoint holds; the parameters follow later
-        return self.group.broadcast(unset, 0, "the start of the run")
-
-    def place_module(self) -> None:
-        super().place_module()
-        self.group.broadcast_tensors(self.replicated_tensors())
-
-    def around_bare_step(
-        self, optimizer: Optimizer, before: Callable[[Optimizer], None], after: Callable[[], None] = lambda: None
-    ) -> None:
-        """Until the run ends, also act when the user steps the optimizer itself and not `self.optimizers()`."""
-        # A wrapper such as LARC has no hooks of its own.
-        with suppress(AttributeError):
-            self.cleanup.enter_context(optimizer.register_step_pre_hook(lambda *_: before(optimizer)))
-            self.cleanup.enter_context(optimizer.register_step_post_hook(lambda *_: after()))
+    def run_step(self, step: Callable[..., Any], *args: Any) -> Any:
+        self._parts.reducer.before_forward()
+        return super().run_step(self._parts.placement.wrap_step(step), *args)
 
     def sync_buffers(self) -> None:
+        self.reshard()  # the batch may have had no backward pass
         if self.broadcast_buffers:
-            self.group.broadcast_tensors(persistent_buffers(self.module))
+            self.mesh.data.broadcast_tensors(persistent_buffers(self.module))
 
     def teardown(self, failed: bool) -> None:
         if failed:
             rendezvous.mark_failed()
         super().teardown(failed)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "group": Group()}
+    def _mesh_sizes(self, ranks: int) -> MeshSizes:
+        return MeshSizes(replicate=ranks)
+
+    def _build_parts(self, run: RunState) -> Parts:
+        return Parts(ReplicatedPlacement(run), Reducer(run), Stepper(run))
 
     def _existing_world(self) -> World | None:
         """The processes that are running already, if any. They must be what the Trainer asked for."""
@@ -129,18 +119,6 @@ class DistributedStrategy(Strategy):
             f"{world.local_size} on this node. Use devices={world.local_size} or 'auto', or launch another number."
         )
 
-    def _take_place(self, world: World) -> None:
+    def _set_world(self, world: World) -> None:
         self.world = world
         self.device = self.hardware.devices[world.local_rank % len(self.hardware.devices)]
-
-    def _check_same_model(self) -> None:
-        tensors = [*self.module.named_parameters(), *(("a buffer", b) for b in persistent_buffers(self.module))]
-        layout = [f"{name} {list(tensor.shape)} {tensor.dtype}" for name, tensor in tensors]
-        first = self.group.broadcast(layout, 0, "the start of the run")
-        differences = self.group.gather(sorted(set(first) ^ set(layout))[:4], "the start of the run")
-        for rank, difference in enumerate(differences):
-            if difference:
-                raise ConfigurationError(
-                    f"Ranks 0 and {rank} built different models: only one of them has {difference}. "
-                    "Build the same layers on every rank."
-                )

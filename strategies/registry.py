@@ -1,14 +1,17 @@
 """From `Trainer(strategy=...)` and the other hardware arguments to a configured Strategy."""
 
+import copy
 from collections.abc import Callable
+from datetime import timedelta
 from functools import partial
+from typing import NamedTuple
 
 from lightning_utilities.core.rank_zero import rank_zero_warn
 
 from fulmen.strategies.base import Strategy
 from fulmen.strategies.comm import rendezvous
-from fulmen.strategies.comm.cluster import launched_world
-from fulmen.strategies.comm.devices import Devices, choose_hardware
+from fulmen.strategies.comm.cluster import World, launched_world
+from fulmen.strategies.comm.devices import Devices, Hardware, choose_hardware
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.ddp import DDPStrategy
 from fulmen.strategies.engine.precision import Precision
@@ -37,29 +40,56 @@ _REPLACED |= {"deepspeed_stage_1": "zero1", "deepspeed_stage_3": "fsdp", "deepsp
 _REPLACED |= {"dp": "ddp", "ddp2": "ddp", "horovod": "ddp"}
 
 
+class _TrainerSettings(NamedTuple):
+    """What a Trainer or a Fabric writes into its strategy."""
+
+    hardware: Hardware
+    precision: str
+    timeout: timedelta | None
+
+
 def choose_strategy(
-    strategy: str | Strategy, accelerator: str, devices: Devices, num_nodes: int, precision: str | int | None
+    strategy: str | Strategy,
+    accelerator: str,
+    devices: Devices,
+    num_nodes: int,
+    precision: str | int | None,
+    timeout: timedelta | None = None,
 ) -> Strategy:
     launched = rendezvous.joined_world() or launched_world()
     hardware = choose_hardware(accelerator, devices, num_nodes, launched)
     if strategy == "auto":
-        joins = launched is not None and launched.size > 1 and launched.local_size == len(hardware.devices)
-        strategy = "ddp" if joins or hardware.world_size > 1 else "single_device"
-        if (
-            strategy != "ddp"
-            and launched
-            and launched.size > 1
-            and not (launched.store_path or rendezvous.joined_world())
-        ):
-            rank_zero_warn(
-                f"{launched.size} processes were launched, but with devices=1 each of them trains alone. "
-                "Use devices='auto' to train one model together."
-            )
+        strategy = _automatic_name(hardware, launched)
     if isinstance(strategy, str):
         strategy = _by_name(strategy)
     if not isinstance(strategy, Strategy):
         raise ConfigurationError(f"strategy={strategy!r} is not valid. Give a name or a fulmen.strategies.Strategy.")
-    strategy.configure(hardware, Precision(precision))
+    return _configured(strategy, _TrainerSettings(hardware, Precision(precision).name, timeout))
+
+
+def _automatic_name(hardware: Hardware, launched: World | None) -> str:
+    if hardware.world_size > 1:
+        return "ddp"
+    if launched is not None and launched.size > 1:
+        if launched.local_size == len(hardware.devices):
+            return "ddp"
+        if not (launched.store_path or rendezvous.joined_world()):
+            rank_zero_warn(
+                f"{launched.size} processes were launched, but with devices=1 each of them trains alone. "
+                "Use devices='auto' to train one model together."
+            )
+    return "single_device"
+
+
+def _configured(strategy: Strategy, settings: _TrainerSettings) -> Strategy:
+    """`strategy` with these settings; or a copy of it, if an earlier Trainer relies on the object having others."""
+    earlier, timeout_as_built = vars(strategy).get("_configured_with", (settings, strategy.timeout))
+    if earlier != settings:
+        strategy = copy.copy(strategy)
+        strategy.timeout = timeout_as_built
+    strategy.configure(settings.hardware, Precision(settings.precision))
+    strategy.timeout = settings.timeout or strategy.timeout
+    vars(strategy)["_configured_with"] = settings, timeout_as_built
     return strategy
 
 

@@ -92,9 +92,8 @@ class Trainer(TrainerAttributes):
         # A config written out by Lightning holds `plugins: null`, which asks for nothing.
         asked = [name for name, value in unknown.items() if value or name not in ("plugins", "model_registry")]
         reject_unknown(Trainer, asked, ABSENT_ARGUMENTS)
-        self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision)
-        if timeout is not None:
-            self.strategy.timeout = settings.timeout(timeout)
+        stuck_after = None if timeout is None else settings.timeout(timeout)
+        self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision, stuck_after)
         self.save_in_background = save_in_background
         self.skip_nonfinite = skip_nonfinite
 

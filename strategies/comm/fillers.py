@@ -60,7 +60,7 @@ class FillerVote:
     def _start_watcher(self) -> None:
         """A step that calls torch.distributed itself, as torchmetrics does, waits there: a thread votes for it."""
         group, pending = self.group, self.group.on_next_collective
-        if group.services:  # the strategy's requests use the same connection during the step
+        if group.serves_requests:  # the strategy's requests use the same connection during the step
             return
 
         def watch() -> None:
@@ -68,8 +68,7 @@ class FillerVote:
             while not self._stop_watching.wait(_POLL_SECONDS) and group.on_next_collective is pending:
                 if group.collectives_issued != self._collectives_at_begin:
                     # The first Group would call `on_next_collective`, and so wait for this very thread.
-                    self._cast(Group(group.rank, group.size, group.control), True)
-                    group.exchange_count += 1
+                    self._cast(Group(group.rank, group.size, group.connections), True)
                     return
 
         self._stop_watching.clear()

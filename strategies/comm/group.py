@@ -1,11 +1,11 @@
-"""Collectives among the processes of a run. On one process each returns its input."""
+"""Collectives among one group of ranks. In a group of one, each returns its input."""
 
 import io
 import pickle
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import partial
 from typing import Any
 
 import torch
@@ -17,116 +17,141 @@ from fulmen.strategies.common import torch_private
 #: Every message starts in a slot of this many bytes, so that even ranks that disagree exchange equal sizes.
 _SLOT = 256
 _LENGTH_BYTES = 8
-_REQUEST = "a request"
 BUCKET_BYTES = 25 * 2**20
+
+#: A tag that says where in the program the sender is, and a value.
+Message = tuple[str, Any]
 
 
 class OutOfStepError(RuntimeError):
     """The ranks reached different collectives. Going on would hang or mix unrelated values."""
 
 
+@dataclass
+class Connections:
+    """torch's process groups for one set of ranks. They last until the process exits, and all runs share them."""
+
+    #: A gloo group for Python values, so that exchanging them never waits for a GPU.
+    control: Any = None
+    #: The group for tensors. None stands for torch's default group.
+    tensors: Any = None
+    timeout: timedelta | None = None
+    #: How many exchanges this rank has taken part in: of any kind, and through `Group.gather`.
+    exchange_count: int = 0
+    gather_count: int = 0
+    recent_works: deque[Any] = field(default_factory=lambda: deque(maxlen=4))
+    _derived: dict[Any, Any] = field(default_factory=dict)
+
+    def cached(self, key: Any, make: Callable[[], Any]) -> Any:
+        """Further process groups are made only once, since each holds sockets and threads."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+
 class Group:
-    """The processes of a run.
+    """Some ranks of one run. All of them must make the same calls in the same order."""
 
-    Python values travel on `control`, a gloo group, so that exchanging them never waits for a GPU. Tensors travel
-    on torch's default group.
-    """
-
-    def __init__(self, rank: int = 0, size: int = 1, control: Any = None) -> None:
-        self.rank, self.size, self.control = rank, size, control
-        self.timeout: timedelta | None = None
-        #: How many messages this rank has exchanged, of any kind.
-        self.exchange_count = 0
-        self._gathers = 0
-        self.recent_works: deque[Any] = deque(maxlen=4)
-        self._channels: dict[Any, Any] = {}
-        #: What this rank does when another one asks, by the first item of the request. It gets the second.
-        self.services: dict[str, Callable[[int], None]] = {}
-        #: Called once, before this rank's next collective.
+    def __init__(self, rank: int = 0, size: int = 1, connections: Connections | None = None) -> None:
+        self.rank = rank
+        self.size = size
+        self.connections = connections or Connections()
+        #: Called once, before this rank's next collective. A FillerVote sets it.
         self.on_next_collective: Callable[[], None] | None = None
+        #: Handles the requests among some messages, and says whether there were any. A RequestChannel sets it.
+        self.request_server: Callable[[list[Message]], bool] | None = None
+
+    @property
+    def control(self) -> Any:
+        return self.connections.control
+
+    @property
+    def timeout(self) -> timedelta | None:
+        return self.connections.timeout
+
+    @property
+    def exchange_count(self) -> int:
+        return self.connections.exchange_count
+
+    @property
+    def serves_requests(self) -> bool:
+        return self.request_server is not None
 
     @property
     def collectives_issued(self) -> int:
         """A count that grows whenever this process communicates, through Fulmen or through torch.distributed."""
-        return self._gathers + torch_private.collectives_issued() if self.size > 1 else 0
+        return self.connections.gather_count + torch_private.collectives_issued() if self.size > 1 else 0
 
-    def gather(self, value: Any, at: str) -> list[Any]:
-        """Every rank's `value`, by rank. Tensors of other ranks arrive on the CPU. `at` names the meeting point."""
+    # Other connections among the same ranks. Every rank of the run must make the first call.
+
+    def channel(self) -> Any:
+        """A process group for a strategy's traffic, apart from whatever the user's step sends on the default one."""
+        if self.connections.tensors is not None:
+            return self.connections.tensors
+        return self.connections.cached("channel", lambda: dist.new_group(timeout=self.timeout))
+
+    def for_another_thread(self) -> "Group":
+        """All ranks on connections of their own: two threads cannot share one order of collectives."""
+        if self.size == 1:
+            return Group()
+        control = self.connections.cached("thread", lambda: dist.new_group(backend="gloo", timeout=self.timeout))
+        return Group(self.rank, self.size, Connections(control))
+
+    # Python values
+
+    def gather(self, value: Any, tag: str) -> list[Any]:
+        """Every rank's `value`, by rank. Tensors of other ranks arrive on the CPU.
+
+        `tag` names this place in the program. If another rank is at another place, all raise instead of hanging.
+        """
         if self.size == 1:
             return [value]
         if self.on_next_collective is not None:
-            callback, self.on_next_collective = self.on_next_collective, None
+            callback = self.on_next_collective
+            self.on_next_collective = None
             callback()
-        self._gathers += 1
-        message = _serialize((at, value))
-        messages = self._meet(message)
-        while any(place == _REQUEST for place, _ in messages):
-            self._serve(messages)
-            messages = self._meet(message)
-        if any(place != at for place, _ in messages):
-            places = "; ".join(f"rank {rank} is at {place}" for rank, (place, _) in enumerate(messages))
+        self.connections.gather_count += 1
+        payload = _serialize((tag, value))
+        messages = self._all_gather_objects(payload)
+        while self.request_server is not None and self.request_server(messages):
+            messages = self._all_gather_objects(payload)
+        if any(other_tag != tag for other_tag, _ in messages):
+            places = "; ".join(f"rank {rank} is at {other_tag}" for rank, (other_tag, _) in enumerate(messages))
             raise OutOfStepError(
                 f"The processes are out of step: {places}. Call save_checkpoint, all_gather, manual_backward and "
                 "optimizer steps on every rank, equally often and in the same order."
             )
-        return [value if rank == self.rank else theirs for rank, (_, theirs) in enumerate(messages)]
+        return [value if rank == self.rank else received for rank, (_, received) in enumerate(messages)]
 
-    def request(self, request: tuple[str, int], own_part: Callable[[], None] | None = None) -> None:
-        """Have every rank take part in a collective that perhaps only this one needs.
+    def exchange_messages(self, message: Message) -> list[Message]:
+        """Every rank's next message, whatever its tag."""
+        return [message] if self.size == 1 else self._all_gather_objects(_serialize(message))
 
-        The others do so at their next request or gather, through their `services`; this one does `own_part`.
-        """
-        messages = self._meet(_serialize((_REQUEST, request))) if self.size > 1 else [(_REQUEST, request)]
-        self._serve(messages, {request: own_part} if own_part else {})
-
-    def _serve(self, messages: list[Any], own_parts: Mapping[tuple[str, int], Callable[[], None]] = {}) -> None:
-        for kind, number in sorted({request for place, request in messages if place == _REQUEST}):
-            own_parts.get((kind, number), partial(self.services[kind], number))()
-
-    def channel(self) -> Any:
-        """A process group for a strategy's own traffic, apart from whatever the user's step sends."""
-        if "all" not in self._channels:
-            self._channels["all"] = dist.new_group(timeout=self.timeout)
-        return self._channels["all"]
-
-    def for_another_thread(self) -> "Group":
-        """The same ranks on connections of their own: two threads cannot share one order of collectives."""
-        if self.size > 1 and "thread" not in self._channels:
-            self._channels["thread"] = dist.new_group(backend="gloo", timeout=self.timeout)
-        return Group(self.rank, self.size, self._channels.get("thread"))
-
-    def mesh(self, device_type: str, replicas: int, shards: int) -> Any:
-        """The ranks as `replicas` rows of `shards`, with process groups of their own."""
-        from torch.distributed.device_mesh import DeviceMesh
-
-        key = (device_type, replicas, shards)
-        if key not in self._channels and replicas == 1:
-            self._channels[key] = DeviceMesh.from_group(self.channel(), device_type)
-        elif key not in self._channels:  # init_device_mesh would take no timeout
-            grid = torch.arange(self.size, device="cpu").view(replicas, shards)
-            own = [dist.new_subgroups_by_enumeration(lines.tolist(), self.timeout)[0] for lines in (grid.T, grid)]
-            self._channels[key] = DeviceMesh.from_group(own, device_type, grid, mesh_dim_names=("replicate", "shard"))
-        return self._channels[key]
-
-    def any(self, flag: bool, at: str) -> bool:
+    def any(self, flag: bool, tag: str) -> bool:
         """Whether `flag` is set on any rank."""
-        return flag if self.size == 1 else any(self.gather(flag, at))
+        return flag if self.size == 1 else any(self.gather(flag, tag))
 
-    def broadcast(self, value: Any, source: int, at: str) -> Any:
+    def broadcast(self, value: Any, source: int, tag: str) -> Any:
         """The `value` of rank `source`."""
-        return self.gather(value if self.rank == source else None, at)[source]
+        return self.gather(value if self.rank == source else None, tag)[source]
+
+    # Tensors
 
     def broadcast_tensors(self, tensors: Iterable[Tensor], source: int = 0) -> None:
         """Overwrite `tensors` with those of rank `source`."""
-        self._in_buckets(tensors, lambda flat: dist.broadcast(flat, source, self.control if flat.is_cpu else None))
+
+        def broadcast(flat: Tensor) -> None:
+            dist.broadcast(flat, group=self.control if flat.is_cpu else self.connections.tensors, group_src=source)
+
+        self._in_buckets(tensors, broadcast)
 
     def sum_tensors(self, tensors: Iterable[Tensor]) -> None:
         """Overwrite `tensors` with their sums over the ranks."""
-        self._in_buckets(tensors, dist.all_reduce)
+        self._in_buckets(tensors, lambda flat: dist.all_reduce(flat, group=self.connections.tensors))
 
     def _in_buckets(self, tensors: Iterable[Tensor], collective: Callable[[Tensor], Any]) -> None:
         tensors = list(tensors) if self.size > 1 else []
-        if tensors and self.services:  # a rank that waits inside torch.distributed could serve nobody
+        if tensors and self.serves_requests:  # a rank that waits inside torch.distributed could serve nobody
             self.gather(None, "a collective on tensors")
         _in_buckets(tensors, collective)
 
@@ -149,25 +174,27 @@ class Group:
         rows = tensor.reshape(counts[self.rank], *width).to(dtype)
         padded = torch.cat([rows, rows.new_zeros(max(counts) - len(rows), *width)])
         stacked = _AllGather.apply(padded if sync_grads else padded.detach(), self)
-        kept = [rank for rank, header in enumerate(headers) if is_filler or not header[2]]
+        kept = [rank for rank, (_, _, has_filler) in enumerate(headers) if is_filler or not has_filler]
         parts = [stacked[rank, : counts[rank]] if dims else stacked[rank, 0] for rank in kept]
         return torch.stack(parts) if len({counts[rank] for rank in kept}) == 1 else torch.cat(parts)[None]
 
-    def _meet(self, message: bytes) -> list[Any]:
-        self.exchange_count += 1
-        return [pickle.loads(theirs) for theirs in self._exchange(message)]
+    # Bytes
 
-    def _exchange(self, message: bytes) -> list[bytes]:
+    def _all_gather_objects(self, payload: bytes) -> list[Message]:
+        self.connections.exchange_count += 1
+        return [pickle.loads(received) for received in self._all_gather_any_length(payload)]
+
+    def _all_gather_any_length(self, message: bytes) -> list[bytes]:
         slots = self._all_gather_bytes(len(message).to_bytes(_LENGTH_BYTES, "little") + message, _SLOT)
         lengths = [int.from_bytes(slot[:_LENGTH_BYTES], "little") for slot in slots]
         messages = [slot[_LENGTH_BYTES:] for slot in slots]
-        long = [rank for rank, length in enumerate(lengths) if length > _SLOT - _LENGTH_BYTES]
-        if len(long) > 1:
+        long_senders = [rank for rank, length in enumerate(lengths) if length > _SLOT - _LENGTH_BYTES]
+        if len(long_senders) > 1:
             return self._all_gather_bytes(message, max(lengths))
-        for rank in long:
+        for rank in long_senders:
             buffer = bytearray(message if rank == self.rank else lengths[rank])
             with torch.inference_mode(False):
-                self._finish(dist.broadcast(_as_tensor(buffer), rank, self.control, async_op=True))
+                self._finish(dist.broadcast(_as_tensor(buffer), group=self.control, group_src=rank, async_op=True))
             messages[rank] = bytes(buffer)
         return messages
 
@@ -177,10 +204,11 @@ class Group:
         Before Python 3.12, a DataLoader's worker that is forked just as a thread enters hangs for good.
         """
         work.wait()
-        self.recent_works.append(work)
+        self.connections.recent_works.append(work)
 
     def _all_gather_bytes(self, data: bytes, size: int) -> list[bytes]:
-        sent, received = bytearray(data[:size].ljust(size, b"\0")), bytearray(size * self.size)
+        sent = bytearray(data[:size].ljust(size, b"\0"))
+        received = bytearray(size * self.size)
         with torch.inference_mode(False):  # gloo's threads may not write to inference tensors
             slots = _as_tensor(received)
             if size == _SLOT:  # in one hop, where all_gather goes round a ring
@@ -196,7 +224,7 @@ class _AllGather(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, group: Group) -> Tensor:
         ctx.group = group
         stacked = tensor.new_empty(group.size, *tensor.shape)
-        dist.all_gather(list(stacked), tensor.contiguous())
+        dist.all_gather(list(stacked), tensor.contiguous(), group.connections.tensors)
         return stacked
 
     @staticmethod

@@ -2,9 +2,13 @@
 
 import math
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from fulmen.strategies.comm.group import Group
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from fulmen.strategies.comm.group import Connections, Group
 
 Axis = Literal["replicate", "shard", "tensor"]
 
@@ -49,3 +53,50 @@ class Mesh:
     @property
     def sizes(self) -> MeshSizes:
         return MeshSizes(self.replicate.size, self.shard.size, self.tensor.size)
+
+    def device_mesh(self, device_type: str) -> Any:
+        """The data ranks as FSDP2 takes them: the shard axis, after the replicate axis if there is one."""
+        from torch.distributed.device_mesh import DeviceMesh
+
+        def make() -> DeviceMesh:
+            if self.replicate.size == 1:
+                return DeviceMesh.from_group(self.shard.channel(), device_type)
+            process_groups = [self.replicate.channel(), self.shard.channel()]
+            ranks = _rank_grid(self.sizes)[:, :, self.tensor.rank]
+            return DeviceMesh.from_group(process_groups, device_type, ranks, mesh_dim_names=("replicate", "shard"))
+
+        return self.world.connections.cached((device_type, self.sizes), make)
+
+
+def build_mesh(world: Group, sizes: MeshSizes) -> Mesh:
+    """Every rank must call this."""
+    grid = _rank_grid(sizes)
+    return Mesh(
+        world=world,
+        data=_subgroup(world, grid.movedim(2, 0).reshape(-1, sizes.data)),
+        replicate=_subgroup(world, grid.movedim(0, 2).reshape(-1, sizes.replicate)),
+        shard=_subgroup(world, grid.movedim(1, 2).reshape(-1, sizes.shard)),
+        tensor=_subgroup(world, grid.reshape(-1, sizes.tensor)),
+    )
+
+
+def _rank_grid(sizes: MeshSizes) -> Tensor:
+    return torch.arange(sizes.world, device="cpu").view(tuple(sizes))
+
+
+def _subgroup(world: Group, members: Tensor) -> Group:
+    """This rank's group, when each row of `members` holds the world ranks of one group."""
+    size = members.shape[1]
+    if size == world.size:
+        return world
+    if size == 1:
+        return Group()
+    groups: list[list[int]] = members.tolist()
+
+    def connect() -> Connections:
+        control, _ = dist.new_subgroups_by_enumeration(groups, world.timeout, backend="gloo")
+        tensors, _ = dist.new_subgroups_by_enumeration(groups, world.timeout)
+        return Connections(control, tensors, world.timeout)
+
+    connections = world.connections.cached(tuple(map(tuple, groups)), connect)
+    return Group(connections.control.rank(), size, connections)

@@ -14,14 +14,14 @@ import torch
 import torch.distributed as dist
 
 from fulmen.strategies.comm.cluster import World
-from fulmen.strategies.comm.group import Group
+from fulmen.strategies.comm.group import Connections, Group
 from fulmen.strategies.comm.signals import Interrupted
 
 
 @dataclass
 class _Membership:
     world: World
-    group: Group
+    connections: Connections
     owns_default_group: bool
     failed: bool = False
 
@@ -37,7 +37,7 @@ def joined_world() -> World | None:
 
 
 def join(world: World, backend: str, timeout: timedelta) -> Group:
-    """Meet the other processes, unless that has happened already. A group that the user set up is adopted."""
+    """A new Group of all processes. The first call connects them, through the user's process group if there is one."""
     global _membership
     if _membership is None or not dist.is_initialized():
         if world.is_loopback:
@@ -49,10 +49,11 @@ def join(world: World, backend: str, timeout: timedelta) -> Group:
             store = _open_store(world, timeout)
             dist.init_process_group(backend, store=store, rank=world.rank, world_size=world.size, timeout=timeout)
         control = dist.new_group(backend="gloo", timeout=timeout)
-        _membership = _Membership(world, Group(world.rank, world.size, control), owns_default_group)
+        _membership = _Membership(world, Connections(control), owns_default_group)
         atexit.register(leave)
     _membership.failed = False
-    return _membership.group
+    _membership.connections.timeout = timeout
+    return Group(_membership.world.rank, _membership.world.size, _membership.connections)
 
 
 def mark_failed() -> None:
@@ -80,10 +81,10 @@ def has_failed() -> bool:
 
 def leave() -> None:
     """Close the connections, which also wakes any rank that still waits for this one."""
-    if _membership is None or _membership.group.control is None:
+    if _membership is None or _membership.connections.control is None:
         return
-    _membership.group.recent_works.clear()  # they would keep the connections open
-    _membership.group.control = None
+    _membership.connections.recent_works.clear()  # they would keep the connections open
+    _membership.connections.control = None
     # NCCL's shutdown waits for its peers, which after a failure may never come.
     if _membership.owns_default_group and dist.is_initialized() and not (has_failed() and torch.cuda.is_initialized()):
         dist.destroy_process_group()

@@ -4,15 +4,18 @@ A Layout is arithmetic on shapes and mesh sizes. It needs no process group, so t
 of ranks.
 """
 
+import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.comm.mesh import Axis, MeshSizes
+from fulmen.strategies.common.optimizers import is_elementwise, parameters_of
 from fulmen.strategies.engine.shards import Shard
 
 _ONE_PROCESS = MeshSizes()
@@ -45,7 +48,9 @@ class Partition:
         """The indices that a rank holds, by default this one. As with `torch.chunk`, the last parts may be smaller."""
         coordinates = self.sizes.coordinates(self.rank if rank is None else rank)
         region = [slice(0, length) for length in shape]
-        for axis, dim in self.splits if shape else ():  # a scalar, such as an optimizer's step count, is never cut
+        if not shape:  # a scalar, such as an optimizer's step count, is never cut
+            return ()
+        for axis, dim in self.splits:
             start, stop = region[dim].start, region[dim].stop
             length = -(-(stop - start) // getattr(self.sizes, axis))
             first = min(start + coordinates[axis] * length, stop)
@@ -95,8 +100,15 @@ class Layout:
         self.owned_bytes = [0] * sizes.data
         self._splits: dict[Tensor, tuple[Split, ...]] = {}
         self._owners: dict[Tensor, int] = {}
+        #: For weights that are whole again after a run: how their optimizer state is still split.
+        self._former_splits: dict[Tensor, tuple[Split, ...]] = {}
 
     # Reading
+
+    @property
+    def is_sharded(self) -> bool:
+        """Whether any parameter is split or owned."""
+        return bool(self._splits or self._owners)
 
     def is_split(self, parameter: Tensor) -> bool:
         return parameter in self._splits
@@ -105,11 +117,24 @@ class Layout:
         """How the weight itself is divided."""
         return Partition(self._splits.get(parameter, ()), self.sizes, self.rank)
 
+    def partition_of(self, dtensor: Any) -> Partition:
+        """For a DTensor that is not the parameter itself, such as an entry that a hook has renamed in a state dict."""
+        axes: tuple[Axis, ...] = dtensor.device_mesh.mesh_dim_names or ("shard",)
+        placements = zip(axes, dtensor.placements, strict=True)
+        # The tensor axis, which comes last in a mesh, is the first to cut.
+        splits = [Split(axis, placement.dim) for axis, placement in placements if hasattr(placement, "dim")]
+        return Partition(tuple(reversed(splits)), self.sizes, self.rank)
+
     def state_partition(self, parameter: Tensor | None = None) -> Partition:
         """How state of the weight's shape, such as its average, is divided: also where the weight itself is whole."""
         splits = () if parameter is None else self._splits.get(parameter, ())
         if self.sizes.shard > 1 and all(split.axis != "shard" for split in splits):
             splits += (ROWS,)
+        return Partition(splits, self.sizes, self.rank)
+
+    def optimizer_partition(self, parameter: Tensor) -> Partition:
+        """How the state of an optimizer that steps each rank's part is divided, during the run and after it."""
+        splits = self._splits.get(parameter) or self._former_splits.get(parameter, ())
         return Partition(splits, self.sizes, self.rank)
 
     def owner(self, parameter: Tensor) -> int | None:
@@ -154,12 +179,26 @@ class Layout:
         self.buckets += buckets
         return buckets
 
-    def replace(self, replacements: Mapping[Tensor, Tensor]) -> None:
-        """Follow parameters that have been replaced by other objects, as full sharding replaces them."""
-        self._splits = {replacements.get(parameter, parameter): splits for parameter, splits in self._splits.items()}
-        self._owners = {replacements.get(parameter, parameter): owner for parameter, owner in self._owners.items()}
-        for parameters in (*self.blocks.values(), *self.buckets):
-            parameters[:] = [replacements.get(parameter, parameter) for parameter in parameters]
+    def assign_all_owners(self, optimizers: Iterable[Optimizer], cap_bytes: float) -> None:
+        """The owners that a run with these optimizers has after its first step."""
+        trained = {
+            optimizer: [parameter for parameter in parameters_of(optimizer) if parameter.requires_grad]
+            for optimizer in optimizers
+        }
+        parameters = dict.fromkeys(itertools.chain(*trained.values()))
+        self.assign_buckets([parameter for parameter in parameters if not self.is_split(parameter)], cap_bytes)
+        for optimizer in trained:
+            if not is_elementwise(optimizer):  # it needs whole tensors, so an owner steps the split ones too
+                for parameter in trained[optimizer]:
+                    if self.owner(parameter) is None:
+                        self.assign_owner([parameter])
+
+    def make_whole(self, whole_parameters: Mapping[Tensor, Tensor]) -> None:
+        """These split parameters have been replaced by whole ones."""
+        for parameter, whole in whole_parameters.items():
+            self._former_splits[whole] = self._splits.pop(parameter)
+            self._owners.pop(parameter, None)
+        self.blocks.clear()
 
 
 def _partition_into_buckets(parameters: list[Tensor], cap_bytes: float) -> list[list[Tensor]]:

@@ -1,43 +1,44 @@
 """Copies of weights for the optimizer to step: in float32, so that small updates survive, or on the host."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fulmen.strategies.comm.group import Group
-from fulmen.strategies.common.names import plain_name
-from fulmen.strategies.engine.shards import share_owned
+from fulmen.strategies.engine.layout import Layout
 
 
-class Masters(dict[Tensor, Tensor]):
+class MasterWeights(dict[Tensor, Tensor]):
     """The master of each parameter that this rank steps. Until there are owners, that of every parameter."""
 
-    def __init__(self, widens: bool = False, on_host: bool = False) -> None:
+    def __init__(self, in_float32: bool, on_host: bool) -> None:
         super().__init__()
-        self.widens, self.on_host = widens, on_host
+        self.in_float32 = in_float32
+        self.on_host = on_host
 
-    def remember(self, module: nn.Module) -> None:
+    def add_all(self, module: nn.Module) -> None:
         """Call this before the weights are rounded."""
-        floats = (parameter for parameter in module.parameters() if parameter.is_floating_point())
-        self.update({parameter: parameter.data.float() for parameter in floats})
+        for parameter in module.parameters():
+            if parameter.is_floating_point():
+                self[parameter] = parameter.data.float()
 
     def add(self, parameter: Tensor) -> None:
-        if (self.widens or self.on_host) and parameter not in self and parameter.is_floating_point():
-            copy = parameter.detach().to(torch.float32 if self.widens else parameter.dtype, copy=True)
+        if (self.in_float32 or self.on_host) and parameter not in self and parameter.is_floating_point():
+            copy = parameter.detach().to(torch.float32 if self.in_float32 else parameter.dtype, copy=True)
             self[parameter] = self._placed(copy, parameter.device)
+
+    def keep_owned(self, layout: Layout, device: torch.device) -> None:
+        for parameter in list(self):
+            if layout.is_owned_here(parameter):
+                self[parameter] = self._placed(self[parameter], device)
+            else:
+                del self[parameter]
 
     def _placed(self, master: Tensor, device: torch.device) -> Tensor:
         if not self.on_host:
             return master.to(device)
         return master.cpu().pin_memory() if device.type == "cuda" else master.cpu()
-
-    def keep(self, is_owned: Callable[[Tensor], bool], device: torch.device) -> None:
-        kept = {parameter: self._placed(master, device) for parameter, master in self.items() if is_owned(parameter)}
-        self.clear()
-        self.update(kept)
 
     def current(self, parameter: Tensor) -> Tensor:
         """The master, after taking over any value that the user has written to the weight since the last step."""
@@ -49,33 +50,14 @@ class Masters(dict[Tensor, Tensor]):
 
     @contextmanager
     def stepping(self, parameters: list[Tensor], gradient_scale: float) -> Iterator[None]:
-        stepped = [(each, each.grad) for each in parameters if each in self and each.grad is not None] if self else []
-        for parameter, gradient in stepped:
-            self.current(parameter).grad = gradient.to(self[parameter], copy=True).div_(gradient_scale)
+        """Inside, the masters have the gradients. Afterwards the weights have the masters' new values."""
+        stepped = []
+        for parameter in parameters:
+            if parameter in self and parameter.grad is not None:
+                master = self.current(parameter)
+                master.grad = parameter.grad.to(master, copy=True).div_(gradient_scale)
+                stepped.append(parameter)
         yield
-        for parameter, _ in stepped:
+        for parameter in stepped:
             self[parameter].grad = None
             parameter.data.copy_(self[parameter])
-
-    def state(self, module: nn.Module, group: Group) -> dict[str, Any]:
-        """The masters by name: a checkpoint holds them, so that it goes on exactly under any strategy."""
-        return share_owned({name: self.current(each) for name, each in _named(module) if each in self}, group)
-
-    def load(self, module: nn.Module, weights: dict[str, Any]) -> None:
-        for name, parameter in _named(module) if self else ():
-            if parameter in self and name in weights:
-                self[parameter].copy_(weights[name])
-
-    def put_back(self, module: nn.Module, owners: dict[Tensor, int], group: Group) -> None:
-        """The module leaves the run in float32, with all the precision that it has gained."""
-        masters = {parameter: self.current(parameter) for parameter in self}
-        self.clear()
-        module.float()
-        for parameter, master in masters.items():
-            parameter.data.copy_(master)
-        for rank in sorted(set(owners.values())):
-            group.broadcast_tensors((parameter for parameter, owner in owners.items() if owner == rank), rank)
-
-
-def _named(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
-    return ((plain_name(name), parameter) for name, parameter in module.named_parameters(remove_duplicate=False))

@@ -50,8 +50,9 @@ class DiskBackedInit(TorchFunctionMode):
             self._current_map = _map_scratch_file(max(size, self._total_bytes // 8))
             self._next_offset = 0
         mapped = torch.frombuffer(self._current_map, dtype=tensor.dtype, count=tensor.numel(), offset=self._next_offset)
-        self._maps[mapped.data_ptr()] = self._current_map
-        self._spans[mapped.data_ptr()] = (self._next_offset, size)
+        address = mapped.data_ptr()
+        self._maps[address] = self._current_map
+        self._spans[address] = (self._next_offset, size)
         self._next_offset += size
         self.was_used = True
         return mapped.view(tensor.shape)

@@ -8,7 +8,7 @@ from torch.optim import Optimizer, SparseAdam
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.optimizers import needs_closure
-from fulmen.strategies.common.user_code import names_in
+from fulmen.strategies.common.user_code import names_in, user_methods
 
 #: Well-known optimizers that take a sum or a norm over all parameters.
 _WHOLE_MODEL = ("Prodigy", "DAdapt", "SAM", "FusedLAMB")
@@ -26,12 +26,15 @@ def refuse_sparse_optimizers(optimizers: list[Optimizer]) -> None:
 
 
 def compare_settings(optimizer: Optimizer, group: Group) -> None:
-    """An optimizer that keeps a statistic of all parameters in its groups gives itself away after a step."""
-    own = [{key: value for key, value in each.items() if isinstance(value, float)} for each in optimizer.param_groups]
-    everyone = group.gather(own, "an optimizer step")
-    for groups in zip(*everyone, strict=True):
-        if any(len({repr(each[key]) for each in groups if key in each}) > 1 for key in groups[0]):
-            raise _needs_whole_model(optimizer)
+    """An optimizer that keeps a statistic of all parameters in its groups differs between ranks after a step."""
+    local_settings = [
+        {key: value for key, value in param_group.items() if isinstance(value, float)}
+        for param_group in optimizer.param_groups
+    ]
+    for settings_by_rank in zip(*group.gather(local_settings, "an optimizer step"), strict=True):
+        for key in settings_by_rank[0]:
+            if len({repr(settings[key]) for settings in settings_by_rank if key in settings}) > 1:
+                raise _needs_whole_model(optimizer)
 
 
 def _needs_whole_model(optimizer: Optimizer) -> ConfigurationError:
@@ -42,9 +45,8 @@ def _needs_whole_model(optimizer: Optimizer) -> ConfigurationError:
 
 
 def refuse_local_clipping(module: nn.Module) -> None:
-    classes = [cls for cls in type(module).__mro__ if cls.__module__.split(".")[0] not in ("fulmen", "torch")]
-    for name, method in (item for cls in classes for item in vars(cls).items()):
-        if inspect.isfunction(method) and "clip_grad_norm_" in names_in(inspect.unwrap(method).__code__):
+    for _, name, method in user_methods(type(module)):
+        if "clip_grad_norm_" in names_in(inspect.unwrap(method).__code__):
             raise ConfigurationError(
                 f"{type(module).__name__}.{name} calls clip_grad_norm_, which here would see only one rank's share of "
                 "the gradients. Call self.clip_gradients(optimizer, limit), or use strategy='zero1'."

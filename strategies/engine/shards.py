@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fulmen.strategies.comm.group import Group
+from fulmen.strategies.common.torch_private import is_sharded
 from fulmen.strategies.common.tree import leaves, map_leaves
 
 
@@ -27,6 +28,13 @@ class Shard:
     def offsets(self) -> tuple[int, ...]:
         """The index, in the whole tensor, of the part's first element."""
         return (self.start, *(self.later_offsets or [0] * len(self.shape)))[: len(self.shape)]
+
+    @property
+    def region(self) -> tuple[slice, ...] | None:
+        """The part's indices in the whole tensor."""
+        if self.rows is None:
+            return None
+        return tuple(slice(start, start + length) for start, length in zip(self.offsets, self.rows.shape, strict=True))
 
     @classmethod
     def at(cls, offsets: tuple[int, ...], part: Tensor, shape: tuple[int, ...]) -> "Shard":
@@ -69,12 +77,24 @@ class Slicing:
         )
 
 
-def share_owned(own: dict[str, Any], group: Group) -> dict[str, Any]:
-    """Every rank's entries, when each rank has entries of its own. Tensors stay where they are, as Shards."""
-    held = map_leaves(own, Tensor, lambda tensor: Shard.whole(tensor) if tensor.dim() else tensor)
+def local_tensor(tensor: Any) -> Tensor:
+    """This rank's part of a DTensor, as a plain tensor. Any other tensor is returned as it is."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def whole_tensor(tensor: Any) -> Tensor:
+    """All-gather a DTensor. Parts on the host travel through the device, because the backend may be NCCL alone."""
+    return tensor.to(tensor.device_mesh.device_type).full_tensor().to(tensor.device)
+
+
+def share_owned(local_entries: dict[str, Any], group: Group) -> dict[str, Any]:
+    """Every rank's entries, when each rank has different ones. Tensors stay where they are, as Shards."""
+    held = map_leaves(local_entries, Tensor, lambda tensor: Shard.whole(tensor) if tensor.dim() else tensor)
+    descriptions = group.gather(map_leaves(held, Shard, Shard.elsewhere), "save_checkpoint")
     merged: dict[str, Any] = {}
-    for rank, theirs in enumerate(group.gather(map_leaves(held, Shard, Shard.elsewhere), "save_checkpoint")):
-        merged = {**(held if rank == group.rank else theirs), **merged}
+    for rank, description in enumerate(descriptions):
+        entries = held if rank == group.rank else description
+        merged = {**entries, **merged}  # where several ranks have an entry, the first one's counts
     return merged
 
 
@@ -83,24 +103,30 @@ def consolidate(tree: Any, group: Group) -> Any:
     shards = leaves(tree, Shard)
     if not shards:
         return tree
-    spans = group.gather(
-        [(each.start, 0 if each.rows is None else len(each.rows)) for each in shards], "save_checkpoint"
-    )
+    regions_by_rank = group.gather([shard.region for shard in shards], "save_checkpoint")
     wholes = {}
     with torch.inference_mode(False):
         for index, shard in enumerate(shards):
-            whole = wholes[shard] = torch.empty(shard.shape, dtype=shard.dtype, device="meta" if group.rank else "cpu")
-            for rank, (start, count) in enumerate(span[index] for span in spans):
-                if not count or not whole.numel():
-                    continue
-                if group.rank == 0 and rank > 0:
-                    dist.recv(_as_bytes(whole[start : start + count]), rank, group.control)
-                elif group.rank == rank and shard.rows is not None:
-                    if rank == 0:
-                        whole[start : start + count] = shard.rows.detach()
-                    else:
-                        dist.send(_as_bytes(shard.rows.detach().cpu().contiguous()), 0, group.control)
+            if group.rank == 0:
+                wholes[shard] = _receive_whole(shard, [regions[index] for regions in regions_by_rank], group)
+                continue
+            wholes[shard] = torch.empty(shard.shape, dtype=shard.dtype, device="meta")
+            if shard.rows is not None and shard.rows.numel():
+                dist.send(_as_bytes(shard.rows.detach().cpu().contiguous()), group=group.control, group_dst=0)
     return map_leaves(tree, Shard, wholes.__getitem__)
+
+
+def _receive_whole(shard: Shard, regions: list[tuple[slice, ...] | None], group: Group) -> Tensor:
+    whole = torch.empty(shard.shape, dtype=shard.dtype, device="cpu")
+    if shard.rows is not None and shard.region is not None:
+        whole[shard.region] = shard.rows.detach()
+    for rank, region in enumerate(regions):
+        if rank == 0 or region is None or not whole[region].numel():
+            continue
+        buffer = whole[region].contiguous()  # for whole rows this is a view, and nothing is copied
+        dist.recv(_as_bytes(buffer), group=group.control, group_src=rank)
+        whole[region] = buffer
+    return whole
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

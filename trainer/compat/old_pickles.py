@@ -12,20 +12,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from fulmen.strategies.comm.group import Group
-
 
 class Placeholder(dict[Any, Any]):
     """Takes the place of a class that is gone. It keeps the pickled attributes and items, and does nothing.
 
     The `__setstate__` of the object that held it reads what it needs, and drops it.
     """
-
-
-class PickledGroup(Group):
-    """A pickled Group lacks this attribute."""
-
-    on_next_collective = None
 
 
 PLACEHOLDER = "fulmen.compat.old_pickles:Placeholder"
@@ -35,13 +27,13 @@ MOVED = {
     # Parts of a pickled strategy
     "fulmen.strategies.cluster": {"World": "fulmen.strategies.comm.cluster:World"},
     "fulmen.strategies.group": {
-        "Group": "fulmen.compat.old_pickles:PickledGroup",
+        "Group": PLACEHOLDER,
         "OutOfStepError": "fulmen.strategies.comm.group:OutOfStepError",
     },
     "fulmen.strategies.hardware": {"Hardware": "fulmen.strategies.comm.devices:Hardware"},
-    "fulmen.strategies.masters": {"Masters": "fulmen.strategies.engine.masters:Masters"},
+    "fulmen.strategies.masters": {"Masters": PLACEHOLDER},
     "fulmen.strategies.precision": {"Precision": "fulmen.strategies.engine.precision:Precision"},
-    "fulmen.strategies.reducer": {"Scratch": "fulmen.strategies.engine.bucket_reducer:Scratch"},
+    "fulmen.strategies.reducer": {"Scratch": PLACEHOLDER},
     "fulmen.strategies.scaler": {"LossScaler": "fulmen.strategies.engine.scaler:LossScaler"},
     "fulmen.strategies.shards": {
         "Shard": "fulmen.strategies.engine.shards:Shard",

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 from fulmen.optim.accumulation import Accumulation
 from fulmen.optim.closures import ReplayingClosure, evaluates_closure_first
 from fulmen.optim.nonfinite import NonFiniteGuard
-from fulmen.optim.pending_gradients import gradient_state, load_gradient_state
 from fulmen.progress import Progress
 from fulmen.strategies import Strategy
+from fulmen.strategies.engine.gradients import gradient_state, load_gradient_state
 
 
 class UpdateHooks(Protocol):
@@ -311,7 +311,7 @@ class Updater:
             self.accumulation = Accumulation(micro_batches, pending["weight"], pending["divisor"])
             self.has_unused_gradients = strategy.manual
             self._is_reduced_early = True
-            strategy.exchange(0)  # The resume may have unfrozen layers.
+            strategy.track_parameters()  # The resume may have unfrozen layers.
             load_gradient_state(strategy, pending["gradients"], pending["scale"])
 
 

@@ -1,0 +1,200 @@
+"""Reducing gradients in buckets while the backward pass runs, for the sharded strategies.
+
+A rank whose bucket is full requests its reduction, and the other ranks take part with whatever they have. So ranks may
+use different layers, in any order, or have no loss at all.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fulmen.strategies.comm.group import Group
+from fulmen.strategies.comm.requests import RequestChannel
+from fulmen.strategies.common.optimizers import requiring_gradients
+
+
+class Bucket(ABC):
+    """The gradients of some parameters, which one collective reduces."""
+
+    def __init__(self, parameters: list[Tensor]) -> None:
+        self.parameters = parameters
+        #: It holds gradients that the other ranks have not seen.
+        self.is_pending = False
+        # The sets hold indices into `parameters`.
+        #: Those that this backward pass has reached.
+        self.arrived: set[int] = set()
+        #: Those that the last backward pass reached. The bucket is full when they have all arrived again.
+        self.expected = {index for index, parameter in enumerate(parameters) if parameter.requires_grad}
+        #: Those that any backward pass has reached since `assign_grads`.
+        self.used: set[int] = set()
+
+    @abstractmethod
+    def add(self, index: int, gradient: Tensor, share: float) -> None:
+        """Add `share * gradient` to this rank's contribution."""
+
+    @abstractmethod
+    def launch(self) -> None:
+        """Start the collective. Every rank does so at the same point."""
+
+    @abstractmethod
+    def finish(self) -> None:
+        """Wait for the collective, if one is running."""
+
+    @abstractmethod
+    def assign_grads(self, used: set[int]) -> None:
+        """Set each parameter's `grad`. One that no rank `used` keeps having none."""
+
+    @abstractmethod
+    def drop_gradients(self) -> None:
+        """Free the gradients and their memory."""
+
+
+class BucketQueue:
+    """Collects gradients from autograd, and sends one bucket at a time.
+
+    `on_unannounced_backward` is called when a gradient arrives outside `begin` and `end`, as after a plain
+    `loss.backward()`. It must call `begin`, and see to it that `end` follows.
+    """
+
+    def __init__(self, group: Group, requests: RequestChannel, on_unannounced_backward: Callable[[], None]) -> None:
+        self.buckets: list[Bucket] = []
+        self._group = group
+        self._requests = requests
+        self._on_unannounced_backward = on_unannounced_backward
+        self._hooks: list[tuple[Any, Any]] = []
+        self._in_flight: Bucket | None = None
+        self._launched: set[int] = set()
+        # The settings of the running backward pass. Between passes there is no share.
+        self._share: float | None = None
+        self._reduces = False
+        self._drops_nan = False
+        requests.handlers["reduce"] = self._launch
+
+    def watch(self, bucket: Bucket, sources: list[Tensor]) -> int:
+        """Send the gradients of `sources` to `bucket`, before autograd would store them. Returns its number."""
+        number = len(self.buckets)
+        self.buckets.append(bucket)
+        with requiring_gradients(sources):
+            for index, source in enumerate(sources):
+                node = torch.autograd.graph.get_gradient_edge(source).node  # it lives only while someone holds it
+                self._hooks.append((node, node.register_prehook(partial(self._on_gradient, number, index))))
+        return number
+
+    def close(self) -> None:
+        for _, hook in self._hooks:
+            hook.remove()
+        self._hooks = []
+        self.buckets = []
+        self._in_flight = None
+
+    def free_cleared_gradients(self) -> None:
+        """Free what `zero_grad` has cleared, so that it does not take room beside the activations."""
+        for number, bucket in enumerate(self.buckets):
+            is_busy = bucket.is_pending or number in self._launched
+            if not is_busy and all(parameter.grad is None for parameter in bucket.parameters):
+                bucket.drop_gradients()
+
+    def begin(self, share: float, *, reduces: bool = True, drops_nan: bool = False) -> None:
+        """A backward pass follows, whose gradients are multiplied by `share`."""
+        self._share = share
+        self._reduces = reduces
+        self._drops_nan = drops_nan
+
+    def end(self) -> None:
+        """Reduce what is left, and set the parameters' `grad`. Every rank must call this."""
+        self._share = None
+        for bucket in self.buckets:
+            bucket.expected = bucket.arrived or bucket.expected
+            bucket.arrived = set()
+        if not self._reduces:
+            return
+        pending, used = self._gather_usage()
+        for number in sorted(pending):
+            self._launch(number)
+        self._wait_for_bucket()
+        for number in self._launched:
+            self.buckets[number].assign_grads(used.get(number, set()))
+            self.buckets[number].used = set()
+        self._launched.clear()
+
+    def add(self, number: int, index: int, gradient: Tensor, share: float) -> None:
+        bucket = self.buckets[number]
+        gradient = gradient.detach().to_dense()
+        if self._drops_nan or not share:  # a loss of weight 0 may be a mean over nothing, and 0 times NaN is NaN
+            gradient = gradient.nan_to_num(0, 0, 0)
+        with torch.no_grad():
+            bucket.add(index, gradient, share)
+        bucket.used.add(index)
+
+    def _gather_usage(self) -> tuple[set[int], dict[int, set[int]]]:
+        """The buckets that are pending on any rank, and for each bucket the parameters that any rank has used."""
+        report = {number: (bucket.is_pending, bucket.used) for number, bucket in enumerate(self.buckets) if bucket.used}
+        pending: set[int] = set()
+        used: dict[int, set[int]] = {}
+        for rank_report in self._group.gather(report, "the end of a backward pass"):
+            for number, (is_pending, indices) in rank_report.items():
+                used.setdefault(number, set()).update(indices)
+                if is_pending:
+                    pending.add(number)
+        return pending, used
+
+    def _launch(self, number: int) -> None:
+        """One bucket travels while the next one fills. More would only hold more memory."""
+        self._wait_for_bucket()
+        self._in_flight = self.buckets[number]
+        with torch.no_grad():
+            self._in_flight.launch()
+        self._launched.add(number)
+
+    def _wait_for_bucket(self) -> None:
+        if self._in_flight is not None:
+            self._in_flight.finish()
+            self._in_flight = None
+
+    def _on_gradient(self, number: int, index: int, gradients: tuple[Tensor | None]) -> tuple[None]:
+        """Autograd's hook. It returns no gradient, so that autograd stores none."""
+        if gradients[0] is None:
+            return (None,)
+        if self._share is None:
+            self._on_unannounced_backward()
+        bucket = self.buckets[number]
+        self.add(number, index, gradients[0], self._share or 0.0)
+        bucket.arrived.add(index)
+        if self._reduces and index in bucket.expected and bucket.arrived >= bucket.expected:
+            self._requests.request(("reduce", number))
+        return (None,)
+
+
+class BufferPool:
+    """Flat buffers that are used again and again, because fresh memory is slow on a CPU and fragments its heap."""
+
+    def __init__(self) -> None:
+        self._free: list[Tensor] = []
+        self._in_use: dict[int, Tensor] = {}
+
+    def take(self, numel: int, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        dtype = dtype or like.dtype
+        size = numel * dtype.itemsize
+        if not like.is_cpu:  # an accelerator's allocator caches by itself
+            return like.new_empty(numel, dtype=dtype)
+        self._free.sort(key=len)
+        fitting = next((index for index, buffer in enumerate(self._free) if len(buffer) >= size), None)
+        if fitting is None:
+            del self._free[-1:]  # the largest is too small, so the new one replaces it
+            buffer = torch.empty(size, dtype=torch.uint8)
+        else:
+            buffer = self._free.pop(fitting)
+        self._in_use[buffer.data_ptr()] = buffer
+        return buffer[:size].view(dtype)
+
+    def give_back(self, tensor: Tensor) -> None:
+        if (buffer := self._in_use.pop(tensor.data_ptr(), None)) is not None:
+            self._free.append(buffer)
+
+    def clear(self) -> None:
+        self._free.clear()
+        self._in_use.clear()

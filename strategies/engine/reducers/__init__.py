@@ -1,0 +1,1 @@
+"""Reducers: what happens to the gradients during and after a backward pass."""

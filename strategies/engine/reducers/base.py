@@ -1,0 +1,48 @@
+"""The reducer of one process, which has nothing to reduce. The other reducers derive from it."""
+
+from collections.abc import Callable
+
+from torch import Tensor
+
+from fulmen.strategies.engine.run_state import RunState
+
+#: Runs autograd on a loss.
+RunBackward = Callable[[Tensor], None]
+
+
+class Reducer:
+    """The methods are in the order in which a run calls them."""
+
+    def __init__(self, run: RunState) -> None:
+        self.run = run
+
+    def setup_module(self) -> None:
+        """The module has been placed."""
+
+    def setup_optimizers(self) -> None:
+        """The optimizers exist."""
+
+    def track_parameters(self) -> None:
+        """Take up the parameters that were unfrozen or added to an optimizer on any rank."""
+
+    def before_forward(self) -> None:
+        """A step is about to run."""
+
+    def exchange(self, weight: float) -> float:
+        """The sum of the ranks' batch weights."""
+        return weight
+
+    def backward(self, loss: Tensor | None, run_backward: RunBackward, last: bool, is_weightless: bool) -> None:
+        """`loss` includes its batch's weight. After the `last` pass, gradients are the plain mean over the ranks."""
+        if loss is not None:
+            run_backward(loss)
+
+    def manual_backward(self, loss: Tensor, run_backward: RunBackward) -> None:
+        """Afterwards the gradients are the mean over the ranks, weighted as in the last `exchange`."""
+        run_backward(loss)
+
+    def flush(self) -> None:
+        """Before a manual optimizer step: reduce the gradients that the user has computed in some other way."""
+
+    def close(self, failed: bool) -> None:
+        """After a failure this must not communicate."""

@@ -1,0 +1,251 @@
+"""Every rank gets all gradients: from torch's DistributedDataParallel, or from an all-reduce after the backward pass.
+
+The step is not called through DistributedDataParallel. That wraps the parameters alone, and its forward, which computes
+nothing, is called just before the last backward pass of an update. So a step may use any part of the module, or none.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fulmen.strategies.common.optimizers import requiring_gradients
+from fulmen.strategies.engine.reducers.base import Reducer, RunBackward
+from fulmen.strategies.engine.run_state import RunState
+
+
+class DDPReducer(Reducer):
+    """Sets of parameters are bit masks, so that they are cheap to send. A parameter has the same bit on every rank."""
+
+    def __init__(
+        self, run: RunState, ddp_options: dict[str, Any], comm_hook: Callable[..., Any] | None, comm_state: object
+    ) -> None:
+        super().__init__(run)
+        self._group = run.mesh.data
+        self._ddp_options = ddp_options
+        self._comm_hook = comm_hook
+        self._comm_state = comm_state
+        self._ddp: DistributedDataParallel | None = None
+        self._hooks: list[Any] = []
+
+        self._parameter_bit: dict[Tensor, int] = {}
+        #: The parameters with a gradient that the other ranks have not seen.
+        self._has_local_grad = 0
+        #: Those that have required a gradient on some rank.
+        self._trainable = 0
+        #: Those that `_ddp` reduces.
+        self._wrapped = 0
+        #: Those that DDP cannot take: sparse embeddings, and plain tensors that an optimizer trains.
+        self._sparse = 0
+        self._plain_tensors = 0
+
+        # For manual optimization
+        #: The gradients that have been reduced. Any other object in `grad` was put there by the user.
+        self._reduced: dict[Tensor, weakref.ref[Tensor]] = {}
+        #: This rank's share of the batch weights.
+        self._share = 1 / self._group.size
+
+    def setup_optimizers(self) -> None:
+        self._add_parameters(self.run.module.parameters())
+        embeddings = [layer for layer in self.run.module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+        self._sparse = self._mask(layer.weight for layer in embeddings if layer.sparse)
+        if self.run.manual:
+            for optimizer in self.run.optimizers:
+                self.run.hook_optimizer_step(optimizer, before=self.flush)
+
+    def track_parameters(self) -> None:
+        self._gather_and_track(None)
+
+    def exchange(self, weight: float) -> float:
+        total = sum(self._gather_and_track(weight))
+        self._share = weight / total if total else 1 / self._group.size
+        return total
+
+    def _gather_and_track(self, value: Any) -> list[Any]:
+        """Every rank's `value`. The parameters that have become trainable travel in the same message."""
+        self._add_parameters(self.run.optimized_parameters())
+        trainable = self._mask(parameter for parameter in self._parameter_bit if parameter.requires_grad)
+        messages = self._group.gather((value, trainable & ~self._trainable), "a training step")
+        for _, newly_trainable in messages:
+            self._trainable |= newly_trainable
+        return [received for received, _ in messages]
+
+    def close(self, failed: bool) -> None:
+        for hook in self._hooks:
+            hook.remove()
+        self._hooks = []
+        self._ddp = None
+        self._parameter_bit = {}
+        self._reduced = {}
+
+    # Automatic optimization: DistributedDataParallel reduces during the backward pass
+
+    def backward(self, loss: Tensor | None, run_backward: RunBackward, last: bool, is_weightless: bool) -> None:
+        self._share = 1 / self._group.size  # the weight is in the loss already
+        if last:
+            self._prepare_reduction()
+        from_earlier_passes = self._has_local_grad
+        self._has_local_grad = 0
+        if loss is not None:
+            with self._ignoring_nan() if is_weightless else nullcontext():
+                run_backward(loss)
+        from_this_pass = self._has_local_grad
+        if last:
+            self._finish_reduction(from_this_pass, from_this_pass | from_earlier_passes)
+            self._has_local_grad = 0
+        else:
+            self._has_local_grad |= from_earlier_passes
+
+    def _prepare_reduction(self) -> None:
+        """Tell DDP that the next backward pass is to be reduced."""
+        wanted = self._trainable & ~self._sparse & ~self._plain_tensors
+        if wanted != self._wrapped:  # the first update, or a layer was unfrozen
+            self._ddp = None  # first, so that the old buckets are freed
+            self._wrapped = wanted
+            with requiring_gradients(self._select(wanted)) as parameters:
+                self._ddp = self._wrap(parameters)
+        elif self._ddp is not None:
+            self._ddp()
+
+    def _finish_reduction(self, reached: int, used_locally: int) -> None:
+        # DDP waits for a gradient of every parameter, so it gets zeros for those that this pass has not reached.
+        missing = self._select(self._wrapped & ~reached)
+        had_no_grad = self._mask(parameter for parameter in missing if parameter.grad is None)
+        if missing:
+            with requiring_gradients(missing):
+                torch.autograd.backward(missing, [_zeros_like(parameter) for parameter in missing])
+        used = self._on_any_rank(used_locally, "the end of a backward pass")
+        for parameter in self._select(had_no_grad & ~used):
+            parameter.grad = None  # as on one device, so that it gets no weight decay and no momentum
+        self._all_reduce(used & ~self._wrapped)
+        if self.run.manual:  # or `flush` would take these for gradients that were set by hand
+            self._reduced = {
+                parameter: weakref.ref(parameter.grad)
+                for parameter in self._parameter_bit
+                if parameter.grad is not None
+            }
+
+    def _wrap(self, parameters: list[Tensor]) -> DistributedDataParallel:
+        """A DDP that is ready to reduce, and whose sums round in its first update as they will later.
+
+        An exact resume needs that. DDP lays its buckets out anew after its first backward pass, so it gets one of
+        zeros here, last parameter first.
+        """
+        gradients = [parameter.grad for parameter in parameters]
+        has_local_grad = self._has_local_grad
+        holder = _ParameterHolder(parameters)
+        holder.zero_grad()
+        process_group = self._group.connections.tensors
+        ddp = DistributedDataParallel(holder, init_sync=False, process_group=process_group, **self._ddp_options)
+        ddp()
+        device = self.run.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):  # a user's hook may draw
+            for parameter in reversed(parameters):
+                parameter.backward(_zeros_like(parameter))
+        holder.zero_grad()  # or the old buckets would live on beside the new ones
+        ddp()
+        for parameter, gradient in zip(parameters, gradients, strict=True):
+            parameter.grad = gradient
+        self._has_local_grad = has_local_grad
+        if self._comm_hook is not None:
+            ddp.register_comm_hook(self._comm_state, self._comm_hook)
+        elif self._group.size.bit_count() > 1:
+            # Without a hook, DDP divides a gradient that lies in its bucket, and multiplies any other, such as a
+            # resumed one, by the reciprocal. Only a power of two rounds both alike.
+            from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+            ddp.register_comm_hook(process_group, allreduce_hook)
+        return ddp
+
+    @contextmanager
+    def _ignoring_nan(self) -> Iterator[None]:
+        """A loss of weight 0 may be a mean over nothing, and 0 times NaN would spoil every rank's gradient."""
+        dense = [parameter for parameter in self._select(~self._sparse) if parameter.requires_grad]
+        hooks = [parameter.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0)) for parameter in dense]
+        try:
+            yield
+        finally:
+            for hook in hooks:
+                hook.remove()
+
+    # Manual optimization: gradients are reduced after the backward pass, and only the new ones
+
+    def manual_backward(self, loss: Tensor, run_backward: RunBackward) -> None:
+        run_backward(loss)
+        self._reduce_new_gradients("manual_backward")
+
+    def flush(self) -> None:
+        self._reduce_new_gradients("an optimizer step")
+
+    def _reduce_new_gradients(self, tag: str) -> None:
+        with_grad = [parameter for parameter in self._parameter_bit if parameter.grad is not None]
+        from_autograd = self._has_local_grad & self._mask(with_grad)
+        set_by_hand = self._mask(parameter for parameter in with_grad if not self._is_reduced(parameter))
+        self._has_local_grad = 0
+        # The shares add up to 1, so the part of a gradient that was reduced before comes through unchanged.
+        self._all_reduce(self._on_any_rank(from_autograd | set_by_hand, tag))
+
+    def _is_reduced(self, parameter: Tensor) -> bool:
+        return parameter in self._reduced and self._reduced[parameter]() is parameter.grad
+
+    def _all_reduce(self, mask: int) -> None:
+        dense = []
+        for parameter in self._select(mask):
+            gradient = parameter.grad if self._share else None
+            if self._parameter_bit[parameter] & self._sparse:
+                parts = self._group.gather(None if gradient is None else gradient * self._share, "a sparse gradient")
+                parts = [part.to(parameter.device) for part in parts if part is not None]
+                parameter.grad = sum(parts[1:], parts[0]) if parts else None
+            else:
+                parameter.grad = torch.zeros_like(parameter) if gradient is None else gradient.mul_(self._share)
+                dense.append(parameter.grad)
+            if parameter.grad is not None:
+                self._reduced[parameter] = weakref.ref(parameter.grad)
+        self._group.sum_tensors(dense)
+
+    # Bit masks
+
+    def _add_parameters(self, parameters: Iterable[Tensor]) -> None:
+        new = [
+            parameter
+            for parameter in dict.fromkeys(parameters)
+            if parameter not in self._parameter_bit and (parameter.is_floating_point() or parameter.is_complex())
+        ]
+        with requiring_gradients(new):
+            for parameter in new:
+                bit = self._parameter_bit[parameter] = 1 << len(self._parameter_bit)
+                if not isinstance(parameter, nn.Parameter):
+                    self._plain_tensors |= bit
+                self._hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        self._has_local_grad |= self._parameter_bit[parameter]
+
+    def _mask(self, parameters: Iterable[Tensor]) -> int:
+        return sum({self._parameter_bit[parameter] for parameter in parameters})
+
+    def _select(self, mask: int) -> list[Tensor]:
+        return [parameter for parameter, bit in self._parameter_bit.items() if bit & mask] if mask else []
+
+    def _on_any_rank(self, mask: int, tag: str) -> int:
+        for received in self._group.gather(mask, tag):
+            mask |= received
+        return mask
+
+
+class _ParameterHolder(nn.Module):
+    def __init__(self, parameters: list[Tensor]) -> None:
+        super().__init__()
+        self.weights = nn.ParameterList(parameters)
+
+    def forward(self) -> None:
+        return None
+
+
+def _zeros_like(parameter: Tensor) -> Tensor:
+    """Zeros that take no memory."""
+    return parameter.new_zeros(()).expand(parameter.shape)

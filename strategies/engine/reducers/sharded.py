@@ -1,0 +1,169 @@
+"""For ZeRO and full sharding: each gradient is reduced to the rank that will step its weight."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from fulmen.strategies.comm.requests import RequestChannel
+from fulmen.strategies.common.torch_private import after_backward
+from fulmen.strategies.engine.buckets import BucketQueue, BufferPool
+from fulmen.strategies.engine.options import ShardingOptions
+from fulmen.strategies.engine.owned_bucket import OwnedBucket
+from fulmen.strategies.engine.placements.base import Placement
+from fulmen.strategies.engine.reducers.base import Reducer, RunBackward
+from fulmen.strategies.engine.run_state import RunState
+
+
+class ShardedReducer(Reducer):
+    """The placement supplies the buckets of split weights. Whole weights get an owner and a bucket here."""
+
+    def __init__(
+        self, run: RunState, options: ShardingOptions, placement: Placement, requests: RequestChannel, pool: BufferPool
+    ) -> None:
+        super().__init__(run)
+        self._group = run.mesh.data
+        self._options = options
+        self._placement = placement
+        self._requests = requests
+        self._pool = pool
+        self._queue = BucketQueue(self._group, requests, self._on_plain_backward)
+        self.bucket_of: dict[Tensor, OwnedBucket] = {}
+        #: Called with each whole parameter that has just got an owner. The stepper sets it.
+        self.on_owner_assigned: Callable[[Tensor], None] = lambda parameter: None
+        #: This rank's share of the batch weights, under manual optimization.
+        self._share = 1 / self._group.size
+
+    def setup_module(self) -> None:
+        for bucket, sources in self._placement.gradient_buckets():
+            self._queue.watch(bucket, sources)
+
+    def setup_optimizers(self) -> None:
+        self._placement.update_optimizers()  # they may have been built from references taken before sharding
+        self.assign_owners(self._unowned_positions())
+
+    def close(self, failed: bool) -> None:
+        if self.run.layout.blocks and not failed:  # another rank may still be running the module in a hook
+            self._group.gather(None, "the end of the run")
+        self._requests.close()
+        self._queue.close()
+        self._pool.clear()
+        if not failed:
+            for bucket in dict.fromkeys(self.bucket_of.values()):
+                bucket.release()
+        self.bucket_of = {}
+
+    # Backward passes
+
+    def before_forward(self) -> None:
+        self._queue.free_cleared_gradients()
+
+    def exchange(self, weight: float) -> float:
+        total = sum(self._gather_and_track(weight, "a training step"))
+        self._share = weight / total if total and self.run.manual else 1 / self._group.size
+        return total
+
+    def backward(self, loss: Tensor | None, run_backward: RunBackward, last: bool, is_weightless: bool) -> None:
+        self._share = 1 / self._group.size  # the weight is in the loss already
+        # A rank that keeps only its share of the gradients has no room to accumulate the others.
+        reduces = last or not self._options.keeps_whole_gradients
+        self._queue.begin(self._share, reduces=reduces, drops_nan=is_weightless)
+        if loss is not None:
+            run_backward(loss)
+        self._end_backward()
+
+    def manual_backward(self, loss: Tensor, run_backward: RunBackward) -> None:
+        self._begin_manual_backward()
+        run_backward(loss)
+        self._end_backward()
+
+    def _on_plain_backward(self) -> None:
+        """The user has called `loss.backward()`."""
+        self._begin_manual_backward()
+        after_backward(self._end_backward)
+
+    def _begin_manual_backward(self) -> None:
+        self._gather_and_track(None, "a backward pass")
+        self._queue.begin(self._share)
+
+    def _end_backward(self) -> None:
+        self._queue.end()
+        self._placement.reshard()
+
+    def flush(self) -> None:
+        buckets = self._queue.buckets
+        set_by_hand = {
+            (number, index)
+            for number, bucket in enumerate(buckets)
+            if isinstance(bucket, OwnedBucket)
+            for index in bucket.assigned_by_user()
+        }
+        on_any_rank = sorted(set().union(*self._gather_and_track(set_by_hand, "an optimizer step")))
+        if self._group.any(bool(on_any_rank) or any(bucket.is_pending for bucket in buckets), "an optimizer step"):
+            self._queue.begin(self._share)
+            self._move_into_buckets(on_any_rank)
+            self._end_backward()
+
+    def _move_into_buckets(self, slots: list[tuple[int, int]]) -> None:
+        """Take gradients out of `grad`. A slot is a bucket's number and a parameter's index in that bucket."""
+        parameters = [self._queue.buckets[number].parameters[index] for number, index in slots]
+        gradients = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
+        for (number, index), gradient in zip(slots, gradients, strict=True):
+            if gradient is not None:
+                self._queue.add(number, index, gradient, self._share)
+
+    # Owners. The ranks name a parameter by its position in `RunState.optimized_parameters`.
+
+    def track_parameters(self) -> None:
+        self._gather_and_track(None, "a training step")
+
+    def _gather_and_track(self, value: Any, tag: str) -> list[Any]:
+        """Every rank's `value`. The parameters that need an owner travel in the same message."""
+        if self._unowned_positions():
+            self._update_optimizers()
+        messages = self._group.gather((value, self._unowned_positions()), tag)
+        self.assign_owners(sorted({position for _, positions in messages for position in positions}))
+        return [received for received, _ in messages]
+
+    def _update_optimizers(self) -> None:
+        """A group that was added during the run may hold references from before sharding."""
+        before = set(self.run.optimized_parameters())
+        self._placement.update_optimizers()
+        if not self.run.manual:
+            for parameter in set(self.run.optimized_parameters()) - before:
+                parameter.grad = None  # this step's zero_grad went to those references
+
+    def _unowned_positions(self) -> list[int]:
+        return [
+            position
+            for position, parameter in enumerate(self.run.optimized_parameters())
+            if (parameter.requires_grad or parameter.grad is not None) and self.needs_owner(parameter)
+        ]
+
+    def needs_owner(self, parameter: Tensor) -> bool:
+        return parameter not in self.bucket_of and not self.run.layout.is_split(parameter)
+
+    def assign_owners(self, positions: list[int]) -> None:
+        """Every rank must pass the same positions."""
+        if not positions:
+            return
+        optimized, layout = self.run.optimized_parameters(), self.run.layout
+        new = list(dict.fromkeys(optimized[position] for position in positions))
+        for parameters in layout.assign_buckets(new, self._options.bucket_bytes):
+            owner = layout.owner(parameters[0])
+            assert owner is not None
+            bucket = OwnedBucket(
+                parameters,
+                owner,
+                all_ranks_keep=self._options.keeps_whole_gradients,
+                reduce_dtype=self._options.reduce_dtype,
+                pool=self._pool,
+                channel=self._group.channel(),
+            )
+            self.bucket_of.update(dict.fromkeys(parameters, bucket))
+            number = self._queue.watch(bucket, parameters)
+            self._move_into_buckets([(number, index) for index in range(len(parameters))])
+            for parameter in parameters:
+                self.on_owner_assigned(parameter)
