@@ -1,13 +1,12 @@
-"""A map-style loader's batches, dealt out like cards.
+"""A map-style loader's batches, split among the ranks round-robin.
 
-Rank r of W takes the loader's own batches r, r + W, and so on. Every rank walks the whole order, which costs indices
-only, so all know without talking who has a batch in each round.
+Rank r of W takes the loader's batches r, r + W, and so on. Every rank reads the whole sampler, which costs only
+indices, so all know without a message which ranks have a batch in each step.
 """
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -29,27 +28,42 @@ from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.torch_private import loader_with_order
 
-#: The sampler is read this many batches at a time, under a random state that does not depend on the model's draws.
-_CHUNK = 128
+#: The sampler is read this many batches at a time, under a random state that the model cannot change.
+_CHUNK_LENGTH = 128
 _END: Any = object()
-#: One round's batches, by rank: the number of each in the epoch, and what the sampler gave for it.
+#: One step's batches, by rank: the number of each in the epoch, and what the sampler gave for it.
 StepIndices = list[tuple[int, Any]]
 
 
 def make_source(loader: Any, group: Group, *, split: bool, is_training: bool, same_batches: bool) -> IterableSource:
-    """A DealtFeed if the batches follow a sampler, on one process too, for that makes a resume exact. Else a Feed."""
+    """A MapStyleSource if the batches follow a sampler, and otherwise an IterableSource.
+
+    One process gets a MapStyleSource too, because that makes a resume exact.
+    """
     if not isinstance(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return IterableSource(loader)
-    splits = split and group.size > 1 and not any(isinstance(each, DistributedSampler) for each in samplers_of(loader))
-    # A subclass that iterates in its own way may skip or add batches, so it is followed only where it must be.
-    is_plain = type(loader).__iter__ is DataLoader.__iter__
-    # torchdata's loader is as faithful, and its own state would lose the augmentation in its workers.
-    is_plain |= type(loader).__iter__.__module__.startswith("torchdata.") and not is_stateful(loader.dataset)
-    if (is_plain or splits) and length_of(loader) == length_of(_index_source(loader)):
-        return MapStyleSource(loader, group if splits else Group(), is_training, same_batches)
-    if splits:
-        raise _cannot_deal(loader)
+    is_distributed_already = any(isinstance(sampler, DistributedSampler) for sampler in samplers_of(loader))
+    must_split = split and group.size > 1 and not is_distributed_already
+    if must_split:
+        if not _has_length_of_sampler(loader):
+            raise _cannot_split(loader)
+        return MapStyleSource(loader, group, is_training, same_batches)
+    if _iterates_as_usual(loader) and _has_length_of_sampler(loader):
+        return MapStyleSource(loader, Group(), is_training, same_batches)
     return IterableSource(loader)
+
+
+def _has_length_of_sampler(loader: DataLoader[Any]) -> bool:
+    return length_of(loader) == length_of(_index_source(loader))
+
+
+def _iterates_as_usual(loader: DataLoader[Any]) -> bool:
+    """A subclass with another `__iter__` may skip or add batches, so its sampler is followed only to split it."""
+    iterate = type(loader).__iter__
+    if iterate is DataLoader.__iter__:
+        return True
+    # torchdata's loader follows its sampler too, and its state_dict would lose the augmentation in its workers.
+    return iterate.__module__.startswith("torchdata.") and not is_stateful(loader.dataset)
 
 
 class MapStyleSource(IterableSource):
@@ -57,17 +71,19 @@ class MapStyleSource(IterableSource):
 
     def __init__(self, loader: DataLoader[Any], group: Group, is_training: bool, same_batches: bool) -> None:
         super().__init__(loader)
-        self.group, self.rank, self.ranks = group, group.rank, group.size
+        self.group = group
+        self.rank = group.rank
+        self.ranks = group.size
         self._is_batched = loader.batch_sampler is not None
         self._drops_last = is_training and (loader.drop_last or getattr(loader.batch_sampler, "drop_last", False))
-        self._source: Iterable[Any] = _index_source(loader)
+        self._sampler: Iterable[Any] = _index_source(loader)
         #: For `overfit_batches`: every epoch has the first batches, unshuffled.
         self._same_batches = same_batches
-        self._order = _Order(loader)
-        self._copy = loader_with_order(loader, self._order)
-        #: The random state from which this epoch's order was drawn, and the first batches that it gave.
-        self._drawn_from: dict[str, Any] | None = None
-        self._first: list[Any] = []
+        self._rank_sampler = _RankSampler(loader)
+        self._rank_loader = loader_with_order(loader, self._rank_sampler)
+        #: The random state from which this epoch's order was sampled, and the indices of its first batches.
+        self._order_state: dict[str, Any] | None = None
+        self._first_chunk: list[Any] = []
 
     def count(self) -> int | None:
         count = length_of(_index_source(self.loader))
@@ -75,42 +91,40 @@ class MapStyleSource(IterableSource):
 
     def batches(self, epoch: int, start: int, stop: int | None, cycle: bool = False) -> Iterator[RankBatch]:
         set_epoch(self.loader, epoch)
-        if self._same_batches and not isinstance(self._source, list):
-            self._source = list(itertools.islice(_unshuffled(self.loader), stop))
-        seed, order = self._draw(epoch, cycle)
+        if self._same_batches and not isinstance(self._sampler, list):
+            self._sampler = list(itertools.islice(_unshuffled(self.loader), stop))
+        seed, order = self._sample_order(epoch, cycle)
         numbered = enumerate(itertools.islice(order, start, stop), start)
-        hands: Iterator[StepIndices] = iter(lambda: list(itertools.islice(numbered, self.ranks)), [])
-        if self._drops_last:
-            hands = (hand for hand in hands if len(hand) == self.ranks)
-        for_loader, for_rounds = itertools.tee(hands)  # the loader's workers read ahead
-        self._order.begin(for_loader, self.rank, seed)
-        self._copy.collate_fn = self.loader.collate_fn  # a hook may have changed it
-        self._copy.generator = torch.Generator().manual_seed(seeding.derive_seed(seed, self.rank))
-        return self._fetch(open_loader(self._copy), for_rounds, math.ceil(start / self.ranks))
+        # The loader's workers read ahead, so they need a second iterator.
+        steps_for_loader, steps = itertools.tee(self._group_into_steps(numbered))
+        self._rank_sampler.begin(steps_for_loader, self.rank, seed)
+        self._rank_loader.collate_fn = self.loader.collate_fn  # A hook may have changed it.
+        self._rank_loader.generator = torch.Generator().manual_seed(seeding.derive_seed(seed, self.rank))
+        return self._fetch(open_loader(self._rank_loader), steps, math.ceil(start / self.ranks))
 
-    def endless_rounds(self, epoch: int, start: int) -> Iterator[RankBatch]:
+    def endless_batches(self, epoch: int, start: int) -> Iterator[RankBatch]:
         if not self.count():
-            return super().endless_rounds(epoch, start)
+            return super().endless_batches(epoch, start)
         return self.batches(epoch, start, None, cycle=True)
 
     def close(self) -> None:
-        del self._copy
+        del self._rank_loader
 
     def state_dict(self) -> dict[str, Any]:
         dataset = self._stateful_dataset()
         return {
-            "drawn_from": self._drawn_from,
-            "fingerprint": _fingerprint(self._first, length_of(self.loader)),
+            "drawn_from": self._order_state,
+            "fingerprint": _fingerprint(self._first_chunk, length_of(self.loader)),
             "samplers": sampler_state.capture(self.loader),
             "dataset": None if dataset is None else dataset.state_dict(),
         }
 
     def resume_epoch(self, saved: dict[str, Any]) -> None:
         self.resume_before_epoch(saved)
-        self._resumed = saved
+        self._saved_state = saved
         if saved.get("drawn_from") is None:
             not_exact("the loader is of another kind than when it was saved, so its order is drawn anew")
-            self._resumed = {}
+            self._saved_state = {}
 
     def resume_before_epoch(self, saved: dict[str, Any]) -> None:
         sampler_state.restore(self.loader, saved.get("samplers", []))
@@ -124,65 +138,84 @@ class MapStyleSource(IterableSource):
     def _stateful_dataset(self) -> Any:
         return self.loader.dataset if is_stateful(self.loader.dataset) else None
 
-    def _fetch(self, batches: Iterator[Any], hands: Iterator[StepIndices], first: int) -> Iterator[RankBatch]:
-        for index, (hand, following) in enumerate(itertools.pairwise(itertools.chain(hands, [[]])), first):
-            holders, is_last = len(hand), not following
-            if holders <= self.rank:
-                yield RankBatch(None, index, None, None, is_last, holders, is_filler=True)
+    def _group_into_steps(self, numbered: Iterator[tuple[int, Any]]) -> Iterator[StepIndices]:
+        """One batch for each rank at a time. The last step may have fewer."""
+        while step := list(itertools.islice(numbered, self.ranks)):
+            if len(step) == self.ranks or not self._drops_last:
+                yield step
+
+    def _fetch(self, batches: Iterator[Any], steps: Iterator[StepIndices], first_index: int) -> Iterator[RankBatch]:
+        """Pair the batches that this rank's loader gives with their steps."""
+        steps_with_next = itertools.pairwise(itertools.chain(steps, [[]]))
+        for index, (step, next_step) in enumerate(steps_with_next, first_index):
+            is_last = not next_step
+            if self.rank >= len(step):
+                yield RankBatch.filler(index, is_last, global_batches=len(step))
                 continue
-            batch = next(batches, _END)
-            if batch is _END or (self.ranks > 1 and not self._order.was_read):
-                raise _cannot_deal(self.loader)
-            indices = hand[self.rank][1]
+            data = next(batches, _END)
+            if data is _END or (self.ranks > 1 and not self._rank_sampler.was_read):
+                raise _cannot_split(self.loader)
+            _, indices = step[self.rank]
             if type(indices) is not list:
                 indices = _as_list(indices, self._is_batched)
-            yield RankBatch(batch, index, indices, None if indices is None else len(indices), is_last, holders)
-        next(batches, None)  # lets the loader finish, and its workers end
+            size = None if indices is None else len(indices)
+            yield RankBatch(data, index, indices, size, is_last, len(step))
+        next(batches, None)  # This lets the loader finish, and its workers end.
 
-    def _draw(self, epoch: int, cycle: bool) -> tuple[int, Iterator[Any]]:
-        """The epoch's seed and order, drawn from rank 0's random state just as a plain loop over the loader would."""
-        saved, self._resumed = self._resumed, {}
-        is_own_draw = self.rank == 0 and not saved
+    def _sample_order(self, epoch: int, cycle: bool) -> tuple[int, Iterator[Any]]:
+        """The epoch's seed and order, from rank 0's random state, just as a plain loop over the loader would get."""
+        saved = self._take_saved_state()
         state = saved.get("drawn_from") or self._random_state()
-        state = self._drawn_from = self.group.broadcast(state, 0, "the start of an epoch")
-        with nullcontext() if is_own_draw else rng.isolated():
-            if not is_own_draw:
+        state = self._order_state = self.group.broadcast(state, 0, "the start of an epoch")
+        if self.rank == 0 and not saved:
+            seed, sampler = self._start_sampler(epoch, cycle)
+        else:
+            # Other ranks, and a resumed run, repeat what rank 0 did, and their generators do not advance.
+            with rng.isolated():
                 rng.restore(state["random"])
                 sampler_state.restore(self.loader, state["samplers"])
-            # A DataLoader draws its workers' seed before it reads the sampler.
-            base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator))
-            seed = seeding.derive_seed(epoch, base_seed)
-            source = itertools.chain.from_iterable(itertools.repeat(self._source)) if cycle else iter(self._source)
-            first = self._first = _read_chunk(source)
-        if saved and saved["fingerprint"] != _fingerprint(first, length_of(self.loader)):
+                seed, sampler = self._start_sampler(epoch, cycle)
+        if saved and saved["fingerprint"] != _fingerprint(self._first_chunk, length_of(self.loader)):
             not_exact("the loader gives other batches than when it was saved. Keep its data, batch size and sampler")
-        own = _fingerprint(first, self.count()) if self.ranks > 1 else None
-        if len(set(self.group.gather(own, "the start of an epoch"))) > 1:
+        if self.ranks > 1:
+            self._check_ranks_have_same_order()
+        return seed, itertools.chain.from_iterable(_chunks(self._first_chunk, sampler, seed))
+
+    def _start_sampler(self, epoch: int, cycle: bool) -> tuple[int, Iterator[Any]]:
+        """Read the first chunk. Returns the epoch's seed, and the iterator that has the rest."""
+        # A DataLoader draws its workers' seed before it reads the sampler.
+        base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator))
+        sampler = itertools.chain.from_iterable(itertools.repeat(self._sampler)) if cycle else iter(self._sampler)
+        self._first_chunk = _read_chunk(sampler)
+        return seeding.derive_seed(epoch, base_seed), sampler
+
+    def _check_ranks_have_same_order(self) -> None:
+        fingerprints = self.group.gather(_fingerprint(self._first_chunk, self.count()), "the start of an epoch")
+        if len(set(fingerprints)) > 1:
             raise ConfigurationError(
                 "The ranks' loaders differ in length or in order, so their batches cannot be dealt out. Give the "
                 "sampler and any random split the same seed on every rank (seed_everything), or, if each rank has "
                 "its own share already, pass Trainer(use_distributed_sampler=False)."
             )
-        return seed, itertools.chain.from_iterable(_chunks(first, source, seed))
 
 
-def _chunks(chunk: list[Any], source: Iterator[Any], seed: int) -> Iterator[list[Any]]:
-    """The first `chunk`, and then the rest of `source` in chunks."""
+def _chunks(chunk: list[Any], sampler: Iterator[Any], seed: int) -> Iterator[list[Any]]:
+    """The first `chunk`, and then the rest of `sampler` in chunks."""
     for number in itertools.count():
         yield chunk
-        if len(chunk) < _CHUNK:
+        if len(chunk) < _CHUNK_LENGTH:
             return
         with rng.isolated():
             rng.seed_host(seeding.derive_seed(seed, "chunk", number))
-            chunk = _read_chunk(source)
+            chunk = _read_chunk(sampler)
 
 
-def _read_chunk(source: Iterator[Any]) -> list[Any]:
+def _read_chunk(sampler: Iterator[Any]) -> list[Any]:
     # A batch sampler may fill one list again and again.
-    return [each[:] if type(each) is list else each for each in itertools.islice(source, _CHUNK)]
+    return [indices[:] if type(indices) is list else indices for indices in itertools.islice(sampler, _CHUNK_LENGTH)]
 
 
-class _Order:
+class _RankSampler:
     """The sampler of the loader's copy: this rank's indices for the running epoch."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
@@ -191,16 +224,16 @@ class _Order:
         #: A subclass of DataLoader may ignore its sampler, and would then give every rank the same batches.
         self.was_read = False
 
-    def begin(self, hands: Iterator[StepIndices], rank: int, seed: int) -> None:
-        def own_indices() -> Iterator[Any]:
-            self.was_read = True
-            has_workers = self._loader.num_workers > 0
-            for hand in hands:
-                if rank < len(hand):
-                    number, indices = hand[rank]
-                    yield _Seeded(indices, seeding.derive_seed(seed, number)) if has_workers else indices
+    def begin(self, steps: Iterator[StepIndices], rank: int, seed: int) -> None:
+        self._indices = self._local_indices(steps, rank, seed)
 
-        self._indices = own_indices()
+    def _local_indices(self, steps: Iterator[StepIndices], rank: int, seed: int) -> Iterator[Any]:
+        self.was_read = True
+        has_workers = self._loader.num_workers > 0
+        for step in steps:
+            if rank < len(step):
+                number, indices = step[rank]
+                yield _SeededIndices(indices, seeding.derive_seed(seed, number)) if has_workers else indices
 
     def __iter__(self) -> Iterator[Any]:
         return self._indices
@@ -209,13 +242,15 @@ class _Order:
         return len(self._loader)
 
 
-class _Seeded:
+class _SeededIndices:
     """Indices that seed the worker which unpickles them, so that augmentation depends on the batch alone."""
 
     def __init__(self, indices: Any, seed: int) -> None:
-        self.indices, self.seed = indices, seed
+        self.indices = indices
+        self.seed = seed
 
-    def __iter__(self) -> Iterator[Any]:  # for loaders whose workers are threads
+    def __iter__(self) -> Iterator[Any]:
+        """Workers that are threads get this object itself, without pickling."""
         return iter(self.indices)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -245,11 +280,16 @@ def _as_list(indices: Any, is_batched: bool) -> list[Any] | None:
 
 
 def _fingerprint(chunk: list[Any], count: int | None) -> int:
-    flat = (index for indices in chunk for index in (_as_list(indices, hasattr(indices, "__len__")) or [indices]))
-    return seeding.derive_seed(count, [int(index) for index in flat if hasattr(index, "__index__")])
+    """A number that is the same for two loaders if they have the same length and begin with the same indices."""
+    whole_numbers = []
+    for indices in chunk:
+        for index in _as_list(indices, is_batched=hasattr(indices, "__len__")) or [indices]:
+            if hasattr(index, "__index__"):
+                whole_numbers.append(int(index))
+    return seeding.derive_seed(count, whole_numbers)
 
 
-def _cannot_deal(loader: Any) -> ConfigurationError:
+def _cannot_split(loader: Any) -> ConfigurationError:
     return ConfigurationError(
         f"{type(loader).__name__} does not yield one batch for each that its sampler gives, so Fulmen cannot follow "
         "or split it. Iterate over it inside an IterableDataset or a plain iterable, with its own share on each rank."

@@ -22,11 +22,16 @@ def restore(loader: DataLoader[Any], states: list[Any]) -> None:
 
 def _parts(loader: DataLoader[Any]) -> list[Any]:
     """Checkpoints hold the states in this order."""
-    samplers, found = samplers_of(loader), [loader.generator]
-    stateful = {id(sampler) for sampler in samplers if is_stateful(sampler)}
+    parts = [loader.generator] if _is_generator(loader.generator) else []
+    samplers = samplers_of(loader)
+    stateful_ids = {id(sampler) for sampler in samplers if is_stateful(sampler)}
     for sampler in samplers:
-        found += [sampler] if id(sampler) in stateful else getattr(sampler, "__dict__", {}).values()
-    return [each for each in found if id(each) in stateful or _is_generator(each)]
+        if id(sampler) in stateful_ids:
+            parts.append(sampler)
+        else:
+            attributes = getattr(sampler, "__dict__", {}).values()
+            parts += [value for value in attributes if id(value) in stateful_ids or _is_generator(value)]
+    return parts
 
 
 def _is_generator(value: Any) -> bool:
@@ -40,7 +45,8 @@ def _state_of(part: Any) -> Any:
     if is_stateful(part):
         return copy.deepcopy(part.state_dict())
     if hasattr(part, "bit_generator"):
-        return json.dumps(part.bit_generator.state, default=lambda array: array.tolist())  # it has 128-bit numbers
+        # NumPy's state has 128-bit numbers, so it is stored as text.
+        return json.dumps(part.bit_generator.state, default=lambda array: array.tolist())
     return part.getstate() if isinstance(part, random.Random) else part.get_state()
 
 

@@ -1,7 +1,4 @@
-"""A run's random draws: the seed, seeds derived from it, and a stream of its own for each rank.
-
-The trainer's code also takes `capture`, `restore` and `isolated` from here. They live where callbacks can import them.
-"""
+"""A run's random numbers: the seed, seeds derived from it, and a separate stream for each data rank."""
 
 import hashlib
 import os
@@ -28,7 +25,7 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
         raise ConfigurationError(f"{given!r} is not a valid seed. Give a whole number from 0 to {2**32 - 1}.")
     if verbose:
         rank_zero_info(f"Seed: {seed}")
-    os.environ["PL_GLOBAL_SEED"] = str(seed)  # copies of this script that Fulmen starts inherit it
+    os.environ["PL_GLOBAL_SEED"] = str(seed)  # Copies of this script that Fulmen starts inherit it.
     seed_host(seed)
     torch.manual_seed(seed)
     return seed

@@ -1,4 +1,4 @@
-"""A stage's data as rounds: in each, every rank gets one batch, or learns that it has none."""
+"""A stage's batches, with the ranks in step: in each step, every rank gets a batch or learns that it has none."""
 
 import itertools
 import math
@@ -31,109 +31,129 @@ class BatchStream:
     def __init__(
         self, loaders: Any, hook: str, limit: float, group: Group, *, split: bool, same_batches: bool = False
     ) -> None:
-        self.loaders, self.hook, self.limit, self.group = loaders, hook, limit, group
-        options = {"split": split, "is_training": hook == "train_dataloader", "same_batches": same_batches}
-        self.sources = [make_source(loader, group, **options) for loader in flatten_loaders(loaders, hook)]
-        self.is_split = all(isinstance(feed, MapStyleSource) for feed in self.sources)
+        """`hook` is the name of the hook that gives such loaders, and `limit` the stage's `limit_*_batches`."""
+        self.loaders = loaders
+        self.hook = hook
+        self.limit = limit
+        self.group = group
+        is_training = hook == "train_dataloader"
+        self.sources = [
+            make_source(loader, group, split=split, is_training=is_training, same_batches=same_batches)
+            for loader in flatten_loaders(loaders, hook)
+        ]
+        self.is_split = all(isinstance(source, MapStyleSource) for source in self.sources)
         self.length = self.measure()
 
     def measure(self) -> Any:
-        """The number of rounds, or infinity if it is not known. Every rank must call this."""
-        own = max(self._rounds_from(0, feed) for feed in self.sources)
-        is_empty = any(feed.count() == 0 for feed in self.sources)
-        self.length = max(self.group.gather(0 if is_empty else own, "measuring the data"))
+        """The number of steps, or infinity if it is not known. Every rank must call this."""
+        local_length = max(self._steps_from(0, source) for source in self.sources)
+        if any(source.count() == 0 for source in self.sources):
+            local_length = 0
+        self.length = max(self.group.gather(local_length, "measuring the data"))
         if self.length == 0:
-            raise self._empty()
+            raise self._no_batches_error()
         return self.length
 
     def batches(self, epoch: int, position: int = 0, at_most: float = math.inf) -> Iterator[RankBatch]:
-        """The rounds of `epoch` from `position` on. Loading begins at once. Every rank must walk all of them."""
-        feed, first = self.sources[0], math.ceil(position / self.group.size)
+        """This rank's batches of `epoch`, after the first `position` batches of all ranks together.
+
+        Loading begins at once. Every rank must iterate to the end.
+        """
+        first_index = math.ceil(position / self.group.size)
         if _is_collection(self.loaders):
-            return self._agreed(self._combined(epoch, position), first)
-        stop = self._stop(feed)
+            return self._sync_by_message(self._combined(epoch, position), first_index)
+        source = self.sources[0]
+        stop = self._stop(source)
         if at_most < math.inf:
-            most = int(at_most) * feed.ranks
-            stop = most if stop is None else min(stop, most)
-        rounds = feed.batches(epoch, self._start(feed, position), stop)
-        return self._dealt(rounds, first) if feed.ranks == self.group.size else self._agreed(rounds, first)
+            cap = int(at_most) * source.ranks
+            stop = cap if stop is None else min(stop, cap)
+        batches = source.batches(epoch, self._start(source, position), stop)
+        if source.ranks == self.group.size:
+            return self._sync_by_count(batches, first_index)
+        return self._sync_by_message(batches, first_index)
 
-    def _dealt(self, rounds: Iterator[RankBatch], first: int) -> Iterator[RankBatch]:
-        """Every rank can tell by itself who has a batch."""
-        turn, size = None, self.group.size
-        for turn in rounds:
-            yield turn if turn.global_batches == size else self._lend(turn, 0)
-        if turn is None and first == 0:
-            raise self._empty()
+    def _sync_by_count(self, batches: Iterator[RankBatch], first_index: int) -> Iterator[RankBatch]:
+        """All ranks share one loader, so each can count which of them have a batch. Rank 0 always has one."""
+        batch = None
+        for batch in batches:
+            if batch.global_batches < self.group.size:
+                self._share_filler(batch, source_rank=0)
+            yield batch
+        if batch is None and first_index == 0:
+            raise self._no_batches_error()
 
-    def _agreed(self, rounds: Iterator[RankBatch], first: int) -> Iterator[RankBatch]:
-        """Each rank has its own data, so they tell each other who has a batch."""
+    def _sync_by_message(self, batches: Iterator[RankBatch], first_index: int) -> Iterator[RankBatch]:
+        """Each rank has separate data, so in every step the ranks tell each other whether they have a batch."""
         size = self.group.size
-        for index in itertools.count(first):
-            turn = next(rounds, None) or RankBatch(
-                None, index, None, None, is_last=True, global_batches=size, is_filler=True
-            )
-            ranks = self.group.gather((not turn.is_filler, turn.is_last), "loading a batch")
-            holders = [rank for rank, (has_data, _) in enumerate(ranks) if has_data]
-            if not holders:
+        for index in itertools.count(first_index):
+            batch = next(batches, None) or RankBatch.filler(index, is_last=True, global_batches=size)
+            messages = self.group.gather((not batch.is_filler, batch.is_last), "loading a batch")
+            ranks_with_data = [rank for rank, (has_data, _) in enumerate(messages) if has_data]
+            if not ranks_with_data:
                 if index == 0:
-                    raise self._empty()
+                    raise self._no_batches_error()
                 return
-            turn.index, turn.global_batches, turn.is_last = index, size, all(is_last for _, is_last in ranks)
-            yield turn if len(holders) == size else self._lend(turn, holders[0])
-            if turn.is_last:
+            batch.index = index
+            batch.global_batches = size
+            batch.is_last = all(is_last for _, is_last in messages)
+            if len(ranks_with_data) < size:
+                self._share_filler(batch, source_rank=ranks_with_data[0])
+            yield batch
+            if batch.is_last:
                 return
 
-    def _lend(self, turn: RankBatch, filler_source_rank: int) -> RankBatch:
-        turn.filler_source_rank, lent = (
-            filler_source_rank,
-            self.group.broadcast(turn.data, filler_source_rank, "lending a batch"),
-        )
-        if turn.is_filler:
-            turn.data = lent
-        return turn
+    def _share_filler(self, batch: RankBatch, source_rank: int) -> None:
+        """Send the data of `source_rank` to the ranks that have none. Every rank must call this."""
+        batch.filler_source_rank = source_rank
+        data = self.group.broadcast(batch.data, source_rank, "lending a batch")
+        if batch.is_filler:
+            batch.data = data
 
     def _combined(self, epoch: int, position: int) -> Iterator[RankBatch]:
-        """A batch of each loader in every round. `_agreed` numbers them."""
-        starts = [(feed, self._start(feed, position)) for feed in self.sources]
-        members = [feed.endless_rounds(epoch, start) for feed, start in starts]
-        # Each member's remaining rounds. One without a length has ended when it says so.
-        left = [self._rounds_from(start, feed) for feed, start in starts]
+        """A batch of each loader in every step. Shorter loaders start over. Loading begins at once."""
+        iterators = [source.endless_batches(epoch, self._start(source, position)) for source in self.sources]
+        steps_left = [self._steps_from(self._start(source, position), source) for source in self.sources]
+        return self._zip_batches(iterators, steps_left)
 
-        def combine() -> Iterator[RankBatch]:
-            while max(left) > 0:
-                parts = [part for member in members if (part := next(member, None)) is not None]
-                if len(parts) < len(members):
-                    return
-                left[:] = [0 if part.is_last else count - 1 for part, count in zip(parts, left, strict=True)]
-                told = [part.indices for part in parts if part.indices is not None]
-                indices = list(itertools.chain(*told)) if len(told) == len(parts) else None
-                batch = _rebuild(self.loaders, (part.data for part in parts))
-                yield RankBatch(batch, 0, indices, None if indices is None else len(indices), max(left) <= 0, 1)
+    def _zip_batches(self, iterators: list[Iterator[RankBatch]], steps_left: list[float]) -> Iterator[RankBatch]:
+        """`_sync_by_message` sets the index and `global_batches` of these."""
+        while max(steps_left) > 0:
+            parts = [part for iterator in iterators if (part := next(iterator, None)) is not None]
+            if len(parts) < len(iterators):
+                return
+            # A loader without a length has infinitely many steps left, until it gives its last batch.
+            steps_left = [0 if part.is_last else steps - 1 for part, steps in zip(parts, steps_left, strict=True)]
+            indices = _joined_indices(parts)
+            size = None if indices is None else len(indices)
+            data = _nested_like(self.loaders, (part.data for part in parts))
+            yield RankBatch(data, 0, indices, size, is_last=max(steps_left) <= 0, global_batches=1)
 
-        return combine()
+    def _steps_from(self, start: int, source: IterableSource) -> float:
+        """How many batches this rank gets from the source's batch `start` on. Infinite if that is not known."""
+        stop = self._stop(source)
+        return math.inf if stop is None else source.local_count(stop - start)
 
-    def _rounds_from(self, start: int, feed: IterableSource) -> float:
-        """How many batches this rank gets from the feed's batch `start` on. Infinite if that is not known."""
-        stop = self._stop(feed)
-        return math.inf if stop is None else feed.own_share(stop - start)
+    def _start(self, source: IterableSource, position: int) -> int:
+        """The source's batch at `position`, which counts the batches of all ranks."""
+        return position if source.ranks == self.group.size else math.ceil(position / self.group.size)
 
-    def _start(self, feed: IterableSource, position: int) -> int:
-        """The feed's batch at `position`, which counts the batches of all ranks."""
-        return position if feed.ranks == self.group.size else math.ceil(position / self.group.size)
-
-    def _stop(self, feed: IterableSource) -> int | None:
-        """How many of the feed's batches an epoch takes."""
-        count, name = feed.count(), f"limit_{self.hook.removesuffix('_dataloader')}_batches"
+    def _stop(self, source: IterableSource) -> int | None:
+        """How many of the source's batches an epoch takes, or None if it takes all and they cannot be counted."""
+        count = source.count()
         if isinstance(self.limit, int):
-            return self.limit * feed.ranks if count is None else min(count, self.limit * feed.ranks)
-        if count is None and self.limit != 1:
-            raise ConfigurationError(f"{name}={self.limit} is a fraction, but the loader has no length. Give a count.")
-        if count and not int(count * self.limit):
-            raise ConfigurationError(f"{name}={self.limit} leaves none of {count} batches. Give at least {1 / count}.")
-        return count and int(count * self.limit)
+            limit = self.limit * source.ranks
+            return limit if count is None else min(count, limit)
+        setting = f"limit_{self.hook.removesuffix('_dataloader')}_batches={self.limit}"
+        if count is None:
+            if self.limit != 1:
+                raise ConfigurationError(f"{setting} is a fraction, but the loader has no length. Give a count.")
+            return None
+        stop = int(count * self.limit)
+        if count > 0 and stop == 0:
+            raise ConfigurationError(f"{setting} leaves none of {count} batches. Give at least {1 / count}.")
+        return stop
 
-    def _empty(self) -> ConfigurationError:
+    def _no_batches_error(self) -> ConfigurationError:
         return ConfigurationError(
             f"{self.hook} gives no batches. Check that the data set is not empty, that drop_last=True leaves a whole "
             f"batch for each of the {self.group.size} process(es), and that it is no generator that is used up."
@@ -141,6 +161,7 @@ class BatchStream:
 
 
 def _is_collection(value: Any) -> bool:
+    """Whether `value` is a list, tuple or dict of loaders, at any depth."""
     if not isinstance(value, list | tuple | Mapping) or not value:
         return False
     members = value.values() if isinstance(value, Mapping) else value
@@ -153,10 +174,21 @@ def _is_loader(value: Any) -> bool:
     return isinstance(value, Iterable) and not is_data and not hasattr(value, "to")
 
 
-def _rebuild(loaders: Any, batches: Iterator[Any]) -> Any:
+def _joined_indices(parts: list[RankBatch]) -> list[Any] | None:
+    """The indices of all samples in `parts`, or None unless every loader tells them."""
+    indices = []
+    for part in parts:
+        if part.indices is None:
+            return None
+        indices += part.indices
+    return indices
+
+
+def _nested_like(loaders: Any, batches: Iterator[Any]) -> Any:
+    """One batch for each loader, in the lists and dicts that hold the loaders."""
     if not _is_collection(loaders):
         return next(batches)
     if isinstance(loaders, Mapping):
-        return {key: _rebuild(member, batches) for key, member in loaders.items()}
-    members = [_rebuild(member, batches) for member in loaders]
+        return {key: _nested_like(member, batches) for key, member in loaders.items()}
+    members = [_nested_like(member, batches) for member in loaders]
     return members if isinstance(loaders, list) else tuple(members)
