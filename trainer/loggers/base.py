@@ -16,7 +16,6 @@ from fulmen.strategies.common.errors import ConfigurationError, require_int
 
 if TYPE_CHECKING:
     from fulmen.callbacks import ModelCheckpoint
-    from fulmen.module import Module
     from fulmen.strategies import Strategy
 
 
@@ -61,8 +60,8 @@ class Logger(ABC):
         """The character that nests one metric name under another."""
         return "/"
 
-    def log_graph(self, model: Module, input_array: Any = None) -> None:  # noqa: B027
-        """Record the model's structure."""
+    def log_graph(self, model: Any, input_array: Any = None) -> None:  # noqa: B027
+        """Record the structure of `model`, which is the Module that is trained."""
 
     def after_save_checkpoint(self, checkpoint_callback: ModelCheckpoint) -> None:  # noqa: B027
         """Called when a ModelCheckpoint has written a file."""
@@ -133,7 +132,8 @@ class FolderLogger(Logger):
     @version.setter
     def version(self, version: int | str) -> None:
         if version != self._version:
-            self._version, self._experiment = version, None
+            self._version = version
+            self._experiment = None
 
     @property
     def has_version(self) -> bool:
@@ -148,7 +148,8 @@ class FolderLogger(Logger):
         # A forked process must not share its parent's buffers, and has none of its threads.
         if self._experiment is None or self._pid != os.getpid():
             os.makedirs(self.log_dir, exist_ok=True)
-            self._experiment, self._pid = self._open(), os.getpid()
+            self._experiment = self._open()
+            self._pid = os.getpid()
         return self._experiment
 
     @property
@@ -188,7 +189,7 @@ def share_versions(loggers: list[Any], strategy: Strategy) -> None:
 
 
 class NoWriter:
-    """Stands in for a writer where nothing is to be written: any attribute, call or item leads nowhere."""
+    """The writer where nothing is to be written. Any attribute, call or item does nothing."""
 
     def __getattr__(self, name: str) -> NoWriter:
         if name.startswith("__"):
@@ -204,7 +205,8 @@ class NoWriter:
     def __setitem__(self, key: Any, value: Any) -> None:
         return None
 
-    def __iter__(self) -> Iterator[Any]:  # or Python would count up through `__getitem__` without end
+    def __iter__(self) -> Iterator[Any]:
+        """Without this, Python would count up through `__getitem__` without end."""
         return iter(())
 
 

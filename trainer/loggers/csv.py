@@ -40,8 +40,10 @@ class CSVLogger(FolderLogger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         writer = self.experiment
         writer.log_metrics(self._prefixed(metrics), step)
-        first, last = writer.metrics[0]["step"], writer.metrics[-1]["step"]
-        if (last + 1) // self._flush_every != first // self._flush_every or len(writer.metrics) >= self._flush_every:
+        first_step = writer.metrics[0]["step"]
+        next_step = writer.metrics[-1]["step"] + 1
+        has_passed_interval = next_step // self._flush_every != first_step // self._flush_every
+        if has_passed_interval or len(writer.metrics) >= self._flush_every:
             writer.save()
 
     @rank_zero_only
@@ -65,7 +67,8 @@ class ExperimentWriter:
         self.metrics: list[dict[str, Any]] = []
         self._rows_logged = 0
         # A full disk or a kill may have cut the last row short, and the next must not run on in its line.
-        with suppress(OSError), open(self.metrics_file_path, "rb+") as file:  # raises if there is no file, or no text
+        # A missing or empty file raises an OSError, and needs nothing.
+        with suppress(OSError), open(self.metrics_file_path, "rb+") as file:
             file.seek(-1, os.SEEK_END)
             if file.read(1) != b"\n":
                 file.write(b"\n")
@@ -79,18 +82,18 @@ class ExperimentWriter:
     def save(self) -> None:
         if not self.metrics:
             return
-        # The header is read each time, because an earlier run or a forked process may have widened it.
+        # The header is read each time, because an earlier run or a forked process may have added columns.
         with open(self.metrics_file_path, "a+", newline="", encoding="utf-8") as file:
             file.seek(0)
             columns = next(csv.reader(file), [])
-        if new := set().union(*self.metrics).difference(columns):
-            columns = sorted([*columns, *new])
-            self._widen(columns)
+        if new_columns := set().union(*self.metrics).difference(columns):
+            columns = sorted([*columns, *new_columns])
+            self._rewrite_with(columns)
         with open(self.metrics_file_path, "a", newline="", encoding="utf-8") as file:
             csv.DictWriter(file, columns).writerows(self.metrics)
         self.metrics = []
 
-    def _widen(self, columns: list[str]) -> None:
+    def _rewrite_with(self, columns: list[str]) -> None:
         temporary = f"{self.metrics_file_path}.tmp"
         with (
             open(self.metrics_file_path, newline="", encoding="utf-8") as old,

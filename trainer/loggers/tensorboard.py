@@ -19,8 +19,6 @@ if TYPE_CHECKING:
 
     from torch.utils.tensorboard import SummaryWriter
 
-    from fulmen.module import Module
-
 
 class TensorBoardLogger(FolderLogger):
     """Writes event files and hparams.yaml. `experiment` is torch's SummaryWriter, which also gets `kwargs`."""
@@ -37,9 +35,9 @@ class TensorBoardLogger(FolderLogger):
         **kwargs: Any,
     ) -> None:
         super().__init__(save_dir, name, version, prefix)
-        own = inspect.signature(TensorBoardLogger).parameters.keys() - {"kwargs"}
+        arguments = inspect.signature(TensorBoardLogger).parameters.keys() - {"kwargs"}
         for key in kwargs:
-            require_choice("argument", key, [*own, "purge_step", "max_queue", "flush_secs", "filename_suffix"])
+            require_choice("argument", key, [*arguments, "purge_step", "max_queue", "flush_secs", "filename_suffix"])
         self._save_dir = os.path.expandvars(self._save_dir)
         self.sub_dir = None if sub_dir is None else os.fspath(sub_dir)
         self._log_graph = log_graph
@@ -89,7 +87,7 @@ class TensorBoardLogger(FolderLogger):
                 self.experiment.file_writer.add_summary(summary, step)
 
     @rank_zero_only
-    def log_graph(self, model: Module, input_array: Any = None) -> None:
+    def log_graph(self, model: Any, input_array: Any = None) -> None:
         if not self._log_graph:
             return
         example = model.example_input_array if input_array is None else input_array

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
     from fulmen.callbacks import ModelCheckpoint
 
-#: W&B's own step may only grow, and validation and training take turns. So the x value is a metric.
+#: W&B's own step may only grow, and validation and training alternate. So the x value is a metric.
 _STEP = "trainer/global_step"
 
 
@@ -60,9 +60,16 @@ class WandbLogger(Logger):
         # Chosen now, so that workers which start one after another add to one run. A sweep sets the variable.
         self._id = str(version or id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4))
         self._options = {"name": name, "resume": "allow", **kwargs}
-        self._options |= ({"mode": "offline"} if offline else {}) | ({"anonymous": "allow"} if anonymous else {})
-        self._log_model, self._checkpoint_name, self._file_policy = log_model, checkpoint_name, add_file_policy
-        self._prefix, self._experiment = prefix, experiment
+        if offline:
+            self._options["mode"] = "offline"
+        if anonymous:
+            self._options["anonymous"] = "allow"
+        self._log_model = log_model
+        self._checkpoint_name = checkpoint_name
+        self._file_policy = add_file_policy
+        self._prefix = prefix
+        self._experiment = experiment
+        #: Whether the run has been told which metric is its x axis.
         self._has_axis = False
         #: The process that started the run, if this logger did.
         self._started_in: int | None = None
@@ -95,8 +102,8 @@ class WandbLogger(Logger):
                 rank_zero_warn("WandbLogger adds to the W&B run in progress. For a new one, call wandb.finish() first.")
                 self._experiment = wandb.run
             else:
-                folder = os.path.abspath(self._save_dir)  # W&B's service may have another working directory
-                os.makedirs(folder, exist_ok=True)  # or it would write to the temporary folder
+                folder = os.path.abspath(self._save_dir)  # W&B's service may have another working directory.
+                os.makedirs(folder, exist_ok=True)  # Otherwise W&B would write to the temporary folder.
                 self._experiment = wandb.init(project=self._project, dir=folder, id=self._id, **self._options)
                 self._started_in = os.getpid()
         if not self._has_axis:
@@ -111,7 +118,7 @@ class WandbLogger(Logger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        prefix = self._prefix and self._prefix + self.LOGGER_JOIN_CHAR
+        prefix = self._prefix + self.LOGGER_JOIN_CHAR if self._prefix else ""
         row = {prefix + name: value for name, value in metrics.items()}
         self.experiment.log(row if step is None else {**row, _STEP: step})
 
@@ -149,7 +156,10 @@ class WandbLogger(Logger):
         for name, values in {key: items, **options}.items():
             if not isinstance(values, list | tuple) or len(values) != len(items):
                 raise ConfigurationError(f"{name!r} must be a list, with an item for each {kind.__name__.lower()}.")
-        media = [kind(item, **{name: each[at] for name, each in options.items()}) for at, item in enumerate(items)]
+        media = []
+        for index, item in enumerate(items):
+            item_options = {name: values[index] for name, values in options.items()}
+            media.append(kind(item, **item_options))
         self.log_metrics({key: media}, step)
 
     def use_artifact(self, artifact: str, artifact_type: str | None = None) -> Any:
@@ -175,7 +185,7 @@ class WandbLogger(Logger):
     @rank_zero_only
     def _upload(self, callback: ModelCheckpoint) -> None:
         scores = {callback.last_model_path: None, callback.best_model_path: None, **callback.best_k_models}
-        # A file that is still being written in the background has its turn at the next save, or at the end.
+        # A file that is still being written in the background is uploaded at the next save, or at the end.
         files = sorted((os.stat(path).st_mtime_ns, path) for path in scores if path and os.path.exists(path))
         for written, path in files:
             if (path, written) in self._uploaded:
@@ -193,13 +203,16 @@ class WandbLogger(Logger):
     @rank_zero_only
     def finalize(self, status: str) -> None:
         """The run stays open, for a later `test`, until the script ends or calls `wandb.finish()`."""
-        for callback in self._checkpointers if status == "success" else ():
-            self._upload(callback)
+        if status == "success":
+            for callback in self._checkpointers:
+                self._upload(callback)
         self._checkpointers = []
         # A worker process ends without the exit handlers in which W&B would finish the run.
         if self._started_in == os.getpid() and multiprocessing.parent_process() is not None:
-            self._experiment.finish(exit_code=int(status != "success"))
-            self._experiment, self._started_in, self._has_axis = None, None, False
+            self._experiment.finish(exit_code=0 if status == "success" else 1)
+            self._experiment = None
+            self._started_in = None
+            self._has_axis = False
 
 
 def _wandb() -> Any:

@@ -17,7 +17,7 @@ def is_metric(value: Any) -> bool:
 
 
 def items(dictionary: Any) -> Iterable[tuple[str, Any]]:
-    """The items of a dict, or the live members of a MetricCollection, which by default hands out copies."""
+    """The items of a dict, or the live members of a MetricCollection, which by default gives copies."""
     if isinstance(dictionary, nn.Module) and "copy_state" in inspect.signature(dictionary.items).parameters:  # type: ignore[arg-type]
         return dictionary.items(copy_state=False)  # type: ignore[operator]
     return dictionary.items()
@@ -51,16 +51,16 @@ def state_dict(module: nn.Module, left_out: Collection[str]) -> dict[str, dict[s
     return saved
 
 
-def load_state_dicts(module: nn.Module, ranks: list[dict[str, dict[str, Any]]], device: torch.device) -> None:
+def load_state_dicts(module: nn.Module, rank_states: list[dict[str, dict[str, Any]]], device: torch.device) -> None:
     """Take over the updates of one rank, or of several if there are fewer ranks now."""
     metrics: dict[str, Any] = {path: module.get_submodule(path) for path, _ in states(module)}
     for path, metric in metrics.items():
-        parts = [move_to_device(saved[path], device) for saved in ranks if path in saved]
+        parts = [move_to_device(saved[path], device) for saved in rank_states if path in saved]
         if not parts:
             continue
         for name, value in parts[0].items():
             setattr(metric, name, value)
-        metric._update_count = 1  # or it warns that it has had no update
+        metric._update_count = 1  # Otherwise it warns that it has had no update.
         try:
             for other in parts[1:]:
                 metric.merge_state(other)
@@ -72,13 +72,17 @@ def load_state_dicts(module: nn.Module, ranks: list[dict[str, dict[str, Any]]], 
 
 def remember(module: nn.Module) -> Callable[[], None]:
     """A function that undoes all updates that the module's metrics get until it is called."""
-    live, before = states(module), copy_states(module)
+    live_states = states(module)
+    copies = copy_states(module)
 
     @torch.no_grad()
     def undo() -> None:
-        for (path, name), value in live.items():
-            value[slice(None) if isinstance(value, list) else ...] = before[path, name]
-            # In place and under the old object, because the members of a MetricCollection share their state.
+        # The old object is changed in place and put back, because the members of a MetricCollection share it.
+        for (path, name), value in live_states.items():
+            if isinstance(value, list):
+                value[:] = copies[path, name]
+            else:
+                value[...] = copies[path, name]
             setattr(module.get_submodule(path), name, value)
 
     return undo
@@ -86,7 +90,8 @@ def remember(module: nn.Module) -> Callable[[], None]:
 
 def leave_inference_mode(module: nn.Module) -> None:
     """A metric that was reset in inference mode holds tensors that a later fit could not update in place."""
-    copies: dict[Tensor, Tensor] = {}  # the members of a MetricCollection share their state, and must go on doing so
+    # The members of a MetricCollection share their state, and must go on doing so.
+    copies: dict[Tensor, Tensor] = {}
     for (path, name), value in states(module).items():
         if isinstance(value, Tensor) and value.is_inference():
             setattr(module.get_submodule(path), name, copies.setdefault(value, value.clone()))
@@ -102,6 +107,6 @@ def align_list_states(module: nn.Module, group: Group, device: torch.device) -> 
         for key, value in lists.items()
         if value and isinstance(value[0], Tensor)
     }
-    for theirs in group.gather(layouts, "the end of an epoch"):
-        for key, (length, width, dtype) in theirs.items():
+    for rank_layouts in group.gather(layouts, "the end of an epoch"):
+        for key, (length, width, dtype) in rank_layouts.items():
             lists[key] += [torch.empty(0, *width, dtype=dtype, device=device)] * (length - len(lists[key]))

@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 #: Values wait in a list and are added up this many at a time, which costs far less than one by one.
-_FOLD_AT = 64
+_MAX_PENDING = 64
 
 
 class MetricKey(NamedTuple):
-    """What a rank needs to publish a metric, even one that only other ranks have logged."""
+    """All that a rank must know to report a metric, even one that only other ranks have logged.
+
+    Checkpoints store the fields by position.
+    """
 
     hook: str
     name: str
@@ -31,83 +34,113 @@ class MetricKey(NamedTuple):
     def names(self, kind: str) -> tuple[str, ...]:
         """The name of the "step" or "epoch" value, and then the plain name if that is another."""
         plain = self.name + self.suffix
-        return (f"{self.name}_{kind}{self.suffix}", plain) if self.on_step and self.on_epoch else (plain,)
+        if self.on_step and self.on_epoch:
+            return f"{self.name}_{kind}{self.suffix}", plain
+        return (plain,)
 
 
 class WeightedSum(NamedTuple):
-    """Some values reduced to two numbers: for a mean their weighted sum, else their sum, maximum or minimum."""
+    """Some values reduced to two numbers. Checkpoints store the fields by position."""
 
+    #: For a mean, the values' weighted sum. Otherwise their sum, maximum or minimum.
     total: float
     weight: float
 
+    @classmethod
+    def of(cls, value: float, weight: float, reduction: str) -> "WeightedSum":
+        """The sum of a single value."""
+        if reduction != "mean":
+            return cls(value, weight)
+        # A mean over no samples is NaN, and must count for nothing.
+        return cls(value * weight if weight else 0.0, weight)
 
-def partial_of(value: float, weight: float, reduction: str) -> WeightedSum:
-    return WeightedSum((value * weight if weight else 0.0) if reduction == "mean" else value, weight)
 
-
-def merge(parts: Iterable[WeightedSum], reduction: str) -> WeightedSum:
-    totals, weights = zip(*parts, strict=True)
+def merge(sums: Iterable[WeightedSum], reduction: str) -> WeightedSum:
+    totals, weights = zip(*sums, strict=True)
     combine: Any = {"max": max, "min": min}.get(reduction, sum)
     return WeightedSum(combine(totals), sum(weights))
 
 
-def result(part: WeightedSum, label: MetricKey) -> Tensor:
-    value = part.total if label.reduction != "mean" else part.total / part.weight if part.weight else float("nan")
-    return torch.tensor(value, dtype=torch.float64 if label.is_double else torch.float32)
+def final_value(sums: Iterable[WeightedSum], key: MetricKey) -> Tensor:
+    """The metric's value over all of `sums`."""
+    value, weight = merge(sums, key.reduction)
+    if key.reduction == "mean":
+        value = value / weight if weight else float("nan")
+    return torch.tensor(value, dtype=torch.float64 if key.is_double else torch.float32)
 
 
 @dataclass(slots=True)
 class MetricAccumulator:
-    label: MetricKey
+    """What this rank has logged under one name, in one hook and for one loader."""
+
+    key: MetricKey
     #: The `self.log` options as they were given.
     options: tuple[Any, ...]
+    #: `key.names("step")`, which every step needs.
     step_names: tuple[str, ...]
-    #: The newest per-step value, its weight and the batch that logged it.
-    latest: tuple[Tensor, Any, int] | None = None
-    #: The values and weights that wait, and the `Partial` of all earlier ones, on their device.
-    _values: list[tuple[Tensor, Any]] = field(default_factory=list)
-    _folded: Tensor | None = None
+    #: The newest per-step value, its weight and the number of the batch that logged it.
+    last_step: tuple[Tensor, Any, int] | None = None
+    #: The values and weights that have not been added up yet.
+    _pending: list[tuple[Tensor, Any]] = field(default_factory=list)
+    #: The total and the weight of all earlier values, on their device.
+    _reduced: Tensor | None = None
 
     def add(self, value: Tensor, weight: Any) -> None:
-        self._values.append((value, weight))
-        if len(self._values) >= _FOLD_AT:
-            self._fold()
+        self._pending.append((value, weight))
+        if len(self._pending) >= _MAX_PENDING:
+            self._reduce_pending()
 
-    def partial(self) -> WeightedSum | None:
+    def weighted_sum(self) -> WeightedSum | None:
         """Everything added so far. This waits for the device."""
-        self._fold()
-        return None if self._folded is None else WeightedSum(*self._folded.tolist())
+        self._reduce_pending()
+        return None if self._reduced is None else WeightedSum(*self._reduced.tolist())
 
-    def resume(self, part: WeightedSum) -> None:
-        self._folded = torch.tensor(part, dtype=torch.float64)
+    def resume(self, saved: WeightedSum) -> None:
+        self._reduced = torch.tensor(saved, dtype=torch.float64)
 
-    def _fold(self) -> None:
+    def _reduce_pending(self) -> None:
         """Add up on the device, without waiting for it."""
-        if not self._values:
+        if not self._pending:
             return
-        values, weights = zip(*self._values, strict=True)
-        self._values = []
-        accelerators = (each.device for each in (*values, *weights) if isinstance(each, Tensor) and not each.is_cpu)
-        device, reduction = next(accelerators, None), self.label.reduction
-        stacked, counts = _wide(values, device), _wide(weights, device)
-        if reduction == "mean":  # a mean over nothing is NaN, and counts for nothing
-            stacked = torch.where(counts == 0, 0.0, stacked * counts)
-        if self._folded is not None:
-            earlier = self._folded.to(stacked, non_blocking=stacked.is_cuda)
-            stacked, counts = torch.cat([earlier[:1], stacked]), torch.cat([earlier[1:], counts])
-        total = stacked.max() if reduction == "max" else stacked.min() if reduction == "min" else stacked.sum()
-        self._folded = torch.stack([total, counts.sum()])
+        pending_values, pending_weights = zip(*self._pending, strict=True)
+        self._pending = []
+        device = _accelerator_of((*pending_values, *pending_weights))
+        values = _stack(pending_values, device)
+        weights = _stack(pending_weights, device)
+        reduction = self.key.reduction
+        if reduction == "mean":  # A mean over no samples is NaN, and must count for nothing.
+            values = torch.where(weights == 0, 0.0, values * weights)
+        if self._reduced is not None:
+            earlier = self._reduced.to(values, non_blocking=values.is_cuda)
+            values = torch.cat([earlier[:1], values])
+            weights = torch.cat([earlier[1:], weights])
+        if reduction == "max":
+            total = values.max()
+        elif reduction == "min":
+            total = values.min()
+        else:
+            total = values.sum()
+        self._reduced = torch.stack([total, weights.sum()])
 
 
-def _wide(numbers: tuple[Any, ...], device: torch.device | None) -> Tensor:
-    """`numbers` as one tensor on `device`, in the widest type that it has."""
+def _accelerator_of(numbers: tuple[Any, ...]) -> torch.device | None:
+    """The device of the first tensor that is not on the CPU."""
+    for number in numbers:
+        if isinstance(number, Tensor) and not number.is_cpu:
+            return number.device
+    return None
+
+
+def _stack(numbers: tuple[Any, ...], device: torch.device | None) -> Tensor:
+    """`numbers` as one tensor on `device`, in the widest type that the device has."""
     is_mps = device is not None and device.type == "mps"
     dtype = torch.float32 if is_mps else torch.float64
-    non_blocking = device is not None and not is_mps  # a copy to the CPU or MPS could be read before it has arrived
+    # A copy to the CPU or to MPS that does not block could be read before it has arrived.
+    non_blocking = device is not None and not is_mps
     if not any(isinstance(number, Tensor) for number in numbers):
         return torch.tensor(numbers, dtype=dtype).to(device, non_blocking=non_blocking)
     tensors = [number if isinstance(number, Tensor) else torch.tensor(number, dtype=dtype) for number in numbers]
-    if len({(each.device, each.dtype) for each in tensors}) > 1:
-        tensors = [each.to(device, dtype, non_blocking=non_blocking) for each in tensors]
+    if len({(tensor.device, tensor.dtype) for tensor in tensors}) > 1:
+        tensors = [tensor.to(device, dtype, non_blocking=non_blocking) for tensor in tensors]
     stacked = torch.stack(tensors)
     return stacked.to(device, dtype, non_blocking=non_blocking and stacked.is_cpu)
