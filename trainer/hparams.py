@@ -97,7 +97,7 @@ def construct(cls: type[T], saved: Mapping[str, Any], hparams_name: str | None, 
     """Call `cls` with the `saved` hyperparameters that it takes, and with `overrides`."""
     parameters = inspect.signature(cls.__init__).parameters
     arguments = dict(saved)
-    if hparams_name in parameters and hparams_name != "kwargs":
+    if hparams_name is not None and hparams_name != "kwargs" and hparams_name in parameters:
         arguments = {hparams_name: AttributeDict(saved)}
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         reject_unknown(cls, overrides.keys() - parameters.keys())
