@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,6 @@ from torch.optim import Optimizer
 from fulmen.callbacks.averages.selection import Selection
 from fulmen.callbacks.averaging import Averaging
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_int
-from fulmen.strategies.common.torch_private import lerp_all
 
 if TYPE_CHECKING:
     from fulmen.module import Module
@@ -62,13 +61,16 @@ class EMA(Averaging):
         if not isinstance(name, str) or not name:
             raise ConfigurationError(f"name={name!r} is not valid. Give a word, such as 'slow'.")
         chosen: Any = [modules] if isinstance(modules, str | nn.Module) else modules
-        is_list = isinstance(chosen, list | tuple) and all(isinstance(each, str | nn.Module) for each in chosen)
+        is_list = isinstance(chosen, list | tuple) and all(isinstance(layer, str | nn.Module) for layer in chosen)
         if modules is not None and not (is_list and chosen):
             raise ConfigurationError(
                 f"modules={modules!r} is not valid. Give a list of names, such as ['generator'], or None for all."
             )
         super().__init__(name, chosen, device, evaluate, average_buffers)
-        self.decay, self.warmup, self.update_every, self.start_step = decay, warmup, update_every, start_step
+        self.decay = decay
+        self.warmup = warmup
+        self.update_every = update_every
+        self.start_step = start_step
         #: The average predates this run, and no checkpoint has replaced it.
         self._is_from_earlier_run = False
 
@@ -80,11 +82,34 @@ class EMA(Averaging):
         decay = require_decay(self.decay(count), f"decay({count})") if callable(self.decay) else self.decay
         return min(decay, (1 + count) / (10 + count)) if self.warmup else decay
 
-    def _blend(self, averages: list[Tensor], weights: list[Tensor], amount: float) -> None:
-        lerp_all(averages, weights, amount)
+    # The schedule. The hooks below call these, and so does Fabric, which has no Trainer.
+
+    def start_averaging(self, optimizers: Sequence[Optimizer]) -> None:
+        """Before the first step, once the weights have been loaded."""
+        self._decay_at(0)  # A function that cannot work fails before the first step.
+        self.weight_average.start(optimizers)
+
+    def prepare_step(self, optimizer: Optimizer) -> None:
+        """Before each optimizer step."""
+        self.weight_average.require_live_weights()
+        self.weight_average.track_new_parameters([optimizer])
+
+    def record_step(self, optimizer: Optimizer) -> None:
+        """After each step that moved the weights. The buffers follow in `weight_average.update_buffers`."""
+        average = self.weight_average
+        for network in average.stepped_networks(optimizer):
+            average.steps[network] += 1
+            since_start = average.steps[network] - self.start_step
+            if since_start <= 0:
+                average.update(network, 1.0)
+            elif since_start % self.update_every == 0:
+                average.update(network, 1.0 - self._decay_at(average.counts[network]))
+                average.counts[network] += 1
+
+    # Hooks
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        self._is_from_earlier_run = self._module is not None
+        self._is_from_earlier_run = self.weight_average.module is not None
         super().setup(trainer, pl_module, stage)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
@@ -92,31 +117,18 @@ class EMA(Averaging):
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
-        if self._is_from_earlier_run and trainer.ckpt_path is not None:  # `restore` has left the callbacks out
-            self._forget()
+        if self._is_from_earlier_run and trainer.ckpt_path is not None:  # `restore` has left the callbacks out.
+            self.weight_average.reset()
         super().on_fit_start(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        super().on_train_start(trainer, pl_module)
-        self._decay_at(0)  # a function that cannot work fails before the first step
-        self._start(trainer)
+        self.start_averaging(trainer.optimizers)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
-        super().on_before_optimizer_step(trainer, pl_module, optimizer)
-        self._admit(optimizer)
+        self.prepare_step(optimizer)
 
     def on_after_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
-        moved = set(map(self._layout.network_of.get, self._strategy.updated_parameters(optimizer)))
-        for network in self._pairs:
-            if network not in moved:
-                continue
-            self.steps[network] += 1
-            since_start = self.steps[network] - self.start_step
-            if since_start <= 0:
-                self._update(network, 1.0)
-            elif since_start % self.update_every == 0:
-                self._update(network, 1.0 - self._decay_at(self.counts[network]))
-                self.counts[network] += 1
+        self.record_step(optimizer)
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         if not any(self.steps.values()):

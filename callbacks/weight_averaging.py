@@ -1,14 +1,16 @@
-"""Lightning's two averaging callbacks, with its arguments and its timing, on the mechanism that `EMA` uses."""
+"""Lightning's two averaging callbacks, with its arguments and its timing, on a WeightAverage as `EMA` is."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fulmen.callbacks.averages.selection import TensorSelection, live_buffers
 from fulmen.callbacks.averaging import Averaging
 from fulmen.callbacks.ema import require_decay
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_int
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 class WeightAveraging(Averaging):
     """The mean of the weights at the moments that `should_update` chooses. When `fit` ends, the module keeps it.
 
-    `avg_fn` and `multi_avg_fn` replace the mean, as for torch's AveragedModel. They may be given only some rows of a
+    `avg_fn` and `multi_avg_fn` replace the mean, as for torch's AveragedModel. They may be given only a part of a
     tensor, so they must treat each element by itself.
     """
 
@@ -37,11 +39,12 @@ class WeightAveraging(Averaging):
         **unknown: Any,
     ) -> None:
         reject_unknown(WeightAveraging, unknown)
-        given = [each for each in (avg_fn, multi_avg_fn) if each is not None]
+        given = [function for function in (avg_fn, multi_avg_fn) if function is not None]
         if len(given) > 1 or not all(map(callable, given)):
             raise ConfigurationError("Give one function, as either avg_fn or multi_avg_fn.")
         super().__init__(type(self).__qualname__, None, device, True, use_buffers)
-        self._avg_fn, self._multi_avg_fn = avg_fn, multi_avg_fn
+        self._avg_fn = avg_fn
+        self._multi_avg_fn = multi_avg_fn
         self._has_stepped = False
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
@@ -56,36 +59,37 @@ class WeightAveraging(Averaging):
             lerp_all(averages, weights, self._share_of_new(count) if count else 1.0)
             return
         number = torch.tensor(count, device=averages[0].device)
-        alike = (weight.detach().to(average) for average, weight in zip(averages, weights, strict=True))
+        converted = (weight.detach().to(average) for average, weight in zip(averages, weights, strict=True))
         if self._multi_avg_fn is not None:
-            self._multi_avg_fn(averages, list(alike), number)
+            self._multi_avg_fn(averages, list(converted), number)
         elif self._avg_fn is not None:
-            for average, weight in zip(averages, alike, strict=True):
+            for average, weight in zip(averages, converted, strict=True):
                 average.copy_(self._avg_fn(average, weight, number))
 
     def _take_sample(self, trainer: Trainer) -> None:
         if not self.counts[""]:
-            self._start(trainer)
-        self._update("", self.counts[""])
-        self._update_buffers()
+            self.weight_average.start(trainer.optimizers)
+        self.weight_average.update_with("", partial(self._blend, count=self.counts[""]))
+        self.weight_average.update_buffers()
         self.counts[""] += 1
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        if stage == "fit":  # only a checkpoint carries this average over
-            self._forget()
+        if stage == "fit":  # Only a checkpoint carries this average over.
+            self.weight_average.reset()
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
         if self.counts[""]:
-            self._admit(optimizer)
+            self.weight_average.track_new_parameters([optimizer])
 
     def on_after_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
         self.steps[""] += 1
         self._has_stepped = True
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
-        has_stepped, self._has_stepped = self._has_stepped, False
+        has_stepped = self._has_stepped
+        self._has_stepped = False
         if has_stepped and self.should_update(step_idx=trainer.global_step - 1):
             self._take_sample(trainer)
 
@@ -93,17 +97,9 @@ class WeightAveraging(Averaging):
         if self.should_update(epoch_idx=trainer.current_epoch):
             self._take_sample(trainer)
 
-    @torch.no_grad()
     def on_fit_end(self, trainer: Trainer, pl_module: Module) -> None:
         """Not in `on_train_end`, after which a checkpoint may still be saved: that needs the live weights."""
-        self._bind()
-        averages, parameters, _ = self._pairs[""]
-        for part, average in zip(self._strategy.local_parts(parameters), averages, strict=True):
-            part.copy_(average)
-        self._strategy.share_parts(parameters)
-        for name, live in self._layout.live_buffers(""):
-            if name in self._buffers:
-                live.copy_(self._buffers[name])
+        self.weight_average.copy_to_module()
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         super().on_load_checkpoint(trainer, pl_module, checkpoint)
@@ -111,20 +107,21 @@ class WeightAveraging(Averaging):
             return
         # Lightning wrote this file, with the average as its state_dict and the live weights beside it.
         trainer.strategy.load_module_state(checkpoint["current_model_state"], pl_module.strict_loading)
-        self._bind()
+        self.weight_average.refresh()
+        selection = TensorSelection(pl_module, None)
         count = int(checkpoint["averaging_state"]["n_averaged"])
         saved = {plain_name(name): value for name, value in checkpoint["state_dict"].items()} if count else {}
-        trainable = [name for name, each in self._waiting.items() if each.requires_grad]
+        trainable = [name for name, parameter in selection.all_parameters().items() if parameter.requires_grad]
         state = {
             "parameters": {name: saved[name] for name in trainable if name in saved},
-            "buffers": {name: saved[name] for name, _ in self._layout.live_buffers("") if name in saved},
+            "buffers": {name: saved[name] for name in live_buffers(selection.buffers[""]) if name in saved},
             "steps": {"": checkpoint["global_step"]},
             "counts": {"": count},
         }
         self.load_state_dict(self.state_dict() | state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        if "parameters" in state_dict:  # Lightning's own state holds no weights
+        if "parameters" in state_dict:  # Lightning's own state holds no weights.
             super().load_state_dict(state_dict)
 
 
@@ -156,9 +153,11 @@ class EMAWeightAveraging(WeightAveraging):
         self.update_starting_at_epoch = update_starting_at_epoch
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
-        every, first_epoch = self.update_every_n_steps, self.update_starting_at_epoch
-        if step_idx is not None and every and step_idx % every == 0 and step_idx >= (self.update_starting_at_step or 0):
+        every = self.update_every_n_steps
+        first_step = self.update_starting_at_step or 0
+        if step_idx is not None and every and step_idx % every == 0 and step_idx >= first_step:
             return True
+        first_epoch = self.update_starting_at_epoch
         return epoch_idx is not None and first_epoch is not None and epoch_idx >= first_epoch
 
     def _share_of_new(self, count: int) -> float:

@@ -6,22 +6,22 @@ Taking them out never communicates, so a rank that has failed can do it alone.
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, Protocol
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from fulmen.strategies import Strategy
-from fulmen.strategies.common.torch_private import is_sharded
 
 #: How many elements are moved at once. This bounds the temporary memory.
-_RUN = 2**18
-#: The two 16-bit numbers that mark a rounding loss which 16 bits cannot hold.
-_TIE, _FAR = -(2**15), -(2**15) + 1
+_CHUNK_ELEMENTS = 2**18
+
+#: Finds live weights. They are looked up again when they are restored, because the module may have been moved.
+_FindWeights = Callable[[], Tensor]
 
 
 class Swap:
@@ -35,21 +35,23 @@ class Swap:
         self._file: IO[bytes] | None = None
 
     def put_parameters(self, parameters: list[Tensor], averages: list[Tensor]) -> None:
-        """`averages` are this rank's shares. Some hold the live weights until `undo`."""
+        """`averages` are this rank's parts. Those of the weights' own type hold the live weights until `undo`."""
+        layout = self._strategy.layout
         self._parameters = parameters
-        for index, part in enumerate(self._strategy.local_parts(parameters)):
-            parameter, average = parameters[index], _raw(averages[index])
-            if part.numel() < parameter.numel() and not is_sharded(parameter):
-                # The other ranks' rows will be overwritten too, and the average has no room for those.
-                for rows in _runs(parameter):
-                    self._set_aside(parameter, rows)
-                _raw(part).copy_(average)
-                continue
-            for rows in _runs(part):
-                put = _exchange if part.dtype == average.dtype else _pack
-                self._undo.callback(self._take_back, index, rows, put(average[rows], _raw(part)[rows]))
+        self._parts = self._strategy.local_parts(parameters)
+        for index, (parameter, part, average) in enumerate(zip(parameters, self._parts, averages, strict=True)):
+            find_part = partial(self._part, index)
+            if parameter.dim() and layout.state_partition(parameter) != layout.partition(parameter):
+                # The other ranks' parts will be overwritten too, and the average has no room for those.
+                self._set_aside(partial(_held_values, parameter, layout.is_split(parameter)))
+                _overwrite(part, average)
+            elif part.dtype != average.dtype:
+                self._set_aside(find_part)
+                _overwrite(part, average)
+            else:
+                self._exchange_until_undo(find_part, average)
         self._strategy.share_parts(parameters)
-        torch.clear_autocast_cache()  # it holds 16-bit copies of the weights that have just left
+        torch.clear_autocast_cache()  # It holds 16-bit copies of the weights that have just left.
 
     def put_buffer(self, layer: nn.Module, attribute: str, average: Tensor) -> None:
         """What the layer then writes to its buffer reaches neither the average nor training."""
@@ -61,126 +63,160 @@ class Swap:
         def restore() -> None:
             live.data.copy_(kept)
             present = getattr(layer, attribute)
-            if present is not live:  # replaced, or moved to another device
+            if present is not live:  # It has been replaced, or moved to another device.
                 setattr(layer, attribute, live if present is None else live.to(present.device))
 
         self._undo.callback(restore)
         live.data.copy_(average)
 
     def undo(self) -> None:
-        self._parts = self._strategy.local_parts(self._parameters)  # afresh, for the module may have been moved
+        self._parts = self._strategy.local_parts(self._parameters)
         self._undo.close()
         torch.clear_autocast_cache()
 
-    def _take_back(self, index: int, rows: slice, reverse: Callable[[Tensor], Any]) -> None:
-        reverse(_raw(self._parts[index])[rows])
+    def _part(self, index: int) -> Tensor:
+        return self._parts[index]
 
-    def _set_aside(self, parameter: Tensor, rows: slice) -> None:
-        """Keep live weights one level further away: in host memory, or, if they are there already, in a file."""
-        live = _raw(parameter)[rows]
-        if not live.is_cpu:
-            kept = live.cpu()
-            self._undo.callback(lambda: _raw(parameter)[rows].copy_(kept))
-            return
-        file = self._file = self._file or self._undo.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-        start, size, dtype, shape = file.tell(), live.nbytes, live.dtype, live.shape
-        data = bytearray(size)
-        torch.frombuffer(data, dtype=dtype).view(shape).copy_(live)
-        file.write(data)
-        file.flush()  # a full disk must show before the weights are overwritten
+    def _exchange_until_undo(self, find_weights: _FindWeights, average: Tensor) -> None:
+        for rows in _chunks(average):
+            _exchange(find_weights, average, rows)
+            self._undo.callback(_exchange, find_weights, average, rows)
 
-        def read() -> None:
-            file.seek(start)
-            _raw(parameter)[rows].copy_(torch.frombuffer(bytearray(file.read(size)), dtype=dtype).view(shape))
+    def _set_aside(self, find_weights: _FindWeights) -> None:
+        """Keep live weights until `undo`: in host memory, or, if they are there already, in a temporary file."""
+        weights = _without_autograd(find_weights())
+        for rows in _chunks(weights):
+            read = self._write_to_file(weights[rows]) if weights.is_cpu else _copy_to_host(weights[rows])
+            self._undo.callback(_restore, find_weights, rows, read)
 
-        self._undo.callback(read)
+    def _write_to_file(self, values: Tensor) -> Callable[[], Tensor]:
+        """Returns the function that reads them back."""
+        if self._file is None:
+            self._file = self._undo.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+        start = self._file.tell()
+        data = bytearray(values.nbytes)
+        torch.frombuffer(data, dtype=values.dtype).view(values.shape).copy_(values)
+        self._file.write(data)
+        self._file.flush()  # A full disk must show before the weights are overwritten.
+        return partial(_read_from_file, self._file, start, values.shape, values.dtype)
 
 
-def _raw(tensor: Tensor) -> Tensor:
+def _copy_to_host(values: Tensor) -> Callable[[], Tensor]:
+    """Returns the function that gives them back."""
+    copy = values.cpu()
+    return lambda: copy
+
+
+def _read_from_file(file: IO[bytes], start: int, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+    file.seek(start)
+    data = bytearray(file.read(shape.numel() * dtype.itemsize))
+    return torch.frombuffer(data, dtype=dtype).view(shape)
+
+
+def _held_values(parameter: Any, is_split: bool) -> Tensor:
+    """All that this rank holds of a weight."""
+    return parameter.detach().to_local() if is_split else parameter
+
+
+def _without_autograd(tensor: Tensor) -> Tensor:
     """A view whose changes autograd does not see. The values come back, so a graph from before stays valid."""
     return torch.atleast_1d(tensor.data)
 
 
-def _runs(tensor: Tensor) -> Iterator[slice]:
-    """The tensor's rows, about `_RUN` elements at a time."""
-    count = len(tensor) if tensor.dim() else 1
-    if tensor.numel():
-        step = max(1, _RUN * count // tensor.numel())
-        yield from (slice(start, start + step) for start in range(0, count, step))
+def _chunks(tensor: Tensor) -> Iterator[slice]:
+    """The tensor's rows, about `_CHUNK_ELEMENTS` elements at a time."""
+    if not tensor.numel():
+        return
+    row_count = len(tensor) if tensor.dim() else 1
+    rows_per_chunk = max(1, _CHUNK_ELEMENTS * row_count // tensor.numel())
+    for start in range(0, row_count, rows_per_chunk):
+        yield slice(start, start + rows_per_chunk)
 
 
-def _exchange(average: Tensor, part: Tensor) -> Callable[[Tensor], Any]:
-    """Like `_pack`, this returns its own undoing, which is given `part` again."""
-    held = average.clone()
-    average.copy_(part)
-    part.copy_(held)
-    return partial(_exchange, average)
+def _overwrite(part: Tensor, average: Tensor) -> None:
+    for rows in _chunks(average):
+        _without_autograd(part)[rows].copy_(_without_autograd(average)[rows].to(part.dtype))
 
 
-def _pack(average: Tensor, part: Tensor) -> Callable[[Tensor], Any]:
-    """Round a float32 average into 16-bit weights. Its 32 bits then hold the live weight and what rounding lost."""
-    dtype, bits = part.dtype, average.view(torch.int32)
-    rounded = average.to(dtype)
-    lost = bits - rounded.float().view(torch.int32)
-    # Halfway between two bfloat16 values, the loss needs a 17th bit for its sign. Few others do not fit.
-    is_tie = (lost == _TIE) | (lost == -_TIE)
-    is_far = ((lost <= _FAR) | (lost > -_TIE)) & ~is_tie
-    signs, far = _to_bytes(lost[is_tie] < 0), average[is_far]
-    live = part.to(average.device).view(torch.int16).int() & 0xFFFF
-    bits.copy_(lost.masked_fill_(is_tie, _TIE).masked_fill_(is_far, _FAR) << 16 | live)
-    part.copy_(rounded)
-
-    def unpack(part: Tensor) -> None:
-        lost, live = bits >> 16, bits.to(torch.int16).view(dtype)
-        is_tie, is_far = lost == _TIE, lost == _FAR
-        lost.masked_scatter_(is_tie, torch.where(_from_bytes(signs), _TIE, -_TIE).int())
-        bits.copy_(part.to(average.device, torch.float32).view(torch.int32) + lost)
-        average[is_far] = far
-        part.copy_(live)
-
-    return unpack
+def _exchange(find_weights: _FindWeights, average: Tensor, rows: slice) -> None:
+    in_module = _without_autograd(find_weights())[rows]
+    in_average = _without_autograd(average)[rows]
+    kept = in_average.clone()
+    in_average.copy_(in_module)
+    in_module.copy_(kept)
 
 
-def _to_bytes(flags: Tensor) -> Tensor:
-    eights = nn.functional.pad(flags.byte(), (0, -len(flags) % 8)).view(-1, 8)
-    return (eights << torch.arange(8, dtype=torch.uint8, device=flags.device)).sum(1, dtype=torch.uint8)
+def _restore(find_weights: _FindWeights, rows: slice, read: Callable[[], Tensor]) -> None:
+    _without_autograd(find_weights())[rows].copy_(read())
 
 
-def _from_bytes(packed: Tensor) -> Tensor:
-    return (packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=packed.device) & 1).bool().flatten()
+class Swappable(Protocol):
+    """What a SwapStack needs of an average."""
+
+    @property
+    def is_split(self) -> bool:
+        """Whether `swap_in` communicates."""
+
+    def swap_in(self) -> Swap:
+        """Put the average into the module. If this fails, the module is as it was."""
 
 
-class Swaps:
+class SwapStack:
     """The averages that one module holds. Each lies on top of the one before, so they leave in reverse order."""
 
-    _by_module: WeakKeyDictionary[nn.Module, Swaps] = WeakKeyDictionary()
+    _by_module: WeakKeyDictionary[nn.Module, SwapStack] = WeakKeyDictionary()
 
     def __init__(self) -> None:
-        self._stack: list[tuple[Any, Swap]] = []
-        #: Those that were in the module when the run began, and go back when it ends.
-        self.around_run: list[Any] = []
+        self._swaps: list[tuple[Swappable, Swap]] = []
+        #: Averages that `suspend` has taken out, and that `resume` puts back.
+        self.suspended: list[Swappable] = []
 
     @classmethod
-    def of(cls, module: nn.Module) -> Swaps:
+    def of(cls, module: nn.Module) -> SwapStack:
         if module not in cls._by_module:
             cls._by_module[module] = cls()
         return cls._by_module[module]
 
     @property
-    def owners(self) -> list[Any]:
-        return [owner for owner, _ in self._stack]
+    def active(self) -> list[Swappable]:
+        """The averages in the module, the topmost last."""
+        return [average for average, _ in self._swaps]
 
     @torch.inference_mode(False)
-    def show(self, owners: list[Any], failed: bool = False) -> None:
-        """Make the module hold these callbacks' averages, the last on top. After a failure, without communicating."""
-        owners = list(dict.fromkeys(reversed(owners)))[::-1]  # one that is named twice keeps its upper place
-        while self.owners != owners[: len(self._stack)]:
-            self._stack.pop()[1].undo()
-        for owner in owners[len(self._stack) :]:
-            if not (failed and owner._strategy.slicing.parts > 1):
-                self._stack.append((owner, Swap(owner._strategy)))
-                try:
-                    owner._put(self._stack[-1][1])
-                except BaseException:
-                    self._stack.pop()[1].undo()
-                    raise
+    def set_active(self, averages: Sequence[Swappable], failed: bool = False) -> None:
+        """Make the module hold these averages, the last on top. After a failure, only those that need no other rank."""
+        # An average that is named twice keeps its upper place.
+        wanted = [average for place, average in enumerate(averages) if average not in averages[place + 1 :]]
+        while self.active != wanted[: len(self._swaps)]:
+            _, swap = self._swaps.pop()
+            swap.undo()
+        for average in wanted[len(self._swaps) :]:
+            if not (failed and average.is_split):
+                self._swaps.append((average, average.swap_in()))
+
+    @contextmanager
+    def holding(self, averages: Sequence[Swappable]) -> Iterator[None]:
+        """Inside, the module holds these averages. Afterwards it holds those from before."""
+        before = self.active
+        try:
+            self.set_active(averages)
+            yield
+        except BaseException:
+            self.set_active(before, failed=True)
+            raise
+        self.set_active(before)
+
+    def suspend(self) -> None:
+        """Take all averages out until `resume`, so that a strategy can convert and shard the module."""
+        self.suspended += self.active
+        self.set_active([])
+
+    def resume(self) -> None:
+        if averages := self.suspended:
+            self.suspended = []
+            self.set_active(averages)
+
+    def clear(self) -> None:
+        """Restore the live weights, and forget what was suspended. This never communicates."""
+        self.set_active([])
+        self.suspended = []

@@ -100,7 +100,7 @@ class Models:
                 strategy.load_optimizer_state(optimizer, state)
         self.averages |= dict.fromkeys(averages, module)
         for average, model in self.averages.items():
-            average._follow(model, strategy)
+            average.weight_average.bind(model, strategy)
 
     def _place_again(self, new_module: nn.Module | None) -> None:
         uninitialised = set(self.strategy.uninitialised)
@@ -145,7 +145,7 @@ class Models:
         if self.root:
             self.strategy.teardown(failed=False)
         for average, model in self.averages.items():
-            average._follow(model, self.strategy)
+            average.weight_average.bind(model, self.strategy)
         self._clear()
 
     # Names
@@ -163,19 +163,19 @@ class Models:
     # The averages
 
     def before_step(self, optimizer: Optimizer) -> None:
-        for average, model in self.averages.items():
-            if average not in self._started:  # only now, for weights may be loaded after `setup`
-                average.on_train_start(self, model)
+        for average in self.averages:
+            if average not in self._started:  # Not earlier, because weights may be loaded after `setup`.
+                average.start_averaging(self.optimizers)
                 self._started.add(average)
-            average.on_before_optimizer_step(self, model, optimizer)
+            average.prepare_step(optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        for average, model in self.averages.items():
-            average.on_after_optimizer_step(self, model, optimizer)
-            average.on_train_batch_end(self, model, None, None, 0)
+        for average in self.averages:
+            average.record_step(optimizer)
+            average.weight_average.update_buffers()
 
     def restart(self, average: EMA) -> None:
-        average._forget()
+        average.weight_average.reset()
         self._started.discard(average)
 
     def averages_of(self, state: Mapping[str, Any]) -> list[EMA]:
@@ -187,5 +187,5 @@ class Models:
     def live_weights(self) -> Iterator[None]:
         with ExitStack() as stack:
             for average in self.averages:
-                stack.enter_context(average._while_saving())
+                stack.enter_context(average.weight_average.live_weights())
             yield
