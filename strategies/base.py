@@ -32,7 +32,6 @@ from fulmen.strategies.engine.precision import Precision
 from fulmen.strategies.engine.reducers.base import Reducer
 from fulmen.strategies.engine.run_state import RunState
 from fulmen.strategies.engine.scaler import LossScaler, all_finite
-from fulmen.strategies.engine.shards import Slicing
 from fulmen.strategies.engine.steppers.base import Stepper
 
 #: Arguments of Lightning's strategies that Fulmen's do not have, and what to use instead.
@@ -299,10 +298,6 @@ class Strategy(Collectives):
     def group(self) -> Group:
         """All processes: short for `mesh.world`."""
         return self.mesh.world
-
-    @property
-    def slicing(self) -> Slicing:
-        return Slicing(self.layout.sizes.shard, self.layout.rank)
 
     def _start_run(self, module: nn.Module) -> None:
         layout = Layout(self.mesh.sizes, self.mesh.world.rank)

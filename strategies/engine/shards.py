@@ -49,34 +49,6 @@ class Shard:
         return Shard(self.shape, self.dtype)
 
 
-@dataclass(frozen=True)
-class Slicing:
-    """Cuts tensors along their first dimension into `parts` runs of rows. Rank r holds run `r % parts`."""
-
-    parts: int = 1
-    rank: int = 0
-
-    @property
-    def is_first_replica(self) -> bool:
-        return self.rank < self.parts
-
-    def part_of(self, whole: Tensor, rank: int | None = None) -> Tensor:
-        """A view of a rank's rows, by default this one's. A scalar is whole on every rank."""
-        if self.parts == 1 or not whole.dim():
-            return whole
-        count, index = -(-len(whole) // self.parts), (self.rank if rank is None else rank) % self.parts
-        return whole[index * count : (index + 1) * count]
-
-    def as_shard(self, part: Tensor, shape: tuple[int, ...]) -> Shard | Tensor:
-        """This rank's `part` of a tensor of `shape`, in the form that a checkpoint takes."""
-        if self.parts == 1 or not part.dim():
-            return part
-        start = self.rank * -(-shape[0] // self.parts)
-        return (
-            Shard(tuple(shape), part.dtype, part, start) if self.is_first_replica else Shard(tuple(shape), part.dtype)
-        )
-
-
 def local_tensor(tensor: Any) -> Tensor:
     """This rank's part of a DTensor, as a plain tensor. Any other tensor is returned as it is."""
     return tensor.to_local() if is_sharded(tensor) else tensor

@@ -37,10 +37,10 @@ MOVED = {
     "fulmen.strategies.scaler": {"LossScaler": "fulmen.strategies.engine.scaler:LossScaler"},
     "fulmen.strategies.shards": {
         "Shard": "fulmen.strategies.engine.shards:Shard",
-        "Slicing": "fulmen.strategies.engine.shards:Slicing",
+        "Slicing": PLACEHOLDER,
     },
     # Parts of a pickled callback, Trainer or Fabric
-    "fulmen.callbacks.subnetworks": {"Layout": "fulmen.callbacks.averages.selection:TensorSelection"},
+    "fulmen.callbacks.subnetworks": {"Layout": PLACEHOLDER},
     "fulmen.config_parser": {
         "AnyLogger": "fulmen.cli.parser:AnyLogger",
         "LightningArgumentParser": "fulmen.cli.parser:LightningArgumentParser",
