@@ -21,11 +21,11 @@ from fulmen.metrics import metric_objects
 from fulmen.metrics.recorder import Metrics
 from fulmen.optim.proxy import ModuleOptimizer, unwrap
 from fulmen.optim.updater import Updater, clip_gradients
-from fulmen.processes import all_gather_collection
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.common.names import load_module_state
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.tree import move_to_device
+from fulmen.strategies.processes import all_gather_collection
 from fulmen.utilities import rank_zero_warn
 
 if TYPE_CHECKING:

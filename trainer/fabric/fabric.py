@@ -31,13 +31,13 @@ from fulmen.fabric.watchdog import FabricWatchdog
 from fulmen.loggers.base import share_versions
 from fulmen.optim.proxy import unwrap
 from fulmen.optim.updater import Updater, clip_gradients, filler_flag
-from fulmen.processes import all_gather_collection, map_as_tensors, prepare_worker
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm import launch
 from fulmen.strategies.comm.devices import Devices
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
 from fulmen.strategies.common.tree import map_batch, move_to_device
+from fulmen.strategies.processes import all_gather_collection, map_as_tensors, prepare_worker
 from fulmen.strategies.registry import choose_strategy
 from fulmen.utilities import rank_zero_only, rank_zero_warn
 

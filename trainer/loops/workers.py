@@ -15,11 +15,11 @@ from fulmen.loops.call import CallArguments
 from fulmen.loops.find_last import resolve_last
 from fulmen.loops.parts import Session
 from fulmen.loops.session import open_session
-from fulmen.processes import prepare_worker
 from fulmen.progress import Progress
 from fulmen.strategies.comm import launch, signals
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.names import load_module_state
+from fulmen.strategies.processes import prepare_worker
 
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer

@@ -9,7 +9,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from fulmen.strategies import Strategy
+from fulmen.strategies.base import Strategy
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError
 
