@@ -4,7 +4,7 @@ A Strategy holds settings. For each run it makes a RunState and three parts, whi
 and a stepper. The built-in strategies differ in which parts they choose.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import timedelta
 from operator import attrgetter
@@ -76,6 +76,8 @@ class Strategy(Collectives):
     is_distributed = False
     sharding: ShardingOptions | None = None
     offloading: OffloadOptions | None = None
+    broadcast_buffers = False
+    ddp_options: Mapping[str, Any] = {}
 
     # The state of the present run, or of the last one. RunState describes it.
     module: nn.Module = _of_run("module")

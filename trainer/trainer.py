@@ -133,8 +133,11 @@ class Trainer(TrainerAttributes):
         self.loggers = choose_loggers(logger, self.default_root_dir, is_trial=bool(fast_dev_run))
         enabled = (enable_checkpointing, enable_progress_bar, enable_model_summary)
         self.callbacks = choose_callbacks(callbacks, *enabled, by_default=not barebones)
+        self._clear_state()
 
-        # What outlives a call of fit, validate, test or predict. What does not is in the Session.
+    def _clear_state(self) -> None:
+        """Start what outlives a call of fit, validate, test or predict. What does not is in the Session."""
+        self._session = None
         self.state = TrainerState()
         self.progress = Progress()
         self.published = LatestMetrics()

@@ -1,121 +1,235 @@
-"""Given a budget: the cheapest strategy that fits, and what else would help."""
+"""The strategies that a plan compares. Given a budget: the cheapest of them that fits, and what else would help."""
 
 import bisect
 from dataclasses import replace
-from functools import cache
+from typing import NamedTuple
 
-from fulmen.planner.choices import Choice, choices, name_of
-from fulmen.planner.simulate import Footprint
+from fulmen.planner.footprint import Footprint
+from fulmen.planner.simulate import simulate
+from fulmen.planner.simulate_offload import OffloadSimulator
 from fulmen.planner.trace import StepTracer
+from fulmen.planner.workload import Trace, Workload
+from fulmen.strategies import OffloadStrategy, ShardedStrategy, Strategy
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.memory import size_text
 from fulmen.strategies.engine.optimizer_checks import refuse_sparse_optimizers, refuse_whole_model_optimizers
+from fulmen.strategies.registry import STRATEGIES
 
 MOST_DEVICES = 1024
+_DISTRIBUTED = ("ddp", "zero1", "zero2", "fsdp", "zero2_offload", "fsdp_offload")
+
+
+class Candidate(NamedTuple):
+    """A strategy on a number of ranks: a row of a plan."""
+
+    strategy: Strategy
+    ranks: int
+
+    @property
+    def offloads(self) -> bool:
+        sharding = self.strategy.sharding
+        return self.strategy.offloading is not None or (sharding is not None and sharding.cpu_offload)
+
+    @property
+    def argument(self) -> str:
+        """The value for `Trainer(strategy=...)`, as the user would type it."""
+        sharding = self.strategy.sharding
+        offloading = self.strategy.offloading
+        if sharding is not None and sharding.master_weights:
+            stage = 1 if sharding.keeps_whole_gradients else 2
+            cpu_offload = ", cpu_offload=True" if sharding.cpu_offload else ""
+            return f"ShardedStrategy(stage={stage}, master_weights=True{cpu_offload})"
+        if offloading is not None and offloading.folder is not None:
+            return "OffloadStrategy(to=folder)"
+        return repr(self.strategy.label)
+
+    def footprint(self, workload: Workload, trace: Trace) -> Footprint:
+        if self.strategy.offloading is None:
+            return simulate(self.strategy, workload, trace, self.ranks)
+        stored = simulate(self.strategy, replace(workload, on_cpu=True), trace, self.ranks)
+        return OffloadSimulator(self.strategy.offloading, stored, workload, trace).run()
+
+
+Rows = dict[Candidate, Footprint]
+
+
+def find_candidates(tracer: StepTracer, ranks: int) -> list[Candidate]:
+    """The strategies for one device, and those for `ranks` of them that would take the module's optimizers."""
+    candidates = [
+        Candidate(strategy, ranks if strategy.is_distributed else 1)
+        for strategy in _strategies_beside(tracer.strategy)
+        if ranks > 1 or not strategy.is_distributed
+    ]
+    try:
+        if ranks > 1:
+            refuse_sparse_optimizers(tracer.workload.optimizers)
+            refuse_whole_model_optimizers(tracer.workload.optimizers)
+    except ConfigurationError as error:
+        tracer.notes.append(f"The sharded strategies are left out. {error}")
+        return [candidate for candidate in candidates if candidate.strategy.sharding is None]
+    return candidates
+
+
+def _strategies_beside(current: Strategy) -> list[Strategy]:
+    """Every strategy with its default settings, but the Trainer's `current` one with those that it was given."""
+    strategies = [Strategy(), *(STRATEGIES[name]() for name in _DISTRIBUTED)]
+    if current.precision.name in ("bf16-true", "16-true"):
+        strategies += [
+            ShardedStrategy(stage=1, master_weights=True),
+            ShardedStrategy(stage=2, master_weights=True),
+            ShardedStrategy(stage=2, master_weights=True, cpu_offload=True),
+        ]
+    strategies += [OffloadStrategy(), OffloadStrategy(to=".")]  # nothing is written to that folder
+    by_label = {strategy.label: strategy for strategy in strategies}
+    if current.label:
+        by_label[current.label] = current
+    return list(by_label.values())
+
+
+def estimate(tracer: StepTracer, candidates: list[Candidate], recomputes: bool = False) -> Rows:
+    """The footprint of each candidate. With `recomputes`, under activation checkpointing."""
+    return {
+        candidate: candidate.footprint(tracer.workload, tracer.trace(candidate.strategy, recomputes))
+        for candidate in candidates
+    }
 
 
 class Advisor:
-    def __init__(self, rehearsal: StepTracer, rows: dict[Choice, Footprint], ranks: int, budget: int) -> None:
-        self._rehearsal, self._rows, self._ranks, self._budget = rehearsal, rows, ranks, budget
+    """Chooses among the `rows` of a plan for `ranks` devices, each of which has `budget` bytes."""
+
+    def __init__(self, tracer: StepTracer, rows: Rows, ranks: int, budget: int) -> None:
+        self._tracer = tracer
+        self._rows = rows
+        self._ranks = ranks
+        self._budget = budget
         self.best = self._cheapest(rows, ranks)
 
     def advice(self) -> str:
-        best, rows, size = self.best, self._rows, size_text(self._budget)
-        if best is None:
-            smallest = min(rows, key=lambda choice: rows[choice].peak)
-            lines = [f"Nothing fits in {size}. The smallest is {smallest.name}, with {size_text(rows[smallest].peak)}."]
-            last_resort = "Use smaller blocks, tensors and samples, 16-bit weights, or devices with more memory."
-            lines += [*self._remedies(), *self._smaller_batch()] or [last_resort]
+        budget = size_text(self._budget)
+        if self.best is None:
+            smallest, row = min(self._rows.items(), key=lambda item: item[1].peak)
+            lines = [
+                f"Nothing fits in {budget}. The smallest is {smallest.strategy.label}, with {size_text(row.peak)}."
+            ]
+            remedies = self._more_devices_or_checkpointing() + self._smaller_batch()
+            lines += remedies or [
+                "Use smaller blocks, tensors and samples, 16-bit weights, or devices with more memory."
+            ]
         else:
-            lines = [f"The cheapest that fits in {size} is {_described(best, rows[best], self._ranks)}."]
-            if best.offloads or best.ranks != self._ranks:
-                lines += self._remedies()
-        return "\n".join(lines) + ("" if self._rehearsal.is_traced else " Activations come on top.")
+            lines = [
+                f"The cheapest that fits in {budget} is {_with_sizes(self.best, self._rows[self.best], self._ranks)}."
+            ]
+            if self.best.offloads or self.best.ranks != self._ranks:
+                lines += self._more_devices_or_checkpointing()
+        if not self._tracer.is_traced:
+            lines[-1] += " Activations come on top."
+        return "\n".join(lines)
 
-    def _cheapest(self, rows: dict[Choice, Footprint], ranks: int) -> Choice | None:
+    def _cheapest(self, rows: Rows, ranks: int) -> Candidate | None:
         """Of those that fit: on all the devices, with the Trainer's number format, without offload, sending least."""
-        wants_masters = "masters" in name_of(self._rehearsal.strategy)
-        gradients = max([1, *(row.gradients for row in rows.values())])
+        wants_masters = _has_masters(self._tracer.strategy)
+        gradient_bytes = max([1, *(row.gradients for row in rows.values())])
 
-        def cost(choice: Choice) -> tuple[int, ...]:
-            row = rows[choice]
-            # Equal traffic, but for padding, leaves the choice to the order of the table.
-            traffic = round(10 * (row.traffic + row.offload_traffic) / gradients)
-            return choice.ranks != ranks, choice.has_masters != wants_masters, choice.offloads, row.disk > 0, traffic
+        def cost(candidate: Candidate) -> tuple[bool, bool, bool, bool, int]:
+            row = rows[candidate]
+            # Traffic is rounded, so that padding makes no difference. Among equals, the first in the table wins.
+            traffic = round(10 * (row.traffic + row.offload_traffic) / gradient_bytes)
+            changes_format = _has_masters(candidate.strategy) != wants_masters
+            return candidate.ranks != ranks, changes_format, candidate.offloads, row.disk > 0, traffic
 
-        return min((choice for choice, row in rows.items() if row.peak <= self._budget), key=cost, default=None)
+        fitting = [candidate for candidate, row in rows.items() if row.peak <= self._budget]
+        return min(fitting, key=cost, default=None)
 
-    def _hopeful(self, rows: dict[Choice, Footprint]) -> list[Choice]:
-        """Those that fewer activations might make fit. Tracing for the others would only take time."""
-        return [choice for choice, row in rows.items() if row.model_state <= self._budget]
+    def _may_fit(self, rows: Rows) -> list[Candidate]:
+        """Those that would fit with few enough activations. Tracing for the others would only take time."""
+        return [candidate for candidate, row in rows.items() if row.model_state <= self._budget]
 
-    def _remedies(self) -> list[str]:
+    def _more_devices_or_checkpointing(self) -> list[str]:
         """The fewest devices on which something fits, and activation checkpointing if it does with fewer."""
-        rehearsal, ranks, remedy = self._rehearsal, self._ranks, cache(self._remedy)
-        can_recompute = rehearsal.is_traced and not rehearsal.strategy.activation_checkpointing_policy
-        more = [2**power for power in range(MOST_DEVICES.bit_length()) if 2**power > ranks]
-        lines: list[str] = []
-        for recomputes in (False, True) if can_recompute else (False,):
-            if recomputes and remedy(ranks, True):
-                return [*lines, remedy(ranks, True)]
-            if more and remedy(more[-1], recomputes):
-                fewest = bisect.bisect(more, False, key=lambda count: bool(remedy(count, recomputes)))
-                lines.append(remedy(more[fewest], recomputes))
-                more = more[:fewest]
-        if self.best is None and can_recompute and remedy(ranks, True, offloads=True):
-            lines.append(remedy(ranks, True, offloads=True))
+        counts = [2**power for power in range(MOST_DEVICES.bit_length()) if 2**power > self._ranks]
+        lines = []
+        fewest = self._fewest_devices(counts, recomputes=False)
+        if fewest is not None:
+            lines.append(self._remedy(fewest))
+            counts = counts[: counts.index(fewest)]
+        if not self._tracer.is_traced or self._tracer.strategy.activation_checkpointing_policy:
+            return lines
+
+        if remedy := self._remedy(self._ranks, recomputes=True):
+            return [*lines, remedy]
+        fewest = self._fewest_devices(counts, recomputes=True)
+        if fewest is not None:
+            lines.append(self._remedy(fewest, recomputes=True))
+        if self.best is None and (remedy := self._remedy(self._ranks, recomputes=True, offloads=True)):
+            lines.append(remedy)
         return lines
 
-    def _remedy(self, ranks: int, recomputes: bool, offloads: bool = False) -> str:
+    def _fewest_devices(self, counts: list[int], recomputes: bool) -> int | None:
+        """The first of the rising `counts` on which something fits without offload, if any."""
+
+        def fits(ranks: int) -> bool:
+            return bool(self._remedy(ranks, recomputes))
+
+        if not counts or not fits(counts[-1]):
+            return None
+        return counts[bisect.bisect_left(counts, True, hi=len(counts) - 1, key=fits)]
+
+    def _remedy(self, ranks: int, recomputes: bool = False, offloads: bool = False) -> str:
         """A sentence that names what fits with these changes. Empty if nothing does."""
-        rehearsal = self._rehearsal
-        wanted = [
-            each for each in possible_choices(rehearsal, ranks) if (each.ranks, each.offloads) == (ranks, offloads)
+        candidates = [
+            candidate
+            for candidate in find_candidates(self._tracer, ranks)
+            if candidate.ranks == ranks and candidate.offloads == offloads
         ]
-        rows = {each: each.footprint(rehearsal.work, rehearsal.trace(each.strategy)) for each in wanted}
+        rows = estimate(self._tracer, candidates)
         changes = [] if ranks == self._ranks else [f"{ranks} devices"]
         if recomputes:
             changes.append("activation_checkpointing_policy='auto'")
-            traces = {each: rehearsal.trace(each.strategy, recomputes=True) for each in self._hopeful(rows)}
-            rows = {each: each.footprint(rehearsal.work, trace) for each, trace in traces.items()}
+            rows = estimate(self._tracer, self._may_fit(rows), recomputes=True)
         best = self._cheapest(rows, ranks)
-        return "" if best is None else f"With {' and '.join(changes)}, {_described(best, rows[best], ranks)}."
+        if best is None:
+            return ""
+        return f"With {' and '.join(changes)}, {_with_sizes(best, rows[best], ranks)}."
 
     def _smaller_batch(self) -> list[str]:
-        """Between a tiny batch and this one, the peak lies on or under the straight line."""
-        rehearsal, work, size = self._rehearsal, self._rehearsal.work, self._rehearsal.batch_size
-        if not rehearsal.is_traced or size < 2:
+        """The largest batch that is sure to fit, if any."""
+        tracer = self._tracer
+        size = tracer.batch_size
+        if not tracer.is_traced or size < 2:
             return []
-        tiny = min(2, size - 1)  # BatchNorm refuses a single sample
-        work = work if work.manual else replace(work, accumulate=max(2, work.accumulate))
-        traces = {choice: rehearsal.trace_cut(choice.strategy, tiny) for choice in self._hopeful(self._rows)}
-        small = {choice: choice.footprint(work, trace) for choice, trace in traces.items() if trace is not None}
-        if (best := self._cheapest(small, self._ranks)) is None:
+        tiny_size = min(2, size - 1)  # BatchNorm refuses a single sample
+        workload = tracer.workload
+        if not workload.manual:
+            workload = replace(workload, accumulate=max(2, workload.accumulate))
+        tiny_rows: Rows = {}
+        for candidate in self._may_fit(self._rows):
+            if (trace := tracer.trace_smaller_batch(candidate.strategy, tiny_size)) is not None:
+                tiny_rows[candidate] = candidate.footprint(workload, trace)
+        best = self._cheapest(tiny_rows, self._ranks)
+        if best is None:
             return []
-        low, high = small[best].peak, best.footprint(work, rehearsal.trace(best.strategy)).peak
-        fitting = tiny + (size - tiny) * (self._budget - low) // max(1, high - low)
-        and_more = "" if work.manual else " and more accumulate_grad_batches,"
-        return [f"With batches of {fitting}, not {size},{and_more} {_named(best, self._ranks)} fits."]
+
+        # Between the tiny batch and the given one, the peak lies on or under the straight line.
+        tiny_peak = tiny_rows[best].peak
+        full_peak = best.footprint(workload, tracer.trace(best.strategy)).peak
+        fitting_size = tiny_size + (size - tiny_size) * (self._budget - tiny_peak) // max(1, full_peak - tiny_peak)
+        accumulation = "" if workload.manual else " and more accumulate_grad_batches,"
+        return [f"With batches of {fitting_size}, not {size},{accumulation} {_as_setting(best, self._ranks)} fits."]
 
 
-def possible_choices(rehearsal: StepTracer, ranks: int) -> list[Choice]:
-    """The strategies that would take the module's optimizers."""
-    every, optimizers = choices(rehearsal.strategy, ranks), rehearsal.work.optimizers
-    try:
-        if ranks > 1:
-            refuse_sparse_optimizers(optimizers)
-            refuse_whole_model_optimizers(optimizers)
-    except ConfigurationError as error:
-        rehearsal.notes.append(f"The sharded strategies are left out. {error}")
-        return [choice for choice in every if choice.ranks == 1 or choice.name == "ddp"]
-    return every
+def _has_masters(strategy: Strategy) -> bool:
+    return strategy.sharding is not None and strategy.sharding.master_weights
 
 
-def _named(choice: Choice, ranks: int) -> str:
-    return f"strategy={choice.spelling}" + ("" if choice.ranks == ranks else " on one device")
+def _as_setting(candidate: Candidate, ranks: int) -> str:
+    setting = f"strategy={candidate.argument}"
+    return setting if candidate.ranks == ranks else f"{setting} on one device"
 
 
-def _described(choice: Choice, row: Footprint, ranks: int) -> str:
-    extras = {"of host memory": row.host, "of disk": row.disk}
-    beside = "".join(f", and {size_text(nbytes)} {what}" for what, nbytes in extras.items() if nbytes)
-    return f"{_named(choice, ranks)}: {size_text(row.peak)}{beside}"
+def _with_sizes(candidate: Candidate, row: Footprint, ranks: int) -> str:
+    text = f"{_as_setting(candidate, ranks)}: {size_text(row.peak)}"
+    if row.host:
+        text += f", and {size_text(row.host)} of host memory"
+    if row.disk:
+        text += f", and {size_text(row.disk)} of disk"
+    return text

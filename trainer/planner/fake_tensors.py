@@ -6,12 +6,14 @@ Fake tensors and dispatch modes are private to torch, and slow to import, so the
 
 import inspect
 import logging
+import traceback
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -24,18 +26,22 @@ from fulmen.strategies.common.tree import leaves, map_leaves
 
 #: A larger result is never really computed.
 REAL_BYTES = 16 * 2**20
+#: A line that reads an unknown value this often is taken for an endless loop.
 _MOST_GUESSES = 10_000
 _aten = torch.ops.aten
+
+#: Takes an operation's name, its operands and its results.
+Observer = Callable[[str, list[Tensor], list[Tensor]], None]
 
 
 class NeedsValuesError(RuntimeError):
     """The step cannot go on without the weights' values."""
 
 
-class Observing(TorchDispatchMode):
+class ObservingMode(TorchDispatchMode):
     """Tells `observe` the name, the operands and the results of every operation."""
 
-    def __init__(self, observe: Callable[[str, list[Tensor], list[Tensor]], None] = lambda *_: None) -> None:
+    def __init__(self, observe: Observer = lambda *_: None) -> None:
         super().__init__()
         self.observe = observe
 
@@ -51,7 +57,7 @@ class Observing(TorchDispatchMode):
         return operation(*args, **kwargs)
 
 
-class WithoutValues(Observing):
+class WithoutValues(ObservingMode):
     """An operation runs for real if its operands are known and its result is small, and else on fake tensors."""
 
     def __init__(self) -> None:
@@ -64,32 +70,36 @@ class WithoutValues(Observing):
         self.masks: set[str] = set()
         self._fakes = FakeTensorMode(allow_fallback_kernels=False)
         #: Real memory that an unknown value was written to.
-        self._spoiled: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._unknown_storages: weakref.WeakSet[Any] = weakref.WeakSet()
 
     @contextmanager
     def running(self) -> Iterator[None]:
+        """Inside, every operation goes through this mode, and nothing is compiled."""
         logger = logging.getLogger(FakeTensor.__module__)  # it logs each error as well as raising it
-        was_disabled, logger.disabled = logger.disabled, True
+        was_disabled = logger.disabled
+        logger.disabled = True
         try:
-            with torch.compiler.set_stance("force_eager"), _Reading(self), self:
+            with torch.compiler.set_stance("force_eager"), _GuessingConversions(self), self:
                 yield
         finally:
             logger.disabled = was_disabled
 
     def fake(self, like: Tensor, device: torch.device | None = None, dtype: torch.dtype | None = None) -> Tensor:
         """A tensor without values, which is not observed."""
-        shape, stride, device = like.shape, like.stride(), device or like.device
-        observe, self.observe = self.observe, lambda *_: None
+        device = device or like.device
+        observe = self.observe
+        self.observe = lambda *_: None
         with self._fakes:
-            fake = torch.empty_strided(shape, stride, dtype=dtype or like.dtype, device=device)
+            fake = torch.empty_strided(like.shape, like.stride(), dtype=dtype or like.dtype, device=device)
         self.observe = observe
         return fake
 
     def is_known(self, tensor: Tensor) -> bool:
-        return not isinstance(tensor, FakeTensor) and memory_of(tensor) not in self._spoiled
+        return not isinstance(tensor, FakeTensor) and storage_of(tensor) not in self._unknown_storages
 
     def guess(self, dtype: torch.dtype) -> Any:
-        line = calling_line()
+        """What the calling line gets for a value that is not known."""
+        line = _calling_line()
         self.guesses[line] = self.guesses.pop(line, 0) + 1
         if self.guesses[line] > _MOST_GUESSES:
             raise NeedsValuesError("a loop waits for a value")
@@ -98,7 +108,7 @@ class WithoutValues(Observing):
         return 1.0 if dtype.is_floating_point else 1
 
     def _run(self, operation: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
-        if any(isinstance(each, torch.nn.Parameter) and not isinstance(each, FakeTensor) for each in operands):
+        if any(isinstance(tensor, torch.nn.Parameter) and not isinstance(tensor, FakeTensor) for tensor in operands):
             raise NeedsValuesError("it uses a parameter from outside the module")  # which must get no gradient
         kind = describe_operation(operation)
         if kind.is_view or kind.reshapes_in_place:
@@ -109,21 +119,22 @@ class WithoutValues(Observing):
         if (answer := self._with_guess(operation, args)) is not None:
             return answer
         if kind.name == "_grouped_mm":  # for mixtures of experts. Its fake takes only bfloat16, and its kernel any type
-            halves = (self.fake(each, dtype=torch.bfloat16) for each in args[:2])
-            return self.fake(self._on_fakes(operation, (*halves, *args[2:]), kwargs), dtype=args[0].dtype)
+            matrices = (self.fake(matrix, dtype=torch.bfloat16) for matrix in args[:2])
+            return self.fake(self._on_fakes(operation, (*matrices, *args[2:]), kwargs), dtype=args[0].dtype)
         if operation is _aten.index.Tensor:
             args = args[0], [part for index in args[1] for part in self._without_mask(index)]
         result = self._on_fakes(operation, args, kwargs)
-        written = [args[at] if at < len(args) else kwargs.get(name) for at, name in kind.writes]
-        self._spoiled.update(memory_of(each) for each in leaves(written, Tensor) if self.is_known(each))
+        written = [args[position] if position < len(args) else kwargs.get(name) for position, name in kind.writes]
+        self._unknown_storages.update(storage_of(tensor) for tensor in leaves(written, Tensor) if self.is_known(tensor))
         return written[0] if len(written) == 1 and isinstance(result, Tensor) else result
 
     def _result_if_large(self, operation: Any, args: Any, kwargs: Any) -> Any:
+        """The fake result, if the real one would take too much memory. Else None."""
         try:
             result = self._on_fakes(operation, args, kwargs)
         except Exception:  # its shape depends on the values
             return None
-        return result if sum(each.nbytes for each in leaves(result, Tensor)) > REAL_BYTES else None
+        return result if sum(tensor.nbytes for tensor in leaves(result, Tensor)) > REAL_BYTES else None
 
     def _with_guess(self, operation: Any, args: Any) -> Any:
         """The result of an operation that reads unknown values. None for any other."""
@@ -138,22 +149,28 @@ class WithoutValues(Observing):
         return None
 
     def _on_fakes(self, operation: Any, args: Any, kwargs: Any) -> Any:
-        args, kwargs = map_leaves((args, kwargs), Tensor, lambda t: t if isinstance(t, FakeTensor) else self.fake(t))
+        def as_fake(tensor: Tensor) -> Tensor:
+            return tensor if isinstance(tensor, FakeTensor) else self.fake(tensor)
+
+        args, kwargs = map_leaves((args, kwargs), Tensor, as_fake)
         with self._fakes:
             return operation(*args, **kwargs)
 
     def _without_mask(self, index: Tensor | None) -> Any:
-        return self._positions(index).unbind(1) if index is not None and index.dtype is torch.bool else [index]
+        """Integer indices in place of a boolean one, so that the shape of the result is known."""
+        if index is not None and index.dtype is torch.bool:
+            return self._positions(index).unbind(1)
+        return [index]
 
     def _positions(self, mask: Tensor) -> Tensor:
         if self.is_known(mask):
             return mask.nonzero()
-        self.masks.add(calling_line())
+        self.masks.add(_calling_line())
         return self.fake(torch.empty(mask.numel(), mask.dim(), dtype=torch.long, device="meta"), mask.device)
 
 
-class _Reading(TorchFunctionMode):
-    """The ways to read values that are no operations."""
+class _GuessingConversions(TorchFunctionMode):
+    """Guesses the values for numpy and for format strings, which read a tensor without any operation."""
 
     def __init__(self, mode: WithoutValues) -> None:
         super().__init__()
@@ -166,44 +183,67 @@ class _Reading(TorchFunctionMode):
         return function(*args, **(kwargs or {}))
 
 
+class Reading(NamedTuple):
+    """The bytes of live tensors."""
+
+    current: int = 0
+    #: The most since the reading before.
+    peak: int = 0
+    #: The same, without 16-bit copies of weights.
+    peak_without_casts: int = 0
+
+
 class Meter:
     """Counts the bytes of the results of operations for as long as they live."""
 
     def __init__(self, device: torch.device) -> None:
-        self._kind = device.type
-        self._level = self._cast = self._highest = self._highest_uncast = self.most_cast = 0
+        #: The most bytes that 16-bit copies of weights have ever taken.
+        self.most_cast_bytes = 0
+        self._device_type = device.type
+        self._bytes = 0
+        self._cast_bytes = 0
+        self._peak = 0
+        self._peak_without_casts = 0
         self._counted: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def count(self, operands: list[Tensor], results: list[Tensor], is_cast: bool = False) -> None:
-        old = [id(memory_of(each)) for each in operands]
+        """Count the results that have new memory. `is_cast` says that they are 16-bit copies of weights."""
+        existing = [id(storage_of(operand)) for operand in operands]
         for tensor in results:
-            memory = memory_of(tensor)
-            if id(memory) not in old and memory not in self._counted and tensor.device.type == self._kind:
-                self._counted.add(memory)
-                self._change(memory.nbytes(), is_cast)
-                weakref.finalize(memory, self._change, -memory.nbytes(), is_cast).atexit = False
+            storage = storage_of(tensor)
+            is_new = id(storage) not in existing and storage not in self._counted
+            if is_new and tensor.device.type == self._device_type:
+                self._counted.add(storage)
+                self._change(storage.nbytes(), is_cast)
+                weakref.finalize(storage, self._change, -storage.nbytes(), is_cast).atexit = False
 
-    def _change(self, nbytes: int, is_cast: bool) -> None:
-        self._level += nbytes
-        self._cast += nbytes * is_cast
-        self._highest, self.most_cast = max(self._highest, self._level), max(self.most_cast, self._cast)
-        self._highest_uncast = max(self._highest_uncast, self._level - self._cast)
-
-    def read(self) -> tuple[int, int, int]:
-        """The bytes now, the most since the last reading, and the latter without 16-bit copies of weights."""
-        reading = self._level, self._highest, self._highest_uncast
-        self._highest = self._highest_uncast = 0
+    def read(self) -> Reading:
+        """Each reading starts the peaks anew."""
+        reading = Reading(self._bytes, self._peak, self._peak_without_casts)
+        self._peak = self._peak_without_casts = 0
         return reading
 
+    def _change(self, nbytes: int, is_cast: bool) -> None:
+        self._bytes += nbytes
+        if is_cast:
+            self._cast_bytes += nbytes
+            self.most_cast_bytes = max(self.most_cast_bytes, self._cast_bytes)
+        self._peak = max(self._peak, self._bytes)
+        self._peak_without_casts = max(self._peak_without_casts, self._bytes - self._cast_bytes)
 
-def memory_of(tensor: Tensor) -> Any:
-    """What a tensor shares with its views."""
+
+def storage_of(tensor: Tensor) -> Any:
+    """The memory that a tensor shares with its views."""
     return (tensor if tensor.layout is torch.strided else tensor._values()).untyped_storage()
 
 
-def calling_line() -> str:
-    """The innermost line that is neither torch's nor Fulmen's."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").split(".")[0] in ("torch", "fulmen"):
-        frame = frame.f_back
-    return "?" if frame is None else f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+def innermost_user_line(frames: Iterable[tuple[FrameType, int]]) -> str | None:
+    """The first of `frames`, which come innermost first, that is neither torch's nor Fulmen's."""
+    for frame, number in frames:
+        if frame.f_globals.get("__name__", "").split(".")[0] not in ("torch", "fulmen"):
+            return f"{Path(frame.f_code.co_filename).name}:{number}"
+    return None
+
+
+def _calling_line() -> str:
+    return innermost_user_line(traceback.walk_stack(inspect.currentframe())) or "?"

@@ -1,197 +1,197 @@
-"""What a training step does with memory, under no strategy in particular. footprint.py replays it under each."""
+"""A strategy that records what a training step does with memory. simulate.py works out the rest for each real one."""
 
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fulmen.planner.fake_tensors import Meter, WithoutValues, memory_of
+from fulmen.planner.fake_tensors import Meter, WithoutValues, storage_of
+from fulmen.planner.workload import Event, EventKind, Trace
 from fulmen.strategies.base import Strategy
 from fulmen.strategies.comm.cluster import World
 from fulmen.strategies.comm.devices import Hardware
 from fulmen.strategies.common import blocks
-from fulmen.strategies.fsdp import FSDPStrategy
-from fulmen.strategies.offload import OffloadStrategy
+from fulmen.strategies.engine.options import OffloadOptions
 from fulmen.strategies.offloading.activations import recompute_weight_casts
 from fulmen.strategies.offloading.micro_batches import MicroBatched
 
-
-class Event(NamedTuple):
-    #: A Replay has a method for each kind, such as `on_gradient`. The subject is a parameter, a layer or an optimizer.
-    kind: str
-    subject: Any
-    #: The bytes of the step's own tensors now, and at most since the event before.
-    level: int
-    highest: int
-    #: The latter, without 16-bit copies of weights.
-    highest_uncast: int
-
-
-@dataclass
-class Trace:
-    #: The events of one step, or of several if they take turns at training parts of the model.
-    steps: list[list[Event]] = field(default_factory=list)
-    #: The most bytes that a step sent to an offload store, as activations and as 16-bit copies of weights.
-    saved: int = 0
-    casts: int = 0
-
-    def subjects(self, *kinds: str) -> set[Any]:
-        return {event.subject for events in self.steps for event in events if event.kind in kinds}
-
-    def followed_by(self, other: "Trace") -> "Trace":
-        return Trace(self.steps + other.steps, max(self.saved, other.saved), max(self.casts, other.casts))
+#: How a strategy changes what a step keeps for its backward pass. Strategies of one variant can share a trace.
+Variant = Literal["plain", "recomputes_casts", "offloads"]
 
 
 class Recorder(Strategy):
-    """Runs a step on fake tensors, and notes what it does. No gradient is kept, and no optimizer steps."""
+    """Runs a step on fake tensors, with the device and the precision of `like`.
 
-    def __init__(self, strategy: Strategy, values: WithoutValues) -> None:
+    No gradient is kept, and no optimizer steps.
+    """
+
+    def __init__(self, like: Strategy, values: WithoutValues) -> None:
         super().__init__()
-        self.precision, self.device, self._values = strategy.precision, strategy.device, values
-        self._trace, self._meter = Trace([[]]), Meter(self.device)
+        self.precision = like.precision
+        self.device = like.device
+        self._values = values
+        #: Of the recording in progress.
+        self._events: list[Event] = []
+        self._meter = Meter(self.device)
 
     @contextmanager
-    def as_one_of(self, ranks: int, nodes: int) -> Iterator[None]:
+    def reporting_ranks(self, ranks: int, nodes: int) -> Iterator[None]:
         """Inside, the Trainer reports that many ranks, though there is nobody to communicate with."""
-        alone = self.world, self.hardware
+        previous = self.world, self.hardware
         self.world = World(size=ranks, local_size=ranks // nodes)
         self.hardware = Hardware((self.device,) * (ranks // nodes), nodes)
         try:
             yield
         finally:
-            self.world, self.hardware = alone
+            self.world, self.hardware = previous
 
-    def variant(self, strategy: Strategy) -> str:
-        """How `strategy` changes what a step keeps, if it does. Those of one variant can share a trace."""
-        if isinstance(strategy, FSDPStrategy) and self.precision.autocast_dtype is not None:
-            return "casts again"
-        if isinstance(strategy, OffloadStrategy) and (strategy.micro_batches > 1 or strategy.offload_activations):
-            return "offloads"
-        return ""
-
-    @contextmanager
-    def recording(self, strategy: Strategy, policy: blocks.Policy | None) -> Iterator[Trace]:
-        """A step follows, which keeps its activations as `strategy` would. `policy` names blocks to recompute."""
-        trace, meter = self._trace, self._meter = Trace([[]]), Meter(self.device)
-        weights: dict[int, Tensor] = {id(memory_of(each)): each for each in self.module.parameters()}
-
-        def observe(name: str, operands: list[Tensor], results: list[Tensor]) -> None:
-            used = [weights[key] for key in map(id, map(memory_of, operands)) if key in weights]
-            for parameter in used:
-                self._note("use", parameter)
-            meter.count(operands, results, is_cast=name == "_to_copy" and bool(used))
-
-        with ExitStack() as undo:
-            if isinstance(strategy, OffloadStrategy):
-                self._offload_like(strategy, weights, undo)
-            elif isinstance(strategy, FSDPStrategy) and self.variant(strategy):
-                found = blocks.find_blocks(self.module, strategy.auto_wrap_policy, "auto_wrap_policy")
-                sharded = {each: each for _, own in blocks.parameters_by_block(self.module, found) for each in own}
-                undo.enter_context(recompute_weight_casts(sharded))
-            if policy:
-                blocks.recompute_activations(self.module, policy, undo)
-            for layer in self.module.modules():
-                undo.enter_context(layer.register_forward_hook(lambda layer, *_: self._note("leave", layer)))
-            for parameter in weights.values():
-                if parameter.requires_grad:
-                    self._watch(parameter, undo)
-            self._values.observe = observe
-            with self._values.running():
-                yield trace
-        self._note("end")
-        trace.casts, self._trace = meter.most_cast, Trace([[]])
-
-    def _offload_like(self, strategy: OffloadStrategy, weights: dict[int, Tensor], undo: ExitStack) -> None:
-        """An activation that goes to the store is swapped for a fake that nobody counts, and comes back as a copy."""
-        stored: weakref.WeakSet[Any] = weakref.WeakSet()
-
-        def pack(tensor: Tensor) -> Tensor:
-            if id(memory := memory_of(tensor)) in weights:
-                return tensor.detach()
-            self._trace.saved += memory.nbytes() * (memory not in stored)
-            stored.add(memory)
-            return self._values.fake(tensor)
-
-        def unpack(tensor: Tensor) -> Tensor:
-            return tensor if id(memory_of(tensor)) in weights else tensor.clone()
-
-        if strategy.micro_batches > 1:
-            for block in blocks.outermost(self.module, strategy.blocks, "blocks"):
-                blocks.replace_method(block, "forward", _InPieces(block, strategy.micro_batches), undo)
-        if strategy.offload_activations:
-            undo.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
-
-    def _watch(self, parameter: Tensor, undo: ExitStack) -> None:
-        """A gradient counts as the step's own until it arrives. What is in `grad` is only there to be cleared."""
-        trace = self._trace
-
-        def cleared() -> None:
-            if trace is self._trace:  # not when a later recording replaces it
-                self._note("clear", parameter)
-
-        def fill() -> None:
-            parameter.grad = self._values.fake(parameter)
-            weakref.finalize(memory_of(parameter.grad), cleared).atexit = False
-
-        def take(gradients: tuple[Tensor | None]) -> tuple[None]:
-            if gradients[0] is not None:
-                self._note("gradient", parameter)
-                if parameter.grad is None:
-                    fill()
-            return (None,)
-
-        fill()
-        node = torch.autograd.graph.get_gradient_edge(parameter).node
-        undo.enter_context(node.register_prehook(take))
-        undo.callback(lambda: node)  # it lives only while someone holds it
-
-    def _note(self, kind: str, subject: Any = None) -> None:
-        self._trace.steps[0].append(Event(kind, subject, *self._meter.read()))
+    # What the training loop calls
 
     def setup_optimizers(self, optimizers: list[Optimizer], manual: bool) -> None:
-        self.optimizers, self.manual = optimizers, manual
-        for optimizer in optimizers:  # the planner's own, which a step may also call directly
+        self.optimizers = optimizers
+        self.manual = manual
+        for optimizer in optimizers:  # They belong to the planner's copy of the module, which may step them directly.
             vars(optimizer)["step"] = partial(self.step, optimizer)
 
     def run_step(self, step: Callable[..., Any], *args: Any) -> Any:
-        self._note("begin")
+        self._record("step_start")
         return super().run_step(step, *args)
 
     def backward(self, loss: Tensor | None, scale: float, run: Callable[[Tensor], None], last: bool) -> None:
         super().backward(loss, scale, run, last)
-        self._note("end")
+        self._record("backward_end")
 
     def manual_backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
         super().manual_backward(loss, run)
-        self._note("end")
+        self._record("backward_end")
 
     def step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **options: Any) -> None:
         if closure is not None:
             closure()
-        self._note("end")
-        self._note("step", optimizer)
+        self._record("backward_end")  # the module may have called `loss.backward()` itself
+        self._record("optimizer_step", optimizer)
+
+    # Recording
+
+    def variant(self, strategy: Strategy) -> Variant:
+        shards_weights = strategy.sharding is not None and strategy.sharding.shards_weights
+        if shards_weights and self.precision.autocast_dtype is not None:
+            return "recomputes_casts"
+        offloading = strategy.offloading
+        if offloading is not None and (offloading.micro_batches > 1 or offloading.offload_activations):
+            return "offloads"
+        return "plain"
+
+    @contextmanager
+    def recording(self, strategy: Strategy, policy: blocks.Policy | None) -> Iterator[Trace]:
+        """A step follows, which keeps its activations as `strategy` would. `policy` names blocks to recompute."""
+        self._events = []
+        self._meter = Meter(self.device)
+        trace = Trace([self._events])
+        by_storage: dict[int, Tensor] = {id(storage_of(parameter)): parameter for parameter in self.module.parameters()}
+        with ExitStack() as cleanup:
+            if strategy.offloading is not None:
+                self._imitate_offload(strategy.offloading, by_storage, trace, cleanup)
+            elif self.variant(strategy) == "recomputes_casts":
+                layout = strategy.layout_for(self.module, self.optimizers, ranks=2)  # more ranks split the same blocks
+                split = filter(layout.is_split, by_storage.values())
+                cleanup.enter_context(recompute_weight_casts({parameter: parameter for parameter in split}))
+            if policy:
+                blocks.recompute_activations(self.module, policy, cleanup)
+            for layer in self.module.modules():
+                cleanup.enter_context(layer.register_forward_hook(lambda layer, *_: self._record("forward_end", layer)))
+            for parameter in by_storage.values():
+                if parameter.requires_grad:
+                    self._watch_gradient(parameter, cleanup)
+            self._values.observe = partial(self._record_operation, by_storage)
+            with self._values.running():
+                yield trace
+        self._record("backward_end")
+        trace.cast_bytes = self._meter.most_cast_bytes
+        self._events = []
+
+    def _record(self, kind: EventKind, subject: Any = None) -> None:
+        self._events.append(Event(kind, subject, self._meter.read()))
+
+    def _record_operation(
+        self, by_storage: dict[int, Tensor], name: str, operands: list[Tensor], results: list[Tensor]
+    ) -> None:
+        keys = [id(storage_of(operand)) for operand in operands]
+        parameters = [by_storage[key] for key in keys if key in by_storage]
+        for parameter in parameters:
+            self._record("read", parameter)
+        self._meter.count(operands, results, is_cast=name == "_to_copy" and bool(parameters))
+
+    def _watch_gradient(self, parameter: Tensor, cleanup: ExitStack) -> None:
+        """A gradient counts as an activation until it arrives. `grad` gets a placeholder, to notice `zero_grad`."""
+        events = self._events
+
+        def on_freed() -> None:
+            if events is self._events:  # not when a later recording replaces it
+                self._record("zero_grad", parameter)
+
+        def set_placeholder() -> None:
+            parameter.grad = self._values.fake(parameter)
+            weakref.finalize(storage_of(parameter.grad), on_freed).atexit = False
+
+        def on_gradient(gradients: tuple[Tensor | None]) -> tuple[None]:
+            if gradients[0] is not None:
+                self._record("gradient", parameter)
+                if parameter.grad is None:
+                    set_placeholder()
+            return (None,)
+
+        set_placeholder()
+        node = torch.autograd.graph.get_gradient_edge(parameter).node
+        cleanup.enter_context(node.register_prehook(on_gradient))
+        cleanup.callback(lambda: node)  # it lives only while someone holds it
+
+    def _imitate_offload(
+        self, options: OffloadOptions, by_storage: dict[int, Tensor], trace: Trace, cleanup: ExitStack
+    ) -> None:
+        """An activation that goes to the store is swapped for a fake that is not counted, and comes back as a copy."""
+        offloaded: weakref.WeakSet[Any] = weakref.WeakSet()
+
+        def pack(tensor: Tensor) -> Tensor:
+            storage = storage_of(tensor)
+            if id(storage) in by_storage:
+                return tensor.detach()
+            if storage not in offloaded:
+                offloaded.add(storage)
+                trace.offloaded_bytes += storage.nbytes()
+            return self._values.fake(tensor)
+
+        def unpack(tensor: Tensor) -> Tensor:
+            return tensor if id(storage_of(tensor)) in by_storage else tensor.clone()
+
+        if options.micro_batches > 1:
+            for block in blocks.outermost(self.module, options.blocks, "blocks"):
+                blocks.replace_method(block, "forward", _AlwaysMicroBatched(block, options.micro_batches), cleanup)
+        if options.offload_activations:
+            cleanup.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
 
     def assumed_trace(self) -> Trace:
         """For a step that cannot be run: it uses every layer once, and has no activations."""
-        layers = blocks.children_first(self.module)
-        events: list[tuple[str, Any]] = [("clear", each) for each in self.module.parameters()]
-        events.append(("begin", None))
-        for layer in layers:
-            events += [*(("use", each) for each in layer.parameters(recurse=False)), ("leave", layer)]
-        for parameter in reversed(list(self.module.parameters())):
-            events.append(("use", parameter))
+        parameters = list(self.module.parameters())
+        events = [Event("zero_grad", parameter) for parameter in parameters]
+        events.append(Event("step_start"))
+        for layer in blocks.children_first(self.module):
+            events += [Event("read", parameter) for parameter in layer.parameters(recurse=False)]
+            events.append(Event("forward_end", layer))
+        for parameter in reversed(parameters):
+            events.append(Event("read", parameter))
             if parameter.requires_grad:
-                events.append(("gradient", parameter))
-        events += [("end", None), *(("step", optimizer) for optimizer in self.optimizers)]
-        return Trace([[Event(kind, subject, 0, 0, 0) for kind, subject in events]])
+                events.append(Event("gradient", parameter))
+        events.append(Event("backward_end"))
+        events += [Event("optimizer_step", optimizer) for optimizer in self.optimizers]
+        return Trace([events])
 
 
-class _InPieces(MicroBatched):
+class _AlwaysMicroBatched(MicroBatched):
     def obstacle(self, arguments: Any, size: int) -> str:
         return ""  # finding one takes values

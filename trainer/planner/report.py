@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from numbers import Real
 
-from fulmen.planner.simulate import Footprint
+from fulmen.planner.footprint import Footprint
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.memory import size_text
 
@@ -41,32 +41,43 @@ class Plan:
         return self.strategies[strategy]
 
     def __str__(self) -> str:
-        used = [name for name in _IF_USED if any(getattr(row, name) for row in self.strategies.values())]
-        columns = [*_ALWAYS, *used]
-        table = [["Strategy", *(_HEADINGS.get(name, name.capitalize()) for name in columns)]]
-        for name, row in self.strategies.items():
-            table.append([name + " *" * (name == self.current), *(self._cell(row, column) for column in columns)])
-        first, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
-        lines = ["  ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in table]
         title = (
             f"{self.parameters:,} parameters ({self.trainable:,} trained), devices={self.devices} "
             f"({self.accelerator}), precision={self.precision}, accumulate_grad_batches={self.accumulate_grad_batches}"
         )
         legend = "Memory is the fullest rank's, and traffic what it sends for one update. * is this Trainer's strategy."
         hint = "Give a budget, such as 80GB, for the cheapest strategy that fits."
-        return "\n".join([title, "", *lines, "", legend, *self.notes, self.advice or hint])
+        return "\n".join([title, "", *_aligned(self._table()), "", legend, *self.notes, self.advice or hint])
+
+    def _table(self) -> list[list[str]]:
+        used = [column for column in _IF_USED if any(getattr(row, column) for row in self.strategies.values())]
+        columns = [*_ALWAYS, *used]
+        table = [["Strategy", *(_HEADINGS.get(column, column.capitalize()) for column in columns)]]
+        for name, row in self.strategies.items():
+            label = f"{name} *" if name == self.current else name
+            table.append([label, *(self._cell(row, column) for column in columns)])
+        return table
 
     def _cell(self, row: Footprint, column: str) -> str:
         if column == "activations" and not self.is_traced:
             return "?"
-        return size_text(nbytes) if (nbytes := getattr(row, column)) else "-"
+        nbytes = getattr(row, column)
+        return size_text(nbytes) if nbytes else "-"
+
+
+def _aligned(table: list[list[str]]) -> list[str]:
+    """The lines of a table, with names to the left and figures to the right."""
+    name_width, *widths = (max(map(len, column)) for column in zip(*table, strict=True))
+    return ["  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]) for name, *cells in table]
 
 
 def read_size(size: object) -> int:
     """Bytes, from a number or from text such as "80GB" or "23.5 GiB"."""
     nbytes = float(size) if isinstance(size, Real) else 0.0
     if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt])(i?)b\s*", size.lower())):
-        nbytes = float(match[1]) * (1024 if match[3] else 1000) ** ("kmgt".index(match[2]) + 1)
+        number, prefix, binary = match.groups()
+        base = 1024 if binary else 1000
+        nbytes = float(number) * base ** ("kmgt".index(prefix) + 1)
     if not 1024 <= nbytes < math.inf:  # a bare 80 surely does not mean bytes
         raise ConfigurationError(
             f"budget={size!r} is not valid. Give the memory of one device, in bytes or as text: '80GB', '23.5GiB'."

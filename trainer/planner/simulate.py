@@ -1,259 +1,372 @@
-"""What each strategy holds and sends: a traced step, replayed with that strategy's buckets, owners and blocks."""
+"""What one rank holds and sends: the events of a traced step, applied to a strategy's Layout.
 
-from collections import Counter
+The Layout says which parameters are split into blocks, which travel in buckets, and who owns them. A parameter that it
+does not mention is whole, and its gradient is local or, on several ranks, all-reduced as under DDP.
+"""
+
+import heapq
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen.planner.optimizer_memory import OptimizerMemory, appetites
-from fulmen.planner.recorder import Event, Trace
-from fulmen.strategies.comm import group
+from fulmen.planner.footprint import Footprint, MemoryCounter
+from fulmen.planner.optimizer_memory import OptimizerMemory
+from fulmen.planner.workload import Event, MicroBatch, Trace, Workload
+from fulmen.strategies.base import Strategy
+from fulmen.strategies.comm.group import BUCKET_BYTES
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.torch_private import persistent_buffers
+from fulmen.strategies.engine.layout import Layout, Partition
+from fulmen.strategies.engine.options import ShardingOptions
+
+#: One bucket of gradients travels while the next one fills.
+_BUCKETS_IN_FLIGHT = 2
+_NOT_SHARDED = ShardingOptions(
+    keeps_whole_gradients=True,
+    bucket_bytes=0,
+    reduce_dtype=None,
+    master_weights=False,
+    cpu_offload=False,
+)
 
 
-@dataclass(frozen=True)
-class Footprint:
-    """Bytes on the device of the fullest rank. Each part is at its largest, and `peak` is the most at one time."""
-
-    parameters: int
-    gradients: int
-    optimizer: int
-    ema: int
-    activations: int
-    buffers: int
-    peak: int
-    #: What the rank keeps beside an accelerator, and on disk.
-    host: int
-    disk: int
-    #: For one update: what the rank sends to others, and what it moves to and from the host or the disk.
-    traffic: int
-    offload_traffic: int
-
-    @property
-    def model_state(self) -> int:
-        """What the ZeRO paper counts."""
-        return self.parameters + self.gradients + self.optimizer
+def simulate(strategy: Strategy, workload: Workload, trace: Trace, ranks: int) -> Footprint:
+    """The footprint of the fullest rank."""
+    layout = strategy.layout_for(workload.module, workload.optimizers, ranks)
+    # The rank that owns most is not always the fullest: its gradients may come late, when activations have gone.
+    count = 2 if any(layout.owned_bytes) else 1
+    largest_owners = heapq.nlargest(count, range(layout.sizes.data), key=layout.owned_bytes.__getitem__)
+    footprints = [MemorySimulator(strategy, layout, rank, workload, trace).run() for rank in largest_owners]
+    return max(footprints, key=lambda footprint: footprint.peak)
 
 
-class Average(NamedTuple):
-    """What an averaging callback covers."""
+@dataclass(eq=False)
+class _Bucket:
+    """Parameters whose gradients are reduced together: whole ones with one owner, or the split ones of a `block`."""
 
-    tensors: set[Tensor]
-    on_host: bool
-
-
-@dataclass
-class Workload:
-    """A module on fake tensors, and how it is trained."""
-
-    module: nn.Module
-    optimizers: list[Optimizer]
-    averages: list[Average]
-    manual: bool
-    accumulate: int
-    clips: bool
-    #: The device is the host itself.
-    on_cpu: bool
-    #: Measuring them takes time, so all replays share them.
-    appetites: dict[tuple[int, bool, bool], dict[Tensor, OptimizerMemory]] = field(default_factory=dict)
+    parameters: list[Tensor]
+    block: nn.Module | None
+    #: The size of the whole weights, with a block's padding.
+    nbytes: int
+    #: The size of the gradients as they travel, and of those that this rank keeps afterwards.
+    sent_bytes: int
+    kept_bytes: int
+    #: The block and all layers inside it.
+    layers: set[nn.Module] = field(default_factory=set)
 
 
 class MemorySimulator:
-    """One rank's accounts under the single-device strategy. Subclasses are the other strategies."""
+    """Counts the memory and the traffic of the data rank `rank`."""
 
-    steps_on_host = steps_masters = False
+    def __init__(self, strategy: Strategy, layout: Layout, rank: int, workload: Workload, trace: Trace) -> None:
+        self._layout = layout
+        self._rank = rank
+        self._workload = workload
+        self._trace = trace
+        self._sharding = strategy.sharding or _NOT_SHARDED
+        self._uses_ddp = strategy.is_distributed and strategy.sharding is None
+        self._has_bucket_views = not workload.manual and strategy.ddp_options.get("gradient_as_bucket_view", False)
+        self._broadcasts_buffers = strategy.broadcast_buffers
+        self._moves_to_host = self._sharding.cpu_offload and not workload.on_cpu
 
-    def __init__(self, strategy: Any, work: Workload, trace: Trace, ranks: int = 1) -> None:
-        self.strategy, self.work, self.trace, self.ranks = strategy, work, trace, ranks
-        #: Bytes now and at most, by the fields of a Footprint. "device" is their sum on it, without activations.
-        self.held: Counter[str] = Counter()
-        self.most: Counter[str] = Counter()
-        self.activations = self.peak = 0
-        #: In the update that is being replayed.
-        self.traffic = self.offload_traffic = 0.0
-        #: The batch that is being replayed is the last one of its update.
-        self.is_last = True
-        #: The share of a collective's bytes that one rank sends, when they go round a ring.
-        self.ring = (ranks - 1) / ranks
-        #: The parameters that ever get a gradient, and those that have one now.
-        self.reached: set[Tensor] = trace.subjects("gradient")
-        self.has_gradient: set[Tensor] = set()
-        self.optimized = dict.fromkeys(each for optimizer in work.optimizers for each in parameters_of(optimizer))
+        self._blocks = {block: self._split_bucket(block, parameters) for block, parameters in layout.blocks.items()}
+        self._buckets = [*self._blocks.values(), *map(self._owned_bucket, layout.buckets)]
+        self._bucket_of = {parameter: bucket for bucket in self._buckets for parameter in bucket.parameters}
+        #: The parameters that get a gradient in some step.
+        self._trained: set[Tensor] = trace.subjects("gradient")
+        self._trainable_bytes = total_bytes(
+            parameter for parameter in workload.module.parameters() if parameter.requires_grad
+        )
 
-    def footprint(self) -> Footprint:
-        self.set_up()
-        for _ in range(2):  # the first time round, no gradients or buffers are left from the update before
-            sent = [self.play_update(events) for events in self.trace.steps]
-        traffic, offload_traffic = (round(max(each)) for each in zip(*sent, strict=True))
-        parts = ("parameters", "gradients", "optimizer", "ema", "activations", "buffers", "host", "disk")
-        most = {part: self.most[part] for part in parts}
-        return Footprint(**most, peak=self.peak, traffic=traffic, offload_traffic=offload_traffic)
+        self._memory = MemoryCounter(workload.on_cpu)
+        #: In the current micro-batch.
+        self._traffic = 0.0
+        self._offload_traffic = 0.0
+        self._ends_update = True
+        #: The parameters that have a gradient, and those that the running backward pass has reached.
+        self._has_gradient: set[Tensor] = set()
+        self._reached: set[Tensor] = set()
+        self._buckets_with_gradients: set[_Bucket] = set()
+        self._gathered: set[_Bucket] = set()
 
-    def play_update(self, events: list[Event]) -> tuple[float, float]:
-        """Returns both kinds of traffic. Under accumulation, the first batch stands for all but the last."""
-        earlier = self.work.accumulate - 1
-        self.traffic = self.offload_traffic = 0.0
-        if earlier:
-            self.play_batch([each for each in events if each.kind != "step"], is_last=False)
-            self.traffic, self.offload_traffic = earlier * self.traffic, earlier * self.offload_traffic
-            events = [each for each in events if each.kind != "clear"]
-        self.play_batch(events, is_last=True)
-        return self.traffic, self.offload_traffic
+    def run(self) -> Footprint:
+        self._allocate_weights()
+        self._allocate_optimizer_state()
+        self._allocate_averages()
+        self._allocate_communication_buffers()
+        most_traffic = most_offload_traffic = 0.0
+        for update in self._trace.updates(self._workload.accumulate):
+            traffic = offload_traffic = 0.0
+            for micro_batch in update:
+                self._run_micro_batch(micro_batch)
+                traffic += micro_batch.repeats * self._traffic
+                offload_traffic += micro_batch.repeats * self._offload_traffic
+            most_traffic = max(most_traffic, traffic)
+            most_offload_traffic = max(most_offload_traffic, offload_traffic)
+        return self._memory.footprint(most_traffic, most_offload_traffic)
 
-    def play_batch(self, events: list[Event], is_last: bool) -> None:
-        self.is_last = is_last
-        for event in events:
-            self.play(event)
+    def _run_micro_batch(self, micro_batch: MicroBatch) -> None:
+        self._ends_update = micro_batch.ends_update
+        self._traffic = self._offload_traffic = 0.0
+        for event in micro_batch.events:
+            self._memory.set_activations(event.activations.current, event.activations.peak)
+            self._apply(event)
+        if self._broadcasts_buffers:
+            self._send(total_bytes(persistent_buffers(self._workload.module)))
 
-    def play(self, event: Event) -> None:
-        self.most["activations"] = max(self.most["activations"], event.highest)
-        self.peak = max(self.peak, self.held["device"] + event.highest)
-        self.activations = event.level
-        getattr(self, f"on_{event.kind}")(event.subject)
+    def _apply(self, event: Event) -> None:
+        match event.kind:
+            case "step_start":
+                self._free_cleared_buckets()
+            case "read":
+                self._gather_block_of(event.subject)
+            case "forward_end":
+                self._end_forward(event.subject)
+            case "gradient":
+                self._add_gradient(event.subject)
+            case "backward_end":
+                self._end_backward()
+            case "zero_grad":
+                self._clear_gradient(event.subject)
+            case "optimizer_step":
+                self._step(event.subject)
 
-    # Accounts
+    def _send(self, nbytes: float, ranks: int | None = None) -> None:
+        """One pass over a ring of `ranks`, by default all data ranks. An all-reduce makes two passes."""
+        ranks = ranks or self._layout.sizes.data
+        self._traffic += nbytes * (ranks - 1) / ranks
 
-    def hold(self, part: str, nbytes: float, on_host: bool = False) -> None:
-        """Take memory, or give it back."""
-        part = "host" if on_host and not self.work.on_cpu else part
-        self.held[part] += round(nbytes)
-        if part not in ("host", "disk"):
-            self.held["device"] += round(nbytes)
-        if nbytes > 0:
-            self.most[part] = max(self.most[part], self.held[part])
-            self.peak = max(self.peak, self.held["device"] + self.activations)
+    # Sizes
 
-    def borrow(self, nbytes: float, on_host: bool = False) -> None:
-        """Take memory for a moment."""
-        self.hold("buffers", nbytes, on_host)
-        self.hold("buffers", -nbytes, on_host)
+    def _split_bucket(self, block: nn.Module, parameters: list[Tensor]) -> _Bucket:
+        local_bytes = sum(map(self._local_bytes, parameters))
+        nbytes = local_bytes * self._layout.sizes.shard
+        return _Bucket(
+            parameters, block, nbytes, self._sent_bytes(parameters, nbytes), local_bytes, set(block.modules())
+        )
 
-    def keep(self, part: str, nbytes: int) -> None:
-        """A gradient that autograd has made stays. Until the next event it counts as the step's own as well."""
-        self.activations = max(0, self.activations - nbytes)
-        self.hold(part, nbytes)
+    def _owned_bucket(self, parameters: list[Tensor]) -> _Bucket:
+        nbytes = total_bytes(parameters)
+        is_kept = self._sharding.keeps_whole_gradients or self._is_owner(parameters[0])
+        return _Bucket(parameters, None, nbytes, self._sent_bytes(parameters, nbytes), nbytes if is_kept else 0)
 
-    # What lasts
+    def _sent_bytes(self, parameters: list[Tensor], nbytes: int) -> int:
+        dtype = parameters[0].dtype
+        return nbytes * (self._sharding.reduce_dtype or dtype).itemsize // dtype.itemsize
 
-    def set_up(self) -> None:
-        for tensor in (*self.work.module.parameters(), *self.work.module.buffers()):
-            self.hold("parameters", self.weight_bytes(tensor), self.rests_on_host(tensor))
-        for optimizer in self.work.optimizers:
-            for parameter, appetite in self.appetites(optimizer).items():
-                if parameter in self.reached:
-                    nbytes = appetite.state * self.stepped_bytes(optimizer, parameter)
-                    self.hold("optimizer", nbytes, self.steps_on_host)
-        buffers = set(persistent_buffers(self.work.module))
-        for average in self.work.averages:
+    def _is_owner(self, parameter: Tensor) -> bool:
+        return self._layout.owner(parameter) == self._rank
+
+    def _is_on_host(self, tensor: Tensor) -> bool:
+        return self._sharding.cpu_offload and self._layout.is_split(tensor)
+
+    def _local_bytes(self, tensor: Tensor) -> int:
+        return _local_numel(self._layout.partition(tensor), tensor) * tensor.element_size()
+
+    def _master_bytes(self, parameter: Tensor) -> int:
+        """The copy of a whole weight that its owner steps in its place: in float32, or on the host."""
+        if self._layout.is_split(parameter) or not self._is_owner(parameter):
+            return 0
+        if self._sharding.master_weights:
+            return 4 * parameter.numel()
+        return parameter.nbytes if self._sharding.cpu_offload else 0
+
+    def _stepped_bytes(self, parameter: Tensor) -> int:
+        """The size of the tensor that this rank's optimizer steps for `parameter`."""
+        if parameter not in self._trained:
+            return 0
+        if self._layout.owner(parameter) is None:
+            return self._local_bytes(parameter)
+        if self._is_owner(parameter):
+            return self._master_bytes(parameter) or parameter.nbytes
+        return 0
+
+    def _optimizer_memory(self, optimizer: Optimizer) -> dict[Tensor, OptimizerMemory]:
+        return self._workload.optimizer_memory(optimizer, self._sharding.cpu_offload, self._sharding.master_weights)
+
+    # What stays throughout training
+
+    def _allocate_weights(self) -> None:
+        module = self._workload.module
+        for tensor in (*module.parameters(), *module.buffers()):
+            self._memory.allocate("parameters", self._local_bytes(tensor), self._is_on_host(tensor))
+
+    def _allocate_optimizer_state(self) -> None:
+        on_host = self._sharding.cpu_offload
+        for optimizer in self._workload.optimizers:
+            for parameter, memory in self._optimizer_memory(optimizer).items():
+                self._memory.allocate("optimizer", memory.state * self._stepped_bytes(parameter), on_host)
+        self._memory.allocate("optimizer", sum(map(self._master_bytes, self._bucket_of)), on_host)
+
+    def _allocate_averages(self) -> None:
+        buffers = set(persistent_buffers(self._workload.module))
+        optimized = self._workload.optimized_parameters()
+        for average in self._workload.averages:
             for tensor in average.tensors:
-                if tensor in buffers or (tensor.requires_grad and tensor in self.optimized):
-                    count = tensor.numel() if tensor in buffers else self.part(tensor)
-                    width = max(4, tensor.element_size())  # an average is at least float32
-                    self.hold("ema", count * width, average.on_host or self.rests_on_host(tensor))
+                if tensor in buffers:
+                    numel = tensor.numel()
+                elif tensor.requires_grad and tensor in optimized:
+                    numel = _local_numel(self._layout.state_partition(tensor), tensor)
+                else:
+                    continue
+                element_size = max(4, tensor.element_size())  # an average is at least float32
+                self._memory.allocate("ema", numel * element_size, average.on_host or self._is_on_host(tensor))
 
-    def appetites(self, optimizer: Optimizer) -> dict[Tensor, OptimizerMemory]:
-        on_cuda = not (self.work.on_cpu or self.steps_on_host)
-        key = id(optimizer), on_cuda, self.steps_masters
-        if key not in self.work.appetites:
-            self.work.appetites[key] = appetites(optimizer, on_cuda, self.steps_masters)
-        return self.work.appetites[key]
+    def _allocate_communication_buffers(self) -> None:
+        """DDP's buckets are never freed. The sharded strategies' buffers come and go, and get a fixed allowance."""
+        if self._uses_ddp and not self._workload.manual:
+            self._memory.allocate("gradients" if self._has_bucket_views else "buffers", self._trainable_bytes)
+        largest = heapq.nlargest(_BUCKETS_IN_FLIGHT, map(self._staging_bytes, self._buckets))
+        self._memory.allocate("buffers", sum(largest))
+        if self._blocks and not self._workload.on_cpu:  # FSDP2 prefetches the next block while one is running
+            self._memory.allocate("buffers", max(bucket.nbytes for bucket in self._blocks.values()))
 
-    def weight_bytes(self, tensor: Tensor) -> int:
-        return tensor.nbytes
+    def _staging_bytes(self, bucket: _Bucket) -> int:
+        """What a bucket needs for its collectives, beside the gradients that this rank keeps."""
+        if bucket.block is not None:
+            return bucket.nbytes
+        converted_bytes = 0 if self._sharding.reduce_dtype is None else bucket.sent_bytes
+        return bucket.nbytes - bucket.kept_bytes + converted_bytes
 
-    def rests_on_host(self, tensor: Tensor) -> bool:
-        return False
+    # Blocks, which are all-gathered when an operation first reads one of their weights in each pass
 
-    def stepped_bytes(self, optimizer: Optimizer, parameter: Tensor) -> int:
-        """The size of what the optimizer steps on this rank in place of `parameter`."""
-        return parameter.nbytes
+    def _gather_block_of(self, parameter: Tensor) -> None:
+        bucket = self._bucket_of.get(parameter)
+        if bucket is None or bucket.block is None or bucket in self._gathered:
+            return
+        if self._sharding.reshard_after_forward:
+            for other in list(self._gathered):
+                is_nested = bucket.block in other.layers or other.block in bucket.layers
+                if not is_nested:
+                    self._reshard(other)
+        self._gathered.add(bucket)
+        self._memory.allocate("buffers", bucket.nbytes)
+        self._send_among_shards(bucket.nbytes)
 
-    def part(self, parameter: Tensor) -> int:
-        """How many of its elements this rank averages."""
-        return parameter.numel()
+    def _end_forward(self, layer: nn.Module) -> None:
+        is_recomputation = bool(self._reached)
+        if layer in self._blocks and self._sharding.reshard_after_forward and not is_recomputation:
+            self._reshard(self._blocks[layer])
 
-    # Events
+    def _reshard(self, bucket: _Bucket) -> None:
+        if bucket in self._gathered:
+            self._gathered.remove(bucket)
+            self._memory.free("buffers", bucket.nbytes)
 
-    def on_begin(self, _: None) -> None:
-        """The training step is called."""
+    def _send_among_shards(self, nbytes: int) -> None:
+        """An all-gather or a reduce-scatter of a block."""
+        shards = self._layout.sizes.shard
+        self._send(nbytes, shards)
+        if self._moves_to_host:
+            self._offload_traffic += nbytes / shards
 
-    def on_use(self, parameter: Tensor) -> None:
-        """An operation reads it."""
+    # Gradients
 
-    def on_leave(self, layer: nn.Module) -> None:
-        """Its forward has ended."""
+    def _add_gradient(self, parameter: Tensor) -> None:
+        self._reached.add(parameter)
+        if parameter in self._bucket_of:
+            self._add_to_bucket(parameter, self._bucket_of[parameter])
+        elif self._has_bucket_views:
+            self._add_to_bucket_view(parameter)
+        elif parameter not in self._has_gradient:
+            self._has_gradient.add(parameter)
+            self._memory.keep_gradient("gradients", parameter.nbytes)
 
-    def on_end(self, _: None) -> None:
-        """A backward pass, if one was running, has ended."""
+    def _add_to_bucket(self, parameter: Tensor, bucket: _Bucket) -> None:
+        self._gather_block_of(parameter)
+        self._has_gradient.add(parameter)
+        if bucket not in self._buckets_with_gradients:
+            self._buckets_with_gradients.add(bucket)
+            self._memory.allocate("gradients", bucket.kept_bytes, self._is_on_host(parameter))
+        if bucket.block is not None and self._reached >= self._trained.intersection(bucket.parameters):
+            self._reshard(bucket)
 
-    def on_gradient(self, parameter: Tensor) -> None:
-        if parameter not in self.has_gradient:
-            self.has_gradient.add(parameter)
-            self.keep("gradients", parameter.nbytes)
+    def _add_to_bucket_view(self, parameter: Tensor) -> None:
+        """Under DDP a gradient accumulates beside its bucket, and the update's last backward pass moves it in."""
+        if not self._ends_update and parameter not in self._has_gradient:
+            self._has_gradient.add(parameter)
+            self._memory.keep_gradient("buffers", parameter.nbytes)
+        elif self._ends_update and parameter in self._has_gradient:
+            self._has_gradient.remove(parameter)
+            self._memory.free("buffers", parameter.nbytes)
 
-    def on_clear(self, parameter: Tensor) -> None:
-        if parameter in self.has_gradient:
-            self.has_gradient.remove(parameter)
-            self.hold("gradients", -parameter.nbytes)
+    def _end_backward(self) -> None:
+        if self._uses_ddp and self._workload.manual:  # without buckets, after each backward pass
+            nbytes = total_bytes(self._reached)
+            self._memory.allocate_briefly(min(nbytes, BUCKET_BYTES))
+            self._send(2 * nbytes)
+        elif self._uses_ddp and self._reached and self._ends_update:
+            self._send(2 * self._trainable_bytes)
+        for bucket in self._buckets:
+            if not self._reached.isdisjoint(bucket.parameters):
+                self._reduce(bucket)
+            self._reshard(bucket)
+        self._reached.clear()
 
-    def on_step(self, optimizer: Optimizer) -> None:
-        self.borrow(self.temporaries(optimizer), self.steps_on_host)
+    def _reduce(self, bucket: _Bucket) -> None:
+        sizes = self._layout.sizes
+        if bucket.block is not None:  # a reduce-scatter, and an all-reduce of the result among the replicas
+            self._send_among_shards(bucket.sent_bytes)
+            self._send(2 * bucket.sent_bytes / sizes.shard, sizes.replicate)
+        elif not self._sharding.keeps_whole_gradients:  # a reduce to the owner
+            self._send(bucket.sent_bytes)
+        elif self._ends_update:  # an all-reduce of what has accumulated
+            self._send(2 * bucket.sent_bytes)
 
-    def temporaries(self, optimizer: Optimizer) -> float:
-        """The most that it takes beside its state, as it goes through each group's tensors in turn."""
-        appetites, most = self.appetites(optimizer), 0.0
-        for settings in optimizer.param_groups:
-            sizes = [self.stepped_bytes(optimizer, each) for each in settings["params"] if each in self.reached]
-            total = sum(sizes)
-            for before, size in pairwise([0, *filter(None, sizes)]):
-                _, own, carried, kept = appetites[settings["params"][0]]
-                most = max(most, size * own + before * carried + (total - size) * kept)
+    def _clear_gradient(self, parameter: Tensor) -> None:
+        if parameter not in self._has_gradient:
+            return
+        self._has_gradient.remove(parameter)
+        if parameter not in self._bucket_of:  # a bucket is freed when the next step starts
+            self._memory.free("gradients", parameter.nbytes)
+
+    def _free_cleared_buckets(self) -> None:
+        for bucket in list(self._buckets_with_gradients):
+            if self._has_gradient.isdisjoint(bucket.parameters):
+                self._buckets_with_gradients.remove(bucket)
+                self._memory.free("gradients", bucket.kept_bytes, self._is_on_host(bucket.parameters[0]))
+
+    # The optimizer's step
+
+    def _step(self, optimizer: Optimizer) -> None:
+        layout = self._layout
+        parameters = parameters_of(optimizer)
+        stepped = [parameter for parameter in parameters if parameter in self._trained]
+        with_masters = [parameter for parameter in stepped if self._master_bytes(parameter)]
+        # An optimizer that is not elementwise steps split weights whole, at an owner.
+        stepped_whole = [
+            parameter for parameter in stepped if layout.is_split(parameter) and layout.owner(parameter) is not None
+        ]
+
+        master_gradients = sum(map(self._master_bytes, with_masters))
+        whole_weights_and_gradients = 2 * total_bytes(filter(self._is_owner, stepped_whole))
+        nbytes = master_gradients + whole_weights_and_gradients + self._temporary_bytes(optimizer)
+        self._memory.allocate_briefly(nbytes, self._sharding.cpu_offload)
+
+        buckets = {self._bucket_of[parameter] for parameter in parameters if parameter in self._bucket_of}
+        self._send(sum(bucket.nbytes for bucket in buckets if bucket.block is None))  # owners broadcast their weights
+        self._send(3 * total_bytes(stepped_whole))  # weights and gradients go to the owner, and the weights come back
+        if self._moves_to_host:  # likewise, to the host and back
+            self._offload_traffic += 3 * total_bytes(with_masters)
+
+    def _temporary_bytes(self, optimizer: Optimizer) -> float:
+        """The most that the optimizer takes beside its state. It steps one group after another."""
+        memory = self._optimizer_memory(optimizer)
+        most = 0.0
+        for group in optimizer.param_groups:
+            sizes = [nbytes for nbytes in map(self._stepped_bytes, group["params"]) if nbytes]
+            if sizes:
+                most = max(most, memory[group["params"][0]].peak_temporaries(sizes))
         return most
 
 
-class DistributedReplay(MemorySimulator):
-    def play_batch(self, events: list[Event], is_last: bool) -> None:
-        super().play_batch(events, is_last)
-        if self.strategy.broadcast_buffers:
-            self.traffic += self.ring * total_bytes(persistent_buffers(self.work.module))
-
-
-class DDPReplay(DistributedReplay):
-    """DistributedDataParallel's buckets never go. Manual optimization has none, and reduces after each backward."""
-
-    def set_up(self) -> None:
-        super().set_up()
-        self.wrapped = total_bytes(each for each in self.work.module.parameters() if each.requires_grad)
-        self.has_views = self.strategy.ddp_options["gradient_as_bucket_view"] and not self.work.manual
-        #: The parameters that this backward pass has reached.
-        self.pending: set[Tensor] = set()
-        if not self.work.manual:
-            self.hold("gradients" if self.has_views else "buffers", self.wrapped)
-
-    def on_gradient(self, parameter: Tensor) -> None:
-        self.pending.add(parameter)
-        if not self.has_views:
-            super().on_gradient(parameter)
-        elif not self.is_last and parameter not in self.has_gradient:  # it accumulates beside its bucket
-            self.has_gradient.add(parameter)
-            self.keep("buffers", parameter.nbytes)
-        elif self.is_last and parameter in self.has_gradient:  # and the last backward pass moves it in
-            self.has_gradient.remove(parameter)
-            self.hold("buffers", -parameter.nbytes)
-
-    def on_end(self, _: None) -> None:
-        pending, self.pending = total_bytes(self.pending), set()
-        if self.work.manual:
-            self.borrow(min(pending, group.BUCKET_BYTES))
-            self.traffic += 2 * self.ring * pending
-        elif pending and self.is_last:
-            self.traffic += 2 * self.ring * self.wrapped
-
-
 def total_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(each.nbytes for each in tensors)
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _local_numel(partition: Partition, tensor: Tensor) -> int:
+    """The elements in a rank's part of `tensor`. The Layout is that of rank 0, whose part is never the smaller."""
+    return math.prod(indices.stop - indices.start for indices in partition.region(tensor.shape))

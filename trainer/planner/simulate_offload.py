@@ -1,88 +1,110 @@
-"""What OffloadStrategy holds and moves. This follows store.py, where what was used longest ago leaves first."""
+"""What one device holds and moves when the model is in an offload store, which evicts the least recently used."""
 
 import math
-from dataclasses import replace
-from typing import Any
+from collections.abc import Hashable
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fulmen.planner.recorder import Event
-from fulmen.planner.simulate import Footprint, MemorySimulator, total_bytes
-from fulmen.strategies.common.blocks import find_blocks
+from fulmen.planner.footprint import Footprint, MemoryCounter
+from fulmen.planner.simulate import total_bytes
+from fulmen.planner.workload import Event, Trace, Workload
+from fulmen.strategies.engine.options import OffloadOptions
 
 
-class OffloadReplay(MemorySimulator):
-    """Loaded tensors count as buffers, whether they are weights, gradients or optimizer state."""
+class OffloadSimulator:
+    """Loaded tensors count as buffers, whether they are weights, gradients or optimizer state.
 
-    steps_on_host = True
+    `stored` is the footprint of the same run on a CPU without offload, whose parts are what the store holds.
+    """
 
-    def footprint(self) -> Footprint:
-        #: The same run without offload, whose parts are what the store holds.
-        self.whole = MemorySimulator(self.strategy, replace(self.work, on_cpu=True), self.trace).footprint()
-        if self.work.on_cpu and self.strategy.folder is None:  # the store is the device's own memory
-            return self.whole
-        return replace(super().footprint(), offload_traffic=self._moved())
+    def __init__(self, options: OffloadOptions, stored: Footprint, workload: Workload, trace: Trace) -> None:
+        self._on_disk = options.folder is not None
+        self._stored = stored
+        self._workload = workload
+        self._trace = trace
+        self._trained: set[Tensor] = trace.subjects("gradient")
 
-    def set_up(self) -> None:
-        module, whole, on_disk = self.work.module, self.whole, self.strategy.folder is not None
-        sizes = [total_bytes(each.parameters()) for each in find_blocks(module, self.strategy.blocks, "blocks")]
-        block = max(sizes or [total_bytes(each.parameters(recurse=False)) for each in module.modules()])
-        tensor = max((each.nbytes for each in module.parameters()), default=0)
-        device_limit, host_limit = self.strategy.limits(block, tensor)
-        self.limit = host_limit if self.work.on_cpu else device_limit
-        #: The bytes of each loaded tensor, the longest unused first.
-        self.loaded: dict[Any, int] = {}
-        self.loaded_bytes = 0
-        stored = whole.model_state + whole.ema + self.trace.casts + self.trace.saved
-        self.hold("disk" if on_disk else "host", stored)
-        self.hold("parameters", total_bytes(module.buffers()))
-        if not self.work.on_cpu:
-            self.hold("host", min(stored, host_limit) * on_disk + 2 * tensor)
+        _, block_bytes = options.largest_block(workload.module, total_bytes)
+        self._tensor_bytes = max((parameter.nbytes for parameter in workload.module.parameters()), default=0)
+        device_limit, self._host_limit = options.limits(block_bytes, self._tensor_bytes)
+        self._limit = self._host_limit if workload.on_cpu else device_limit
 
-    def play(self, event: Event) -> None:
-        super().play(event._replace(highest=event.highest_uncast, level=0))  # 16-bit copies go to the store too
+        self._memory = MemoryCounter(workload.on_cpu)
+        #: The size of each loaded tensor, the least recently used first.
+        self._loaded: dict[Hashable, int] = {}
+        self._loaded_bytes = 0
 
-    def _load(self, key: Any, nbytes: int) -> None:
-        self._drop(key)
-        while self.loaded and self.loaded_bytes + nbytes > self.limit:
-            self._drop(next(iter(self.loaded)))
-        self.loaded[key] = nbytes
-        self.loaded_bytes += nbytes
-        self.hold("buffers", nbytes)
+    def run(self) -> Footprint:
+        if self._workload.on_cpu and not self._on_disk:  # the store is the device's own memory
+            return self._stored
+        self._allocate_store()
+        for update in self._trace.updates(self._workload.accumulate):
+            for micro_batch in update:
+                for event in micro_batch.events:
+                    self._apply(event)
+        return self._memory.footprint(traffic=0, offload_traffic=self._offload_traffic())
 
-    def _drop(self, key: Any) -> None:
-        nbytes = self.loaded.pop(key, 0)
-        self.loaded_bytes -= nbytes
-        self.hold("buffers", -nbytes)
+    def _allocate_store(self) -> None:
+        nbytes = self._stored.model_state + self._stored.ema + self._trace.cast_bytes + self._trace.offloaded_bytes
+        self._memory.allocate("disk" if self._on_disk else "host", nbytes)
+        self._memory.allocate("parameters", total_bytes(self._workload.module.buffers()))
+        if not self._workload.on_cpu:
+            self._memory.allocate("host", 2 * self._tensor_bytes)  # the optimizer's temporaries
+            if self._on_disk:
+                self._memory.allocate("host", min(nbytes, self._host_limit))
 
-    def on_use(self, parameter: Tensor) -> None:
-        self._load(id(parameter), parameter.nbytes)
+    def _apply(self, event: Event) -> None:
+        # The 16-bit copies of weights go to the store too.
+        self._memory.set_activations(0, event.activations.peak_without_casts)
+        match event.kind:
+            case "read":
+                self._load((id(event.subject), "weight"), event.subject.nbytes)
+            case "gradient":
+                self._load((id(event.subject), "gradient"), event.subject.nbytes)
+            case "zero_grad":
+                self._evict((id(event.subject), "gradient"))
+            case "optimizer_step" if self._workload.on_cpu:  # it works on the host, and loads nothing to another device
+                self._step(event.subject)
 
-    def on_gradient(self, parameter: Tensor) -> None:
-        self._load((id(parameter), "gradient"), parameter.nbytes)
+    def _step(self, optimizer: Optimizer) -> None:
+        for parameter, memory in self._workload.optimizer_memory(optimizer, on_host=True).items():
+            if parameter not in self._trained:
+                continue
+            for name in ("weight", "gradient", *range(math.ceil(memory.state))):
+                self._load((id(parameter), name), parameter.nbytes)
+            for number in range(round(memory.temporaries)):
+                self._memory.allocate_briefly(parameter.nbytes)  # a result is made before the store makes room for it
+                self._load(("temporary", number), parameter.nbytes)
 
-    def on_clear(self, parameter: Tensor) -> None:
-        self._drop((id(parameter), "gradient"))
+    def _load(self, key: Hashable, nbytes: int) -> None:
+        self._evict(key)  # it becomes the most recently used
+        while self._loaded and self._loaded_bytes + nbytes > self._limit:
+            self._evict(next(iter(self._loaded)))
+        self._loaded[key] = nbytes
+        self._loaded_bytes += nbytes
+        self._memory.allocate("buffers", nbytes)
 
-    def on_step(self, optimizer: Optimizer) -> None:
-        if not self.work.on_cpu:  # the optimizer works on the host, and loads nothing to the device
-            return
-        for parameter, appetite in self.appetites(optimizer).items():
-            if parameter in self.reached:
-                self.on_use(parameter)
-                for name in ("gradient", *range(math.ceil(appetite.state))):
-                    self._load((id(parameter), name), parameter.nbytes)
-                for number in range(round(appetite.own)):  # a result is made before the store makes room for it
-                    self.borrow(parameter.nbytes)
-                    self._load(("temporary", number), parameter.nbytes)
+    def _evict(self, key: Hashable) -> None:
+        nbytes = self._loaded.pop(key, 0)
+        self._loaded_bytes -= nbytes
+        self._memory.free("buffers", nbytes)
 
-    def _moved(self) -> int:
-        """In each batch, weights travel twice, and gradients once or, to be added to, there and back."""
-        whole, batches = self.whole, self.work.accumulate
-        passes = 2 * (total_bytes(self.work.module.parameters()) + self.trace.saved + self.trace.casts)
-        moved = batches * passes + (2 * batches - 1) * whole.gradients
-        if self.strategy.folder is not None:  # the update works on the host, so it moves only what is on disk
-            moved += 3 * whole.gradients * (1 + self.work.clips) + 2 * whole.optimizer
-            moved += 2 * whole.ema + whole.gradients * bool(whole.ema)
+    def _offload_traffic(self) -> int:
+        """The bytes that move to and from the store for one update."""
+        stored = self._stored
+        micro_batches = self._workload.accumulate
+        weights = total_bytes(self._workload.module.parameters())
+        # Weights are loaded for both passes. Activations and 16-bit copies go out and come back.
+        moved = micro_batches * 2 * (weights + self._trace.offloaded_bytes + self._trace.cast_bytes)
+        # Gradients go out after each micro-batch, and come back for the next one to add to them.
+        moved += (2 * micro_batches - 1) * stored.gradients
+        if not self._on_disk:  # the update works on the host, so it moves only what is on disk
+            return moved
+        # The step reads the gradients, and reads and writes the state and the trained weights, which are as large.
+        moved += 3 * stored.gradients + 2 * stored.optimizer
+        if self._workload.clips:  # a read for the norm, then a read and a write
+            moved += 3 * stored.gradients
+        if stored.ema:  # the trained weights are read, and the averages read and written
+            moved += stored.gradients + 2 * stored.ema
         return moved
