@@ -9,7 +9,6 @@ from typing import Any
 
 from torch import nn
 
-from fulmen.callbacks import EMA
 from fulmen.checkpoints.io import PathLike, mode_for, open_saved_dict
 from fulmen.checkpoints.saver import save_now
 from fulmen.data.iterable import is_stateful
@@ -25,13 +24,13 @@ Filters = Mapping[str, Callable[[str, Any], bool]]
 def save(models: Models, path: PathLike, state: Mapping[str, Any], filters: Filters) -> None:
     for key in filters:
         require_choice("filter", key, state)
-    reserved_keys = ["fulmen", "callbacks"] if models.averages_of(state) else ["fulmen"]
+    reserved_keys = ["fulmen", "callbacks"] if models.averages.saved_with(state) else ["fulmen"]
     for key in reserved_keys:
         if key in state:
             raise ConfigurationError(f"The checkpoint needs the key {key!r} for itself. Use another.")
     strategy = models.strategy
     strategy.mesh.world.gather(None, "fabric.save")
-    with models.live_weights():
+    with models.averages.live_weights():
         checkpoint = _build_checkpoint(models, state, filters)
         if not strategy.saves_folders:
             checkpoint = consolidate(checkpoint, strategy.mesh.world)
@@ -44,7 +43,7 @@ def _build_checkpoint(models: Models, state: Mapping[str, Any], filters: Filters
         checkpoint[key] = {name: value for name, value in checkpoint[key].items() if keeps(name, value)}
     record: dict[str, Any] = {"keys": list(checkpoint)}
 
-    if averages := models.averages_of(state):
+    if averages := models.averages.saved_with(state):
         checkpoint["callbacks"] = {average.state_key: average.state_dict() for average in averages}
     if "state_dict" not in checkpoint:
         model_key = next((key for key, value in state.items() if isinstance(value, nn.Module)), None)
@@ -68,7 +67,7 @@ def load(models: Models, path: PathLike, state: dict[str, Any], strict: bool, we
         if strict and key not in saved:
             raise KeyError(f"{path} holds no {key!r}. {suggest(key, saved)} To skip it, pass strict=False.")
     _restore(models, state, saved, strict)
-    if record and "callbacks" not in record["keys"] and models.averages_of(state):
+    if record and "callbacks" not in record["keys"] and models.averages.saved_with(state):
         saved.pop("callbacks", None)
     return in_memory({key: value for key, value in saved.items() if key not in state})
 
@@ -80,11 +79,11 @@ def load_raw(models: Models, path: PathLike, target: Any, strict: bool, weights_
 
 def _keys_without_averages(models: Models, state: Mapping[str, Any]) -> list[str]:
     """The keys that are stored as they are. An average is stored under "callbacks"."""
-    return [key for key, value in state.items() if not (isinstance(value, EMA) and value in models.averages)]
+    return [key for key, value in state.items() if value not in models.averages]
 
 
 def _restore(models: Models, state: dict[str, Any], saved: dict[str, Any], strict: bool) -> None:
-    with models.live_weights():
+    with models.averages.live_weights():
         for key in _keys_without_averages(models, state):
             if key not in saved:
                 continue
@@ -92,7 +91,7 @@ def _restore(models: Models, state: dict[str, Any], saved: dict[str, Any], stric
                 load_state(models, state[key], saved[key], strict)
             else:
                 state[key] = in_memory(saved[key])
-        for average in models.averages_of(state):
-            models.restart(average)  # Without a saved state, it starts from the weights that have just come.
+        for average in models.averages.saved_with(state):
+            models.averages.restart(average)  # Without a saved state, it starts from the weights that have just come.
             if average_state := saved.get("callbacks", {}).get(average.state_key):
                 average.load_state_dict(average_state)

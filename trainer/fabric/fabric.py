@@ -166,13 +166,13 @@ class Fabric(HasRanks):
     ) -> Any:
         """Hand a model and its optimizers to the strategy. Returns what to use in their place, in the same order."""
         self.launch()
-        averages = _as_list(ema)
-        self._models.check_new(module, optimizers, averages)
+        emas = _as_list(ema)
+        self._models.check_new(module, optimizers, emas)
         if not move_to_device and any(parameter.device != self.device for parameter in module.parameters()):
             raise ConfigurationError(f"The strategy places the model on {self.device}. Leave move_to_device out.")
         self._tracker.compare_random_states()
         with self._counting_every_rank():
-            self._models.add(module, optimizers, averages)
+            self._models.add(module, optimizers, emas)
         model = FabricModule(module, self._run_step, self._models)
         self.call("on_after_setup", fabric=self, module=model)
         return _one_or_all([model, *self._optimizer_proxies(optimizers), *_as_list(scheduler)])
@@ -277,13 +277,11 @@ class Fabric(HasRanks):
         self._models.require_set_up(optimizer)
         if closure is not None and self.strategy.mesh.data.size > 1:
             closure = partial(self._shared_loss, closure)
-        with self._counting_every_rank():
-            self._models.before_step(optimizer)
+        self._models.averages.before_step(optimizer, self._models.optimizers)
         loss = self._updater.step_with_closure(optimizer, closure, **options)
         self._updater.sync_buffers()
         if self._updater.weights_moved:
-            with self._counting_every_rank():
-                self._models.after_step(optimizer)
+            self._models.averages.after_step(optimizer)
         self._tracker.update_strategy_flag()  # The closure may have fetched another batch.
         return loss
 

@@ -1,7 +1,6 @@
 """A Fabric's models as the one module that a strategy runs, with their optimizers and averages."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -9,6 +8,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fulmen.callbacks import EMA
+from fulmen.fabric.averages import Averages
 from fulmen.optim.proxy import unwrap
 from fulmen.optim.updater import filler_flag
 from fulmen.strategies import Strategy
@@ -28,9 +28,7 @@ class Models:
     def _clear(self) -> None:
         self.root = nn.ModuleList()
         self.optimizers: list[Optimizer] = []
-        #: Each average, and its model.
-        self.averages: dict[Any, Any] = {}
-        self._started: set[EMA] = set()
+        self.averages = Averages(self.strategy)
         #: Whether the strategy has been given the optimizers.
         self._is_training = False
         #: The names of parameters that the strategy has replaced. An optimizer may have been built on them.
@@ -39,7 +37,7 @@ class Models:
 
     # Checks
 
-    def check_new(self, module: Any, optimizers: Sequence[Any], averages: list[Any]) -> None:
+    def check_new(self, module: Any, optimizers: Sequence[Any], emas: list[Any]) -> None:
         """Raise unless `add` can take these."""
         if module is None and not (optimizers and self.root):
             raise ConfigurationError("setup_optimizers takes one or more optimizers, after setup_module.")
@@ -54,11 +52,7 @@ class Models:
             original = unwrap(given)
             if original is not given or original in (*self.root, *self.optimizers):
                 raise ConfigurationError(f"This {type(original).__name__} is set up already. Pass it only once.")
-        if not all(isinstance(average, EMA) for average in averages):
-            raise ConfigurationError(f"ema={averages!r} is not valid. Give a fulmen.callbacks.EMA, or a list of them.")
-        names = [average.name for average in (*self.averages, *averages)]
-        if len(set(names)) < len(names):
-            raise ConfigurationError(f"The averages are called {names}. Give each EMA its own `name`.")
+        self.averages.check_new(emas)
 
     def require_set_up(self, *given: Any) -> None:
         """Raise unless each of these is an optimizer, a model or a model's layer that has been added."""
@@ -79,7 +73,7 @@ class Models:
 
     # Setting up
 
-    def add(self, module: nn.Module | None, optimizers: Sequence[Optimizer], averages: list[EMA]) -> None:
+    def add(self, module: nn.Module | None, optimizers: Sequence[Optimizer], emas: list[EMA]) -> None:
         """A strategy sets up only once. So it tears down what it has, and sets up the old and the new together."""
         strategy = self.strategy
         scaler = strategy.scaler if self._is_training else None
@@ -98,9 +92,9 @@ class Models:
         for optimizer, state in zip(self.optimizers, saved_states, strict=False):
             if state is not None:
                 strategy.load_optimizer_state(optimizer, state)
-        self.averages |= dict.fromkeys(averages, module)
-        for average, model in self.averages.items():
-            average.weight_average.bind(model, strategy)
+        if module is not None:
+            self.averages.add(emas, module)
+        self.averages.bind()
 
     def _place_again(self, new_module: nn.Module | None) -> None:
         uninitialised = set(self.strategy.uninitialised)
@@ -144,8 +138,7 @@ class Models:
         """Give everything back to the user."""
         if self.root:
             self.strategy.teardown(failed=False)
-        for average, model in self.averages.items():
-            average.weight_average.bind(model, self.strategy)
+        self.averages.bind()
         self._clear()
 
     # Names
@@ -159,33 +152,3 @@ class Models:
         names: dict[Any, str] = {parameter: name for name, parameter in self.root.named_parameters()}
         indices = {names[parameter].partition(".")[0] for parameter in parameters_of(optimizer) if parameter in names}
         return f"{indices.pop()}." if len(indices) == 1 else ""
-
-    # The averages
-
-    def before_step(self, optimizer: Optimizer) -> None:
-        for average in self.averages:
-            if average not in self._started:  # Not earlier, because weights may be loaded after `setup`.
-                average.start_averaging(self.optimizers)
-                self._started.add(average)
-            average.prepare_step(optimizer)
-
-    def after_step(self, optimizer: Optimizer) -> None:
-        for average in self.averages:
-            average.record_step(optimizer)
-            average.weight_average.update_buffers()
-
-    def restart(self, average: EMA) -> None:
-        average.weight_average.reset()
-        self._started.discard(average)
-
-    def averages_of(self, state: Mapping[str, Any]) -> list[EMA]:
-        """Those that `state` holds, or whose models it holds."""
-        held = {id(unwrap(value)) for value in state.values()}
-        return [average for average, model in self.averages.items() if held & {id(average), id(model)}]
-
-    @contextmanager
-    def live_weights(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for average in self.averages:
-                stack.enter_context(average.weight_average.live_weights())
-            yield

@@ -1,0 +1,74 @@
+"""The EMAs of a Fabric's models. Fabric has no hooks, so it drives them from the optimizer's step."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fulmen.callbacks import EMA
+from fulmen.optim.proxy import unwrap
+from fulmen.optim.updater import filler_flag
+from fulmen.strategies import Strategy
+from fulmen.strategies.common.errors import ConfigurationError
+
+
+class Averages:
+    def __init__(self, strategy: Strategy) -> None:
+        self._strategy = strategy
+        self._model_of: dict[EMA, nn.Module] = {}
+        self._started: set[EMA] = set()
+
+    def __contains__(self, value: object) -> bool:
+        return isinstance(value, EMA) and value in self._model_of
+
+    def check_new(self, emas: list[Any]) -> None:
+        if not all(isinstance(ema, EMA) for ema in emas):
+            raise ConfigurationError(f"ema={emas!r} is not valid. Give a fulmen.callbacks.EMA, or a list of them.")
+        names = [ema.name for ema in (*self._model_of, *emas)]
+        if len(set(names)) < len(names):
+            raise ConfigurationError(f"The averages are called {names}. Give each EMA its own `name`.")
+
+    def add(self, emas: list[EMA], model: nn.Module) -> None:
+        self._model_of.update(dict.fromkeys(emas, model))
+
+    def bind(self) -> None:
+        """Whenever the strategy has placed the models or given them back, the averages move with them."""
+        for ema, model in self._model_of.items():
+            ema.weight_average.bind(model, self._strategy)
+
+    # Around an optimizer's step
+
+    def before_step(self, optimizer: Optimizer, all_optimizers: Sequence[Optimizer]) -> None:
+        for ema in self._model_of:
+            with filler_flag(self._strategy, False):
+                if ema not in self._started:  # It starts this late because weights may be loaded after `setup`.
+                    ema.start_averaging(all_optimizers)
+                    self._started.add(ema)
+                ema.prepare_step(optimizer)
+
+    def after_step(self, optimizer: Optimizer) -> None:
+        for ema in self._model_of:
+            with filler_flag(self._strategy, False):
+                ema.record_step(optimizer)
+                ema.weight_average.update_buffers()
+
+    # Checkpoints
+
+    def saved_with(self, state: Mapping[str, Any]) -> list[EMA]:
+        """Those that `state` holds, or whose models it holds."""
+        held = {id(unwrap(value)) for value in state.values()}
+        return [ema for ema, model in self._model_of.items() if id(ema) in held or id(model) in held]
+
+    def restart(self, ema: EMA) -> None:
+        ema.weight_average.reset()
+        self._started.discard(ema)
+
+    @contextmanager
+    def live_weights(self) -> Iterator[None]:
+        """Inside, the models hold the weights that are trained, also within `ema.averaged()`."""
+        with ExitStack() as stack:
+            for ema in self._model_of:
+                stack.enter_context(ema.weight_average.live_weights())
+            yield
