@@ -21,7 +21,7 @@ from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.torch_private import lerp_all
 from fulmen.strategies.engine.layout import Partition
-from fulmen.strategies.offloading.tensor import in_memory
+from fulmen.strategies.offloading.tensor import as_ordinary
 
 #: Moves a list of averages towards a list of weights, in place. It gets only this rank's part of each tensor.
 Blend = Callable[[list[Tensor], list[Tensor]], None]
@@ -367,7 +367,7 @@ class WeightAverage:
             self.counts = dict(state["counts"])
             if self.module is None:
                 for name, whole in state["parameters"].items():
-                    self.parts[name] = AveragedPart(in_memory(self._copy(whole)), tuple(whole.shape), Partition())
+                    self.parts[name] = AveragedPart(as_ordinary(self._copy(whole)), tuple(whole.shape), Partition())
                 return
             parameters = self._select().all_parameters()
             for name, whole in state["parameters"].items():

@@ -59,8 +59,9 @@ class FillerVote:
 
     def _start_watcher(self) -> None:
         """A step that calls torch.distributed itself, as torchmetrics does, waits there: a thread votes for it."""
-        group, pending = self.group, self.group.on_next_collective
-        if group.serves_requests:  # the strategy's requests use the same connection during the step
+        group = self.group
+        pending = group.on_next_collective
+        if group.serves_requests:  # The strategy's requests use the same connection during the step.
             return
 
         def watch() -> None:

@@ -19,7 +19,7 @@ def plain_name(name: str) -> str:
     return (name + ".").replace(COMPILED_PREFIX, "")[:-1]
 
 
-def in_memory(saved: Any) -> Any:
+def clone_state(saved: Any) -> Any:
     """A copy of state from a checkpoint. An optimizer would keep the tensors themselves, which live in the file."""
     return map_leaves(saved, Tensor, Tensor.clone)
 

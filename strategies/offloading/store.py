@@ -104,7 +104,7 @@ class Store:
     def evict_all(self) -> None:
         for page in list(self._loaded):
             self.evict(page)
-        self.tier.link.synchronize()
+        self.tier.copier.synchronize()
 
     @contextmanager
     def expecting(self, pages: Iterable[Page]) -> Iterator[PrefetchOrder]:

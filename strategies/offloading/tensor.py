@@ -152,12 +152,12 @@ def on_host(tensor: Tensor) -> Tensor:
     return tensor.on(CPU) if isinstance(tensor, Offloaded) and not tensor.is_cpu else tensor
 
 
-def in_memory(tensor: Tensor) -> Tensor:
+def as_ordinary(tensor: Tensor) -> Tensor:
     """An ordinary tensor with these values, on the host if it was offloaded."""
     if not isinstance(tensor, Offloaded):
         return tensor
     values = tensor.loaded(CPU)
-    return values.clone() if tensor.page.store.tier.link.pins else values.data
+    return values.clone() if tensor.page.store.tier.copier.pins_memory else values.data
 
 
 def replace_storage_(tensor: Tensor, values: Tensor) -> None:
@@ -171,7 +171,7 @@ def bring_back(module: nn.Module) -> None:
     """Make the module's offloaded parameters and buffers ordinary tensors on the host again."""
     for tensor in (*module.parameters(), *module.buffers()):
         if isinstance(tensor, Offloaded):
-            replace_storage_(tensor, in_memory(tensor))
+            replace_storage_(tensor, as_ordinary(tensor))
 
 
 def pages_of(tree: Any) -> Iterator[Page]:

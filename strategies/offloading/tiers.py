@@ -33,20 +33,20 @@ class DeviceCopier:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         #: Whether host buffers are pinned.
-        self.pins = device.type == "cuda"
-        self.stream: Any = torch.cuda.Stream(device) if self.pins else None
+        self.pins_memory = device.type == "cuda"
+        self.stream: Any = torch.cuda.Stream(device) if self.pins_memory else None
         #: For each upload that kernels may not have event yet: an event on their stream, and its size.
         self._queued: deque[tuple[Any, int]] = deque()
         self._queued_bytes = 0
 
     def use_on_this_thread(self) -> None:
         """A new thread starts on the first GPU, and would take memory there."""
-        if self.pins:
+        if self.pins_memory:
             torch.cuda.set_device(self.device)
 
     def host_buffer(self, nbytes: int) -> Tensor:
         with torch.inference_mode(False):  # Training may write to what an evaluation has loaded.
-            return torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=self.pins)
+            return torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=self.pins_memory)
 
     def upload(self, host: Tensor, device: torch.device) -> PendingCopy:
         if self.stream is None or device != self.device:
@@ -92,7 +92,7 @@ class DeviceCopier:
 
     def free_unused(self) -> None:
         """Give back the pinned memory that torch keeps after it has been freed."""
-        if self.pins and hasattr(torch.accelerator, "empty_host_cache"):
+        if self.pins_memory and hasattr(torch.accelerator, "empty_host_cache"):
             torch.accelerator.empty_host_cache()
 
 
@@ -100,20 +100,20 @@ class HostMemory:
     """A page's backing is a buffer, on which the host computes directly."""
 
     def __init__(self, device: torch.device) -> None:
-        self.link = DeviceCopier(device)
+        self.copier = DeviceCopier(device)
 
     def write(self, data: Tensor, backing: Tensor | None) -> Tensor:
-        if data is backing or (data.is_cpu and not self.link.pins):
+        if data is backing or (data.is_cpu and not self.copier.pins_memory):
             return data
         if backing is None:
-            backing = self.link.host_buffer(len(data))
-        return self.link.download(data, backing)
+            backing = self.copier.host_buffer(len(data))
+        return self.copier.download(data, backing)
 
     def read(self, backing: Tensor, device: torch.device, is_prefetch: bool) -> PendingCopy:
-        return self.link.upload(backing, device)
+        return self.copier.upload(backing, device)
 
     def expose(self, backing: Tensor) -> Tensor:
-        self.link.synchronize()
+        self.copier.synchronize()
         return backing
 
 
@@ -132,7 +132,7 @@ class Disk:
 
     def __init__(self, folder: Path, device: torch.device) -> None:
         self.folder = folder
-        self.link = DeviceCopier(device)
+        self.copier = DeviceCopier(device)
         try:
             folder.mkdir(parents=True, exist_ok=True)
             self._file = tempfile.TemporaryFile(dir=folder, prefix="fulmen-offload-", buffering=0)  # noqa: SIM115
@@ -141,7 +141,7 @@ class Disk:
                 f"Cannot offload to {folder}: {error.strerror}. Give a folder that you can write to."
             ) from error
         weakref.finalize(self, self._file.close)
-        self._reader = ThreadPoolExecutor(1, "fulmen-reader", self.link.use_on_this_thread)
+        self._reader = ThreadPoolExecutor(1, "fulmen-reader", self.copier.use_on_this_thread)
         #: The end of the last extent, and of the space that is claimed on the disk.
         self._end = 0
         self._reserved = 0
@@ -175,21 +175,21 @@ class Disk:
                 "num_workers=0, or use the model in the step."
             )
         if not data.is_cpu:
-            data = self.link.download(data, self.link.host_buffer(len(data)))
-            self.link.synchronize()
+            data = self.copier.download(data, self.copier.host_buffer(len(data)))
+            self.copier.synchronize()
         backing = backing or self._allocate(len(data))
         self._transfer(os.pwritev, data, backing)
         return backing
 
     def read(self, backing: Extent, device: torch.device, is_prefetch: bool) -> PendingCopy:
         """A prefetch runs on the reader thread. A read that is needed at once does not queue behind those."""
-        buffer = self.link.host_buffer(backing.nbytes)
+        buffer = self.copier.host_buffer(backing.nbytes)
 
         def load() -> PendingCopy:
             self._transfer(os.preadv, buffer, backing)
             if device == CPU:
                 return lambda: buffer
-            return self.link.upload(buffer, device)
+            return self.copier.upload(buffer, device)
 
         if not is_prefetch or os.getpid() != self._creator_pid:  # A fork has no reader thread.
             return load()

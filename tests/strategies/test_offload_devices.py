@@ -195,28 +195,28 @@ def test_a_gpu_gives_the_weights_of_the_cpu(to, options):
 @needs_cuda
 def test_copies_use_pinned_memory_and_wait_for_the_right_work_on_their_own_stream():
     device = torch.device("cuda", 0)
-    link = DeviceCopier(device)
-    host = link.host_buffer(2**26).fill_(1)
+    copier = DeviceCopier(device)
+    host = copier.host_buffer(2**26).fill_(1)
     assert host.is_pinned()
-    assert link.stream != torch.cuda.current_stream(device)
+    assert copier.stream != torch.cuda.current_stream(device)
     for turn in range(2, 10):
-        data = link.upload(host, device)()
+        data = copier.upload(host, device)()
         torch.ones(4096, 4096, device=device).matrix_power(8)  # so that the addition is still queued below
-        link.download(data.add_(1), host)
+        copier.download(data.add_(1), host)
         del data
-        link.synchronize()
+        copier.synchronize()
         assert host.min() == host.max() == turn
 
 
 @needs_cuda
 def test_uploads_do_not_pile_up_behind_slow_kernels():
     device = torch.device("cuda", 0)
-    link, slow = DeviceCopier(device), torch.eye(4096, device=device)
-    host = link.host_buffer(2**26)
+    copier, slow = DeviceCopier(device), torch.eye(4096, device=device)
+    host = copier.host_buffer(2**26)
     slow.matrix_power(8)
     before = torch.cuda.memory_reserved(device)
     for _ in range(64):
-        data = link.upload(host, device)()
+        data = copier.upload(host, device)()
         slow.matrix_power(8)
         data.add_(1)
     assert torch.cuda.memory_reserved(device) - before < 16 * len(host)

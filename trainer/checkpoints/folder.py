@@ -18,7 +18,7 @@ from fulmen.checkpoints.storage import StoragePath, first_cause, is_remote, os_e
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.torch_private import remote_checkpoint_writer
 from fulmen.strategies.engine.shards import Shard
-from fulmen.strategies.offloading.tensor import Offloaded, in_memory
+from fulmen.strategies.offloading.tensor import Offloaded, as_ordinary
 
 #: All that the metadata may name. torch itself would unpickle anything.
 _ALLOWED_IN_METADATA = {
@@ -79,7 +79,7 @@ class _ShardPlanner(dcp.DefaultSavePlanner):
 
     def resolve_data(self, write_item: WriteItem) -> Any:
         part = self._shards[write_item.index.fqn].rows
-        return None if part is None else in_memory(part)
+        return None if part is None else as_ordinary(part)
 
 
 # Reading

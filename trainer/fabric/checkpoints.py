@@ -15,7 +15,7 @@ from fulmen.data.iterable import is_stateful
 from fulmen.fabric.models import Models
 from fulmen.fabric.state import load_state, local_state
 from fulmen.strategies.common.errors import ConfigurationError, require_choice, suggest
-from fulmen.strategies.common.names import in_memory
+from fulmen.strategies.common.names import clone_state
 from fulmen.strategies.engine.shards import consolidate
 
 Filters = Mapping[str, Callable[[str, Any], bool]]
@@ -69,7 +69,7 @@ def load(models: Models, path: PathLike, state: dict[str, Any], strict: bool, we
     _restore(models, state, saved, strict)
     if record and "callbacks" not in record["keys"] and models.averages.saved_with(state):
         saved.pop("callbacks", None)
-    return in_memory({key: value for key, value in saved.items() if key not in state})
+    return clone_state({key: value for key, value in saved.items() if key not in state})
 
 
 def load_raw(models: Models, path: PathLike, target: Any, strict: bool, weights_only: bool | None) -> None:
@@ -90,7 +90,7 @@ def _restore(models: Models, state: dict[str, Any], saved: dict[str, Any], stric
             if is_stateful(state[key]):
                 load_state(models, state[key], saved[key], strict)
             else:
-                state[key] = in_memory(saved[key])
+                state[key] = clone_state(saved[key])
         for average in models.averages.saved_with(state):
             models.averages.restart(average)  # Without a saved state, it starts from the weights that have just come.
             if average_state := saved.get("callbacks", {}).get(average.state_key):

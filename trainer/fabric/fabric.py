@@ -164,7 +164,7 @@ class Fabric(HasRanks):
         move_to_device: bool = True,
         ema: EMA | list[EMA] | None = None,
     ) -> Any:
-        """Hand a model and its optimizers to the strategy. Returns what to use in their place, in the same order."""
+        """Give a model and its optimizers to the strategy. Returns what to use in their place, in the same order."""
         self.launch()
         emas = _as_list(ema)
         self._models.check_new(module, optimizers, emas)

@@ -13,7 +13,7 @@ from fulmen.optim.proxy import unwrap
 from fulmen.optim.updater import filler_flag
 from fulmen.strategies import Strategy
 from fulmen.strategies.common.errors import ConfigurationError
-from fulmen.strategies.common.names import in_memory, plain_name
+from fulmen.strategies.common.names import clone_state, plain_name
 from fulmen.strategies.common.optimizers import parameters_of, replace_parameters, states_of
 from fulmen.strategies.engine.shards import consolidate
 
@@ -122,7 +122,7 @@ class Models:
         group = self.strategy.mesh.world
         if not group.any(bool(states_of(optimizer)), "fabric.setup"):
             return None
-        whole = in_memory(consolidate(self.strategy.optimizer_state(optimizer), group))
+        whole = clone_state(consolidate(self.strategy.optimizer_state(optimizer), group))
         states_of(optimizer).clear()
         return group.broadcast(whole, 0, "fabric.setup")
 

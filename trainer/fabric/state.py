@@ -16,7 +16,7 @@ from fulmen.optim.proxy import unwrap
 from fulmen.optim.updater import filler_flag
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.names import (
-    in_memory,
+    clone_state,
     load_module_state,
     module_state,
     plain_name,
@@ -53,7 +53,7 @@ def whole_state(models: Models, value: Any) -> Any:
         state = local_state(models, value)
     if leaves(state, Shard):
         group = models.strategy.mesh.world
-        state = group.broadcast(in_memory(consolidate(state, group)), 0, "state_dict")
+        state = group.broadcast(clone_state(consolidate(state, group)), 0, "state_dict")
     if isinstance(value, nn.Module):
         return state
     names = [name for parameter_group in state.get("param_groups", []) for name in parameter_group["params"]]
@@ -72,7 +72,7 @@ def load_state(models: Models, value: Any, saved: Any, strict: bool) -> Any:
         saved = _with_parameter_keys(saved, lambda key: prefix + key if _is_name(key) else key)
         with filler_flag(models.strategy, False):
             return models.strategy.load_optimizer_state(value, saved)
-    return value.load_state_dict(in_memory(saved))
+    return value.load_state_dict(clone_state(saved))
 
 
 def _load_weights(models: Models, module: nn.Module, saved: dict[str, Any], strict: bool) -> Any:

@@ -14,7 +14,7 @@ from fulmen.strategies.common.torch_private import is_sharded, persistent_buffer
 from fulmen.strategies.engine import meta_init
 from fulmen.strategies.engine.buckets import Bucket
 from fulmen.strategies.engine.run_state import RunState
-from fulmen.strategies.offloading.tensor import bring_back, in_memory
+from fulmen.strategies.offloading.tensor import as_ordinary, bring_back
 
 
 class Placement:
@@ -117,7 +117,7 @@ class Placement:
         layout.state_partition().complete(wholes, self.run.mesh.world)
 
     def hold(self, tensor: Tensor) -> Tensor:
-        return in_memory(tensor)
+        return as_ordinary(tensor)
 
     # Checkpoints
 

@@ -23,8 +23,8 @@ from fulmen.strategies.offloading.micro_batches import MicroBatched
 from fulmen.strategies.offloading.store import LOCK, Page, PrefetchOrder, Store
 from fulmen.strategies.offloading.tensor import (
     Offloaded,
+    as_ordinary,
     can_offload,
-    in_memory,
     offload,
     on_host,
     pages_of,
@@ -75,10 +75,10 @@ class OffloadPlacement(Placement):
         self._stays_offloaded = options.folder is not None and built_in_store > meta_init.IN_MEMORY_BYTES
         for buffer in module.buffers():
             if isinstance(buffer, Offloaded):  # made from a weight; kernels such as BatchNorm's write to it unseen
-                replace_storage_(buffer, in_memory(buffer))
+                replace_storage_(buffer, as_ordinary(buffer))
         for parameter in parameters:
             values = on_host(parameter.detach()).to(self.run.precision.weight_dtype or parameter.dtype)
-            replace_storage_(parameter, offload(values, self.store).on(self.store.tier.link.device))
+            replace_storage_(parameter, offload(values, self.store).on(self.store.tier.copier.device))
         self.convert(module)
         if options.micro_batches > 1:
             for block in outermost(module, options.blocks, "blocks"):
@@ -90,7 +90,7 @@ class OffloadPlacement(Placement):
         self._last_steps = {}
         self._forward_only = ()
         if store is not None and not failed:
-            keep_weight = on_host if self._stays_offloaded else in_memory
+            keep_weight = on_host if self._stays_offloaded else as_ordinary
             for parameter in self.run.module.parameters():
                 if isinstance(parameter, Offloaded):
                     replace_storage_(parameter, _take_out(store, keep_weight, parameter))
@@ -139,11 +139,11 @@ class OffloadPlacement(Placement):
     def hold(self, tensor: Tensor) -> Tensor:
         if self._memory.has_store and can_offload(tensor):
             return offload(tensor, self.store)
-        return in_memory(tensor) if self._options.folder is None else on_host(tensor)
+        return as_ordinary(tensor) if self._options.folder is None else on_host(tensor)
 
 
 def _take_out(store: Store, keep: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
-    store.tier.link.free_unused()  # or the host would hold everything twice
+    store.tier.copier.free_unused()  # or the host would hold everything twice
     return keep(tensor)
 
 

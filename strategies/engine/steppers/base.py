@@ -36,7 +36,7 @@ class Stepper:
 
     def load_optimizer_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """`saved` lists the parameters in this optimizer's order."""
-        optimizer.load_state_dict(names.in_memory(saved))
+        optimizer.load_state_dict(names.clone_state(saved))
 
     def close(self) -> None:
         """Free what only the run has needed."""

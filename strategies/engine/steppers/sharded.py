@@ -268,7 +268,7 @@ class ShardedStepper(Stepper):
             for group in saved["param_groups"]
         ]
         states = {
-            key: names.in_memory(self._local_state(optimizer, parameters[key], whole_state))
+            key: names.clone_state(self._local_state(optimizer, parameters[key], whole_state))
             for key, whole_state in saved["state"].items()
             if key in local_keys
         }
