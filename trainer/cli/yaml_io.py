@@ -112,6 +112,19 @@ class _Loader(Composer, SafeConstructor, quoting.Resolver):
             _refuse(event, f"*{event.anchor} has no complete &{event.anchor} before it.")
         return super().compose_node(parent, index)
 
+    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
+        """Several `<<` keys count as one with a list, in which the first mapping wins. PyYAML would take the last."""
+        node = super().compose_mapping_node(anchor)
+        merges = [(key, value) for key, value in node.value if key.tag == MERGE]
+        if len(merges) > 1:
+            sources = []
+            for _, value in merges:
+                sources += value.value if isinstance(value, yaml.SequenceNode) else [value]
+            first_key = merges[0][0]
+            node.value = [(key, value) for key, value in node.value if key.tag != MERGE]
+            node.value.append((first_key, yaml.SequenceNode(TAG_PREFIX + "seq", sources, first_key.start_mark)))
+        return node
+
     def _check(self, node: yaml.Node, keys: Keys) -> None:
         """Check the limits and the tags, and note lines and blanks. A node is visited once for each of its aliases."""
         self._value_count += 1

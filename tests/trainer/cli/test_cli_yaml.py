@@ -37,3 +37,8 @@ def test_a_merged_key_is_blamed_on_the_line_where_it_is_written(capsys):
     with pytest.raises(SystemExit):
         run("--config=run.yaml")
     assert capsys.readouterr().err.startswith("error: run.yaml, line 3: Unknown key 'model.widht'")
+
+
+def test_of_several_merge_keys_the_first_wins():
+    text = "a: &a {x: 1}\nb: &b {x: 2, y: 2}\nc: &c {y: 3, z: 3}\nall:\n  <<: *a\n  z: 4\n  <<: [*b, *c]\n"
+    assert yaml_io.read(text).value["all"] == {"x": 1, "y": 2, "z": 4}
