@@ -249,18 +249,19 @@ class WeightAverage:
         """`average += amount * (weights - average)`, for one sub-network."""
         self.update_with(network, partial(lerp_all, weight=amount))
 
-    @torch.no_grad()
     def update_with(self, network: str, blend: Blend) -> None:
         """Update one sub-network's parameters by any rule. Its buffers wait for `update_buffers`."""
         averages, parameters, are_whole, buffers = self._networks[network]
-        weights = parameters if are_whole else self.strategy.local_parts(parameters)
         if averages:
-            blend(averages, weights)
+            with torch.no_grad():
+                blend(averages, parameters if are_whole else self.strategy.local_parts(parameters))
         if buffers:
             self.pending.append((network, blend))
 
     def update_buffers(self) -> None:
         """Finish the updates so far. Call it at the end of a batch, when all ranks have the same buffers."""
+        if not self.pending:
+            return
         pending, self.pending = self.pending, []
         for network, blend in pending:
             averages = []

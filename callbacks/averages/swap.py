@@ -173,9 +173,10 @@ class SwapStack:
 
     @classmethod
     def of(cls, module: nn.Module) -> SwapStack:
-        if module not in cls._by_module:
-            cls._by_module[module] = cls()
-        return cls._by_module[module]
+        stack = cls._by_module.get(module)
+        if stack is None:
+            stack = cls._by_module[module] = cls()
+        return stack
 
     @property
     def active(self) -> list[Swappable]:

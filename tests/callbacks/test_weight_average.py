@@ -1,4 +1,4 @@
-"""WeightAverage by itself, with neither a callback nor a Trainer."""
+"""WeightAverage by itself, and where its swap keeps 16-bit weights."""
 
 import copy
 
@@ -6,12 +6,15 @@ import pytest
 import torch
 from torch import nn
 
+import fulmen as L
 from fulmen.callbacks import EMA
 from fulmen.callbacks.averages.average import WeightAverage
-from fulmen.strategies import Strategy
+from fulmen.strategies import OffloadStrategy, Strategy
 from fulmen.strategies.comm.mesh import MeshSizes
 from fulmen.strategies.engine.layout import Layout, Split
 from fulmen.strategies.errors import ConfigurationError
+from support.matrix import Setup
+from support.simulated_device import on_simulated_device
 
 
 def zero_layer():
@@ -102,3 +105,41 @@ def test_an_ema_passes_its_settings_on_and_a_copy_of_it_has_no_module():
     assert (ema.weight_average.average_buffers, ema.state_dict()["counts"]) == (True, {"": 7})
     assert copy.copy(ema).weight_average.module is None
     assert ema.weight_average.module is not None
+
+
+class Summing(L.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.layer = nn.Linear(600, 600)
+
+    def training_step(self, batch, batch_idx):
+        return self.layer.weight.sum() + self.layer.bias.sum()
+
+    def validation_step(self, batch, batch_idx):
+        self.seen = self.layer.weight.float().sum().item()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01)
+
+
+def check_a_16_bit_swap(strategy):
+    plain, model, ema = Summing(), Summing(), EMA(0.5)
+    trainer = Setup("auto", 1).trainer
+    trainer(precision="bf16-true").fit(plain, [1, 2])
+    trainer(callbacks=[ema], strategy=strategy, precision="bf16-true", val_check_interval=1).fit(model, [1, 2], [1])
+    assert torch.equal(model.layer.weight, plain.layer.weight)
+    average = ema.state_dict()["parameters"]["layer.weight"]
+    assert model.seen == pytest.approx(average.bfloat16().float().sum().item())
+
+
+def check_a_16_bit_swap_on(device):
+    check_a_16_bit_swap(Strategy(device))
+
+
+def test_16_bit_weights_come_back_from_the_host():
+    on_simulated_device(check_a_16_bit_swap_on)
+
+
+def test_16_bit_weights_that_are_offloaded_to_disk_come_back(tmp_path):
+    check_a_16_bit_swap(OffloadStrategy(tmp_path))
