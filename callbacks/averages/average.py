@@ -253,7 +253,7 @@ class WeightAverage:
         """Update one sub-network's parameters by any rule. Its buffers wait for `update_buffers`."""
         averages, parameters, are_whole, buffers = self._networks[network]
         if averages:
-            with torch.no_grad():
+            with torch.set_grad_enabled(False):  # This is quicker to enter than `no_grad`.
                 blend(averages, parameters if are_whole else self.strategy.local_parts(parameters))
         if buffers:
             self.pending.append((network, blend))
