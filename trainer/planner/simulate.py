@@ -7,7 +7,7 @@ does not mention is whole, and its gradient is local or, on several ranks, all-r
 import heapq
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -40,7 +40,10 @@ def simulate(strategy: Strategy, workload: Workload, trace: Trace, ranks: int) -
     count = 2 if any(layout.owned_bytes) else 1
     largest_owners = heapq.nlargest(count, range(layout.sizes.data), key=layout.owned_bytes.__getitem__)
     footprints = [MemorySimulator(strategy, layout, rank, workload, trace).run() for rank in largest_owners]
-    return max(footprints, key=lambda footprint: footprint.peak)
+    fullest = max(footprints, key=lambda footprint: footprint.peak)
+    # The host must have room for the rank that offloads most, whichever is the fullest on its device.
+    fullest_host = max(footprints, key=lambda footprint: footprint.host)
+    return replace(fullest, host=fullest_host.host, offload_traffic=fullest_host.offload_traffic)
 
 
 @dataclass(eq=False)
