@@ -22,7 +22,8 @@ test-all: $(VENV)/installed-tools
 lint: $(VENV)/installed-tools
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy -p fulmen
+	$(BIN)/mypy
+	PYTHONPATH=.src $(BIN)/lint-imports --no-cache
 
 benchmark: $(VENV)/installed-peers
 	$(BIN)/python benchmarks/step_time.py --device $(DEVICE)
@@ -32,7 +33,7 @@ benchmark: $(VENV)/installed-peers
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# A strict editable install holds exactly the files that a wheel would, and mypy can read it.
+# A strict editable install holds exactly the files that a wheel would.
 # It lists the files once, so it is repeated when they change.
 INSTALL = $(BIN)/python -m pip install --quiet --no-compile --config-settings editable_mode=strict --editable
 

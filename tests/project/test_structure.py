@@ -1,6 +1,7 @@
 """The layout that keeps Fulmen readable: small folders, plain names, a shallow stack, and a light import."""
 
 import ast
+import graphlib
 import inspect
 import subprocess
 import sys
@@ -91,6 +92,33 @@ def test_no_test_folder_is_a_package():
     """As a package, tests/trainer would compete with the source folder for its name."""
     packages = [path.parent for path in python_files("tests") if path.name == "__init__.py"]
     assert [folder for folder in packages if not folder.is_relative_to(ROOT / "tests" / "support")] == []
+
+
+def module_name(path):
+    parts = path.relative_to(ROOT).with_suffix("").parts
+    return ".".join(["fulmen", *(parts[1:] if parts[0] == "trainer" else parts)]).removesuffix(".__init__")
+
+
+def test_no_files_import_each_other_in_a_circle():
+    """import-linter holds the layers. This looks inside them, and sees that its exceptions are only for annotations."""
+    paths = {module_name(path): path for path in python_files(*SOURCE)}
+    graph = {name: set() for name in paths}
+    for name, path in paths.items():
+        tree = ast.parse(path.read_text("utf-8"))
+        blocks = [node for node in tree.body if isinstance(node, ast.If) and "TYPE_CHECKING" in ast.unparse(node.test)]
+        for_types = {node for block in blocks for node in block.body}
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import):
+                graph[name] |= {alias.name for alias in node.names} & paths.keys()
+            elif isinstance(node, ast.ImportFrom) and node.module in paths:
+                for alias in node.names:
+                    names_trainer_or_module = node in for_types and alias.name in ("Trainer", "Module")
+                    is_lazy_plan = name == "fulmen.trainer" and is_within(node.module, "fulmen.planner")
+                    if not (names_trainer_or_module or is_lazy_plan):
+                        submodule = f"{node.module}.{alias.name}"
+                        graph[name].add(submodule if submodule in paths else node.module)
+    assert "fulmen.loops.fit" in graph["fulmen.trainer"]
+    graphlib.TopologicalSorter(graph).prepare()  # raises an error that lists the circle
 
 
 # Names, and who may use what
