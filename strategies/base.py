@@ -256,6 +256,10 @@ class Strategy(Collectives):
     def sync_buffers(self) -> None:
         """Make the buffers equal on all ranks after a batch."""
 
+    def sync_weights(self) -> None:
+        """Make what the user's code has written to weights, on any rank, hold on all ranks. Call it on every rank."""
+        self._parts.placement.sync_weights()
+
     # For code that reads or writes weights between steps, such as an average
 
     def reshard(self) -> None:

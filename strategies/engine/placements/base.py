@@ -71,6 +71,9 @@ class Placement:
     def reshard(self) -> None:
         """Free the weights that were gathered, so that the module shows its own parameters again."""
 
+    def sync_weights(self) -> None:
+        """Make what the user's code has written to weights, on any rank, hold on all ranks."""
+
     def prepare_for_writes(self) -> None:
         """Make it safe to write to this rank's weights."""
 
