@@ -270,6 +270,9 @@ class Trainer(TrainerAttributes):
                 "Save before the strategy is used again, or give each Trainer a strategy object of its own."
             )
         is_folder = self.strategy.saves_folders if sharded is None else sharded
+        if not self.interrupted:
+            self.strategy.mesh.world.gather(None, "save_checkpoint")  # A rank that came alone is told so by this name.
+            self.strategy.sync_weights()
         with filler_flag(self.strategy, False), snapshot.live_weights(self):
             if not self.interrupted:
                 self.check_finite()

@@ -40,7 +40,7 @@ def names_in(code: Any) -> Iterator[Any]:
 
 def is_user_code(definition: Any) -> bool:
     """Whether a class or a function was written outside Fulmen, torch and Python itself."""
-    return definition.__module__.split(".")[0] not in ("fulmen", "torch", "builtins")
+    return (getattr(definition, "__module__", None) or "").split(".")[0] not in ("fulmen", "torch", "builtins")
 
 
 def user_methods(cls: type) -> Iterator[tuple[type, str, Any]]:

@@ -26,7 +26,8 @@ class BatchTracker:
     # What the loaders report
 
     def begin_loop(self) -> object:
-        """Returns the key by which the loop names itself."""
+        """Returns the key by which the loop names itself. Every rank must call this."""
+        self.strategy.sync_weights()
         self._latest_loop = object()
         self.update_strategy_flag()
         self.separate_random_states()

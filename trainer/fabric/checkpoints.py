@@ -30,6 +30,7 @@ def save(models: Models, path: PathLike, state: Mapping[str, Any], filters: Filt
             raise ConfigurationError(f"The checkpoint needs the key {key!r} for itself. Use another.")
     strategy = models.strategy
     strategy.mesh.world.gather(None, "fabric.save")
+    strategy.sync_weights()
     with models.averages.live_weights():
         checkpoint = _build_checkpoint(models, state, filters)
         if not strategy.saves_folders:

@@ -322,6 +322,7 @@ class Fabric(HasRanks):
     def barrier(self, name: str | None = None) -> None:
         self.launch()
         self.strategy.barrier(name)
+        self.strategy.sync_weights()
 
     def broadcast(self, obj: Any, src: int = 0) -> Any:
         self.launch()

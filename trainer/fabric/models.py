@@ -99,6 +99,7 @@ class Models:
     def _place_again(self, new_module: nn.Module | None) -> None:
         uninitialised = set(self.strategy.uninitialised)
         if self.root:
+            self.strategy.sync_weights()
             self.strategy.teardown(failed=False)
         if new_module is not None:
             self.root.append(new_module)
@@ -137,6 +138,7 @@ class Models:
     def release(self) -> None:
         """Give everything back to the user."""
         if self.root:
+            self.strategy.sync_weights()
             self.strategy.teardown(failed=False)
         self.averages.bind()
         self._clear()

@@ -41,6 +41,7 @@ def fit_loop(session: Session) -> None:
     enforce(check_validation_interval(trainer))
 
     session.hooks.call("on_train_start")
+    session.strategy.sync_weights()
     # What is logged outside a hook of its own, as in `backward` or `lr_scheduler_step`, counts as the step's.
     with session.metrics.in_hook("training_step"):
         while True:
@@ -94,7 +95,9 @@ def begin_epoch(session: Session) -> Iterator[RankBatch]:
     data.reload_if_due("train")
     with repeating_epoch_start(session) if progress.position else nullcontext():
         session.hooks.call("on_train_epoch_start")
+    session.strategy.sync_weights()
     refresh_from_trainer(session)
+    session.hooks.agree_on_writers()
     batches = session.profiler.timed_iterator("training data", data.training_batches())
     enforce(check_validation_interval(session.trainer))
     session.resume.restore_random_state()
@@ -115,6 +118,8 @@ def begin_batch(session: Session, forward: TrainingForward, batch: RankBatch, en
     answer = None
     if "on_train_batch_start" in session.hooks.listeners and batch.data is not None:
         answer = call_batch_hook(session, "on_train_batch_start", batch)
+    if session.hooks.may_write_per_batch:
+        session.strategy.sync_weights()
     if forward.may_skip_epoch and session.strategy.mesh.world.any(answer == -1, "on_train_batch_start"):
         skip_rest_of_epoch(session, forward, batch)
         return False
@@ -188,6 +193,7 @@ def end_epoch(session: Session) -> None:
     metrics.sync_step()
     metrics.sync_epoch()
     progress.epoch_ended = progress.is_last_batch
+    session.strategy.sync_weights()
     session.hooks.call("on_train_epoch_end")
     metrics.sync_epoch()
     if progress.epoch_ended:
@@ -196,6 +202,7 @@ def end_epoch(session: Session) -> None:
     results = metrics.sync_epoch()
     write_logs(session, {key.names("epoch")[0]: value for key, value in results.items() if key.logger})
     metrics.reset()
+    session.strategy.sync_weights()
     if progress.epoch_ended:
         progress.next_epoch()
     else:

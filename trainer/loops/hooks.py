@@ -13,7 +13,7 @@ from fulmen.checks.signatures import STAGE_HOOKS, hook_names, with_stage
 from fulmen.hooks import ModuleHooks
 from fulmen.loops.profiler import Profiler
 from fulmen.metrics.recorder import Metrics
-from fulmen.strategies.common.user_code import accepts, overrides
+from fulmen.strategies.common.user_code import accepts, is_user_code, overrides
 
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
@@ -25,6 +25,16 @@ _PER_LOADER = {
     for stage in ("validation", "test", "predict")
     for edge, count in (("start", 2), ("end", 3))
 }
+#: The hooks that run between a training batch's forward pass and its optimizer step.
+_INSIDE_UPDATE = (
+    *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
+    *("on_before_optimizer_step", "configure_gradient_clipping"),
+)
+#: The other hooks that run for every training batch.
+_AROUND_UPDATE = (
+    *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer", "on_train_batch_start"),
+    *("optimizer_step", "on_after_optimizer_step", "lr_scheduler_step", "on_train_batch_end"),
+)
 
 
 class Hooks:
@@ -44,6 +54,9 @@ class Hooks:
         self.clip_gradients: Callable[[Optimizer], None] | None = None
         #: A hook expects the gradients to be cleared after the forward pass, as in Lightning.
         self.clears_late = False
+        #: On some rank the user's hooks may write to weights: for every training batch, and inside every update.
+        self.may_write_per_batch = False
+        self.may_write_inside_update = False
         self.collect()
 
     def call(self, name: str, *args: Any) -> Any:
@@ -80,6 +93,17 @@ class Hooks:
         self.clip_gradients = self._clip_gradients if clips and module.automatic_optimization else None
         has_zero_grad = overrides(module, "optimizer_zero_grad", ModuleHooks)
         self.clears_late = has_zero_grad or "on_before_zero_grad" in self.listeners
+
+    def agree_on_writers(self) -> None:
+        """Every rank must call this, since one may have a callback that the others lack."""
+        local = any(map(self._is_written_by_user, _INSIDE_UPDATE)), any(map(self._is_written_by_user, _AROUND_UPDATE))
+        inside, around = zip(*self._trainer.strategy.mesh.world.gather(local, "the start of an epoch"), strict=True)
+        self.may_write_inside_update = any(inside)
+        self.may_write_per_batch = any(inside + around)
+
+    def _is_written_by_user(self, name: str) -> bool:
+        hooks = (getattr(owner, name, None) for owner in (*self._trainer.callbacks, self._module))
+        return any(hook is not None and is_user_code(hook) for hook in hooks)
 
     def attach_log(self) -> None:
         """Let the callbacks call `self.log`."""

@@ -193,6 +193,7 @@ def _placed(session: Session) -> Iterator[None]:
             stack.enter_context(session.profiler.recording(trace))
         stack.enter_context(torch.enable_grad())
         yield
+    strategy.sync_weights()
     if shared_random_state:
         seeding.rejoin_ranks(strategy.mesh.data, strategy.device)
     strategy.teardown(failed=False)
@@ -213,6 +214,7 @@ def _restore_and_prepare(session: Session, call: CallArguments, checkpoint: dict
     session.module.zero_grad()
     if call.name == "fit" and checkpoint is not None:
         snapshot.restore_training(session, checkpoint, parts)
+    session.strategy.sync_weights()
 
 
 def _require_initialised(strategy: Strategy) -> None:

@@ -30,6 +30,10 @@ class UpdateHooks(Protocol):
         """What clips the gradients before each step, if anything does."""
 
     @property
+    def may_write_inside_update(self) -> bool:
+        """Whether, on any rank, a hook between the forward pass and the step may write to weights."""
+
+    @property
     def backward(self) -> Callable[..., None]:
         """Takes a loss and the arguments of `Tensor.backward`, and runs the backward pass."""
 
@@ -41,6 +45,7 @@ class NoHooks:
 
     listeners = ()
     clip_gradients = None
+    may_write_inside_update = False
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         loss.backward(*args, **kwargs)
@@ -249,6 +254,8 @@ class Updater:
             hooks.call("on_before_optimizer_step", optimizer)
         if hooks.clip_gradients is not None:
             hooks.clip_gradients(optimizer)
+        if hooks.may_write_inside_update:
+            self.strategy.sync_weights()
 
     def _step_unless_skipped(self, optimizer: Optimizer, **options: Any) -> bool:
         """Returns whether the weights moved."""
