@@ -3,6 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -32,6 +33,30 @@ def persistent_buffers(module: nn.Module) -> Iterator[Tensor]:
 def collectives_issued() -> int:
     """How many collectives this process has issued on the default group."""
     return dist.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
+
+
+def collectives_by_group() -> dict[str, int]:
+    """How many collectives this process has issued on each of its process groups, by the group's name."""
+    counts = {}
+    for group in list(dist.distributed_c10d._world.pg_names):
+        with suppress(RuntimeError, AttributeError):  # Not every backend counts.
+            backends = {group._get_backend(device) for device in group._device_types}
+            counts[group.group_name] = sum(backend._get_sequence_number_for_group() for backend in backends)
+    return counts
+
+
+def is_reducing(ddp: Any) -> bool:
+    """Whether a DistributedDataParallel has begun a reduction that it has not finished."""
+    try:
+        ddp._check_reducer_finalized()
+    except RuntimeError:
+        return True
+    return False
+
+
+def disconnect_ddp(ddp: Any) -> None:
+    """Make a DistributedDataParallel ignore all further gradients."""
+    ddp._remove_autograd_hooks()
 
 
 def loader_with_order(loader: DataLoader[Any], order: Iterable[Any]) -> DataLoader[Any]:

@@ -2,11 +2,16 @@
 
 The step is not called through DistributedDataParallel. That wraps the parameters alone, and its forward, which computes
 nothing, is called just before the last backward pass of an update. So a step may use any part of the module, or none.
+
+DDP takes one gradient for each parameter, but reentrant checkpointing can give several in one pass. At the first
+repeat, this rank lets DDP finish. What arrives after that is late, and is reduced when the pass has ended.
 """
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +19,25 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fulmen.strategies.common.optimizers import requiring_gradients
+from fulmen.strategies.common.torch_private import disconnect_ddp, is_reducing
 from fulmen.strategies.engine.reducers.base import Reducer, RunBackward
 from fulmen.strategies.engine.run_state import RunState
+
+
+@dataclass
+class _Reduction:
+    """One backward pass that DDP reduces. The sets are bit masks, as in DDPReducer."""
+
+    #: The parameters for which DDP still waits.
+    awaited: int
+    #: Those that had no gradient, and get one from DDP.
+    had_no_grad: int = 0
+    #: Those with a gradient that came after DDP had taken theirs.
+    late: int = 0
+    #: Late gradients that cannot be added yet, because DDP's collectives are still writing to `grad`.
+    held_back: dict[Tensor, Tensor] = field(default_factory=dict)
+    #: DDP no longer listens to autograd, so every rank needs a new one.
+    is_disconnected: bool = False
 
 
 class DDPReducer(Reducer):
@@ -30,7 +52,8 @@ class DDPReducer(Reducer):
         self._comm_hook = comm_hook
         self._comm_state = comm_state
         self._ddp: DistributedDataParallel | None = None
-        self._hooks: list[Any] = []
+        self._reduction: _Reduction | None = None
+        self._hooks: dict[Tensor, Any] = {}
 
         self._parameter_bit: dict[Tensor, int] = {}
         #: The parameters with a gradient that the other ranks have not seen.
@@ -75,10 +98,11 @@ class DDPReducer(Reducer):
         return [received for received, _ in messages]
 
     def close(self, failed: bool) -> None:
-        for hook in self._hooks:
+        for hook in self._hooks.values():
             hook.remove()
-        self._hooks = []
+        self._hooks = {}
         self._ddp = None
+        self._reduction = None
         self._parameter_bit = {}
         self._reduced = {}
 
@@ -86,21 +110,14 @@ class DDPReducer(Reducer):
 
     def backward(self, loss: Tensor | None, run_backward: RunBackward, last: bool, is_weightless: bool) -> None:
         self._share = 1 / self._group.size  # the weight is in the loss already
-        if last:
-            self._prepare_reduction()
-        from_earlier_passes = self._has_local_grad
-        self._has_local_grad = 0
+        self._reduction = reduction = self._prepare_reduction() if last else None
         if loss is not None:
             with self._ignoring_nan() if is_weightless else nullcontext():
                 run_backward(loss)
-        from_this_pass = self._has_local_grad
-        if last:
-            self._finish_reduction(from_this_pass, from_this_pass | from_earlier_passes)
-            self._has_local_grad = 0
-        else:
-            self._has_local_grad |= from_earlier_passes
+        if reduction is not None:
+            self._finish_reduction(reduction)
 
-    def _prepare_reduction(self) -> None:
+    def _prepare_reduction(self) -> _Reduction:
         """Tell DDP that the next backward pass is to be reduced."""
         wanted = self._trainable & ~self._sparse & ~self._plain_tensors
         if wanted != self._wrapped:  # the first update, or a layer was unfrozen
@@ -108,20 +125,79 @@ class DDPReducer(Reducer):
             self._wrapped = wanted
             with requiring_gradients(self._select(wanted)) as parameters:
                 self._ddp = self._wrap(parameters)
+                self._hook_before_accumulation(parameters)
         elif self._ddp is not None:
             self._ddp()
+        return _Reduction(awaited=self._wrapped)
 
-    def _finish_reduction(self, reached: int, used_locally: int) -> None:
-        # DDP waits for a gradient of every parameter, so it gets zeros for those that this pass has not reached.
-        missing = self._select(self._wrapped & ~reached)
-        had_no_grad = self._mask(parameter for parameter in missing if parameter.grad is None)
-        if missing:
-            with requiring_gradients(missing):
-                torch.autograd.backward(missing, [_zeros_like(parameter) for parameter in missing])
-        used = self._on_any_rank(used_locally, "the end of a backward pass")
-        for parameter in self._select(had_no_grad & ~used):
+    def _hook_before_accumulation(self, parameters: list[Tensor]) -> None:
+        """A repeated gradient must be noticed before it reaches `grad`. DDP keeps these nodes alive."""
+        for parameter in parameters:
+            self._hooks[parameter].remove()
+            hook = partial(self._before_accumulation, parameter, self._parameter_bit[parameter])
+            self._hooks[parameter] = torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(hook)
+
+    def _before_accumulation(self, parameter: Tensor, bit: int, gradients: tuple[Tensor | None]) -> tuple[None] | None:
+        reduction = self._reduction
+        gradient = gradients[0] if parameter.requires_grad else None
+        if gradient is not None:
+            self._has_local_grad |= bit
+        if reduction is None:
+            return None
+        if reduction.awaited & bit:
+            reduction.awaited ^= bit
+            if gradient is None and parameter.grad is None:
+                reduction.had_no_grad |= bit
+            return None
+        return self._take_late_gradient(reduction, parameter, gradient)
+
+    def _take_late_gradient(
+        self, reduction: _Reduction, parameter: Tensor, gradient: Tensor | None
+    ) -> tuple[None] | None:
+        """Returns what autograd accumulates in its place, if anything changes."""
+        if not reduction.late:
+            self._give_zeros(reduction)
+            # If DDP had all its gradients before, it finishes only with the pass that gave it the last one.
+            if self._ddp is not None and is_reducing(self._ddp):
+                disconnect_ddp(self._ddp)
+                reduction.is_disconnected = True
+        reduction.late |= self._parameter_bit[parameter]
+        if gradient is None or not reduction.is_disconnected:
+            return None
+        reduction.held_back[parameter] = gradient + reduction.held_back.get(parameter, 0)
+        return (None,)
+
+    def _give_zeros(self, reduction: _Reduction) -> None:
+        """DDP waits for a gradient of every parameter, so it gets zeros for those that the pass has not reached."""
+        missing = self._select(reduction.awaited)
+        if not missing:
+            return
+        reduction.had_no_grad |= self._mask(parameter for parameter in missing if parameter.grad is None)
+        has_local_grad = self._has_local_grad
+        with requiring_gradients(missing):
+            torch.autograd.backward(missing, [_zeros_like(parameter) for parameter in missing])
+        self._has_local_grad = has_local_grad
+
+    def _finish_reduction(self, reduction: _Reduction) -> None:
+        self._give_zeros(reduction)
+        self._reduction = None
+        for parameter, gradient in reduction.held_back.items():
+            assert parameter.grad is not None
+            parameter.grad.add_(gradient)
+        used = late = 0
+        needs_new_ddp = False
+        report = self._has_local_grad, reduction.late, reduction.is_disconnected
+        for rank_used, rank_late, is_disconnected in self._group.gather(report, "the end of a backward pass"):
+            used |= rank_used
+            late |= rank_late
+            needs_new_ddp |= is_disconnected
+        self._has_local_grad = 0
+        for parameter in self._select(reduction.had_no_grad & ~used):
             parameter.grad = None  # as on one device, so that it gets no weight decay and no momentum
-        self._all_reduce(used & ~self._wrapped)
+        # The part of a late gradient that DDP has reduced is equal on all ranks, and so comes through unchanged.
+        self._all_reduce(used & (late | ~self._wrapped))
+        if needs_new_ddp:
+            self._wrapped = 0
         if self.run.manual:  # or `flush` would take these for gradients that were set by hand
             self._reduced = {
                 parameter: weakref.ref(parameter.grad)
@@ -220,7 +296,7 @@ class DDPReducer(Reducer):
                 bit = self._parameter_bit[parameter] = 1 << len(self._parameter_bit)
                 if not isinstance(parameter, nn.Parameter):
                     self._plain_tensors |= bit
-                self._hooks.append(parameter.register_post_accumulate_grad_hook(self._on_gradient))
+                self._hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
 
     def _on_gradient(self, parameter: Tensor) -> None:
         self._has_local_grad |= self._parameter_bit[parameter]
