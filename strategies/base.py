@@ -166,6 +166,7 @@ class Strategy(Collectives):
     @torch.no_grad()
     def clip_gradients(self, optimizer: Optimizer, limit: float, algorithm: str) -> Tensor | None:
         """Clip by "value", or by the "norm" over all ranks, which is returned as it was before."""
+        self._parts.placement.sync_gradients()
         if algorithm == "value":
             clip_by_value(self.gradients(optimizer), limit * self.gradient_scale)
             return None
@@ -234,6 +235,10 @@ class Strategy(Collectives):
         local_gradient = self._parts.placement.local_gradient
         return [local_gradient(parameter.grad) for parameter in parameters if parameter.grad is not None]
 
+    def empty_gradient(self, parameter: Tensor) -> Tensor:
+        """A tensor for the parameter's `grad`, of which this rank stores as much as it does of any gradient."""
+        return self._parts.placement.empty_gradient(parameter)
+
     def scale_gradients(self, factor: float) -> None:
         """Multiply the gradients that have accumulated so far."""
         for gradient in self.gradients(*self.optimizers):
@@ -263,7 +268,7 @@ class Strategy(Collectives):
     # For code that reads or writes weights between steps, such as an average
 
     def reshard(self) -> None:
-        """Make the module show its own parameters. Under full sharding, a gathered block shows temporary ones."""
+        """Under full sharding, free the blocks that are still gathered."""
         self._parts.placement.reshard()
 
     def replicated_tensors(self) -> list[Tensor]:

@@ -156,7 +156,6 @@ class WeightAverage:
 
     def _select(self) -> TensorSelection:
         assert self.module is not None, "Bind the average to a module first."
-        self.strategy.reshard()  # A block that is gathered shows temporary tensors in place of its parameters.
         return TensorSelection(self.module, self.modules)
 
     def _check_fit(self, selection: TensorSelection) -> None:
@@ -320,7 +319,7 @@ class WeightAverage:
                     if name in self.buffers:
                         swap.put_buffer(layer, attribute, self.buffers[name])
         except BaseException:
-            swap.undo()
+            swap.undo(failed=True)
             raise
         return swap
 

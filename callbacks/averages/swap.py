@@ -1,6 +1,6 @@
 """Putting averaged weights into a module and taking them out again, with no second copy on the device.
 
-Taking them out never communicates, so a rank that has failed can do it alone.
+A rank that has failed can take them out alone.
 """
 
 from __future__ import annotations
@@ -16,9 +16,15 @@ import torch
 from torch import Tensor, nn
 
 from fulmen.strategies import Strategy
+from fulmen.strategies.common.errors import ConfigurationError
 
 #: How many elements are moved at once. This bounds the temporary memory.
 _CHUNK_ELEMENTS = 2**18
+
+_ENTRY = (
+    "`averaged()`, which needs them all because the average is sharded. Write `with ema.averaged():` for every rank, "
+    "and `if trainer.is_global_zero:` inside it"
+)
 
 #: Finds live weights. They are looked up again when they are restored, because the module may have been moved.
 _FindWeights = Callable[[], Tensor]
@@ -37,6 +43,8 @@ class Swap:
     def put_parameters(self, parameters: list[Tensor], averages: list[Tensor]) -> None:
         """`averages` are this rank's parts. Those of the weights' own type hold the live weights until `undo`."""
         layout = self._strategy.layout
+        if layout.state_partition().is_split:
+            self._wait_for_all_ranks()
         self._parameters = parameters
         self._parts = self._strategy.local_parts(parameters)
         for index, (parameter, part, average) in enumerate(zip(parameters, self._parts, averages, strict=True)):
@@ -52,6 +60,18 @@ class Swap:
                 self._exchange_until_undo(find_part, average)
         self._strategy.share_parts(parameters)
         torch.clear_autocast_cache()  # It holds 16-bit copies of the weights that have just left.
+
+    def _wait_for_all_ranks(self) -> None:
+        try:
+            self._strategy.mesh.world.gather(None, _ENTRY)
+        except RuntimeError as error:  # The others are somewhere else, or have ended.
+            raise ConfigurationError(f"Only some of the ranks came to {_ENTRY}.") from error
+        self._sync_split_weights()
+
+    def _sync_split_weights(self) -> None:
+        """No rank may change its shards while another still computes with them."""
+        if self._strategy.layout.blocks:
+            self._strategy.sync_weights()
 
     def put_buffer(self, layer: nn.Module, attribute: str, average: Tensor) -> None:
         """What the layer then writes to its buffer reaches neither the average nor training."""
@@ -69,10 +89,16 @@ class Swap:
         self._undo.callback(restore)
         live.data.copy_(average)
 
-    def undo(self) -> None:
-        self._parts = self._strategy.local_parts(self._parameters)
-        self._undo.close()
-        torch.clear_autocast_cache()
+    def undo(self, failed: bool) -> None:
+        try:
+            if not failed:
+                self._sync_split_weights()
+        finally:
+            self._parts = self._strategy.local_parts(self._parameters)
+            self._undo.close()
+            torch.clear_autocast_cache()
+        if not failed:
+            self._sync_split_weights()  # This updates any view of a weight that the user holds.
 
     def _part(self, index: int) -> Tensor:
         return self._parts[index]
@@ -115,7 +141,7 @@ def _read_from_file(file: IO[bytes], start: int, shape: torch.Size, dtype: torch
 
 def _held_values(parameter: Any, is_split: bool) -> Tensor:
     """All that this rank holds of a weight."""
-    return parameter.detach().to_local() if is_split else parameter
+    return parameter.to_local() if is_split else parameter
 
 
 def _without_autograd(tensor: Tensor) -> Tensor:
@@ -190,7 +216,7 @@ class SwapStack:
         wanted = [average for place, average in enumerate(averages) if average not in averages[place + 1 :]]
         while self.active != wanted[: len(self._swaps)]:
             _, swap = self._swaps.pop()
-            swap.undo()
+            swap.undo(failed)
         for average in wanted[len(self._swaps) :]:
             if not (failed and average.is_split):
                 self._swaps.append((average, average.swap_in()))
@@ -219,5 +245,5 @@ class SwapStack:
 
     def clear(self) -> None:
         """Restore the live weights, and forget what was suspended. This never communicates."""
-        self.set_active([])
+        self.set_active([], failed=True)
         self.suspended = []

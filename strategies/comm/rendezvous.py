@@ -6,6 +6,8 @@ import socket
 import sys
 import time
 import traceback
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -27,6 +29,8 @@ class _Membership:
 
 
 _membership: _Membership | None = None
+#: What `leave` calls first, while the connections still work.
+before_leaving: list[Callable[[], None]] = []
 #: Time enough for a launcher to notice that a process has died.
 _NOTICE_SECONDS = 0.3
 
@@ -83,6 +87,10 @@ def leave() -> None:
     """Close the connections, which also wakes any rank that still waits for this one."""
     if _membership is None or _membership.connections.control is None:
         return
+    if not has_failed() and not hasattr(sys, "last_value"):  # Python sets that after an uncaught exception
+        for callback in list(before_leaving):
+            with suppress(RuntimeError):  # a rank that has gone needs nothing more
+                callback()
     _membership.connections.recent_works.clear()  # they would keep the connections open
     _membership.connections.control = None
     # NCCL's shutdown waits for its peers, which after a failure may never come.

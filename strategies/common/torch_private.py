@@ -3,7 +3,7 @@
 import copy
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -94,39 +94,18 @@ def fsdp_parameters(block: Any) -> list[Tensor]:
     return [parameter.sharded_param for parameter in managed]
 
 
-def fsdp_is_running(block: Any) -> bool:
-    """Whether the block is inside its forward or its backward pass, and so gathered."""
-    return block._get_fsdp_state()._training_state.name in ("FORWARD", "PRE_BACKWARD")
+def fsdp_is_running(holder: Any) -> bool:
+    """Whether FSDP2 has the module inside its forward or its backward pass, and so gathered."""
+    return holder._get_fsdp_state()._training_state.name in ("FORWARD", "PRE_BACKWARD")
 
 
-def remember_before_fsdp(block: nn.Module) -> Callable[[], None]:
-    """A function that takes FSDP2's class, hooks and marks off `block` again, for which torch has no call."""
-    from torch.distributed._composable.contract import REGISTRY_KEY, STATE_KEY
-    from torch.distributed._composable_state import _module_state_mapping
+def fsdp_begin_forward(holder: Any, args: Any, kwargs: Any) -> Any:
+    """What FSDP2 does before it calls the module. Returns the arguments to go on with."""
+    return holder._get_fsdp_state()._pre_forward(holder, args, kwargs)
 
-    cls = type(block)
 
-    def undo() -> None:
-        state = block._get_fsdp_state()  # type: ignore[operator]
-        state._pre_forward_hook_handle.remove()
-        state._post_forward_hook_handle.remove()
-        _module_state_mapping.pop(block, None)
-        block.__class__ = cls
-        for layer in block.modules():
-            for name in ("_is_fsdp_managed_module", "_fsdp_use_orig_params"):
-                vars(layer).pop(name, None)
-            for hooks in (
-                layer._state_dict_pre_hooks,
-                layer._load_state_dict_pre_hooks,
-                layer._load_state_dict_post_hooks,
-            ):
-                for key, hook in list(hooks.items()):
-                    if getattr(getattr(hook, "hook", hook), "__module__", "").startswith("torch.distributed.fsdp"):
-                        del hooks[key]
-        for name in (REGISTRY_KEY, STATE_KEY):
-            vars(block).pop(name, None)
-
-    return undo
+def fsdp_end_forward(holder: Any, output: Any) -> Any:
+    return holder._get_fsdp_state()._post_forward(holder, (), output)
 
 
 def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
@@ -266,3 +245,40 @@ def remote_checkpoint_writer() -> Any:
     from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
 
     return FsspecWriter
+
+
+# Tensors that are fetched when they are touched
+
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+@contextmanager
+def plain_computation() -> Iterator[None]:
+    """Inside, operations make ordinary tensors, whatever the caller is in the middle of."""
+    with torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+def gradient_edge(leaf: Tensor) -> Any:
+    """Where autograd delivers the leaf's gradient. Its values are not touched."""
+    with without_torch_function(), torch.inference_mode(False), torch.enable_grad():
+        return torch.autograd.graph.get_gradient_edge(leaf)
+
+
+def use_count(tensor: Tensor) -> int:
+    """It grows with each view of the tensor, and each autograd node that has saved it."""
+    return tensor._use_count()
+
+
+def tensors_sharing_memory(tensor: Tensor) -> int:
+    """How many tensors have this one's storage, itself included."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1  # the storage object counts too
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_called_by_state_dict() -> bool:
+    """Whether `Module.state_dict` has called the function that asks."""
+    return sys._getframe(2).f_code.co_name == "_save_to_state_dict"

@@ -5,7 +5,7 @@ use different layers, in any order, or have no loss at all.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.comm.requests import RequestChannel
 from fulmen.strategies.common.optimizers import requiring_gradients
+from fulmen.strategies.common.torch_private import gradient_edge
 
 
 class Bucket(ABC):
@@ -49,6 +50,10 @@ class Bucket(ABC):
         """Set each parameter's `grad`. One that no rank `used` keeps having none."""
 
     @abstractmethod
+    def assigned_by_user(self) -> Iterator[int]:
+        """The parameters whose `grad` the user has set by hand, and which must still be reduced."""
+
+    @abstractmethod
     def drop_gradients(self) -> None:
         """Free the gradients and their memory."""
 
@@ -65,7 +70,8 @@ class BucketQueue:
         self._group = group
         self._requests = requests
         self._on_unannounced_backward = on_unannounced_backward
-        self._hooks: list[tuple[Any, Any]] = []
+        #: By bucket and index: the autograd node that receives a parameter's gradient, and the hook on it.
+        self._hooks: dict[tuple[int, int], tuple[Any, Any]] = {}
         self._in_flight: Bucket | None = None
         self._launched: set[int] = set()
         # The settings of the running backward pass. Between passes there is no share.
@@ -74,20 +80,34 @@ class BucketQueue:
         self._drops_nan = False
         requests.handlers["reduce"] = self._launch
 
-    def watch(self, bucket: Bucket, sources: list[Tensor]) -> int:
-        """Send the gradients of `sources` to `bucket`, before autograd would store them. Returns its number."""
+    def watch(self, bucket: Bucket) -> int:
+        """Send the gradients of its parameters to `bucket`, before autograd would store them. Returns its number."""
         number = len(self.buckets)
         self.buckets.append(bucket)
-        with requiring_gradients(sources):
-            for index, source in enumerate(sources):
-                node = torch.autograd.graph.get_gradient_edge(source).node  # it lives only while someone holds it
-                self._hooks.append((node, node.register_prehook(partial(self._on_gradient, number, index))))
+        with requiring_gradients(bucket.parameters):
+            for index in range(len(bucket.parameters)):
+                self._hook_accumulator(number, index)
         return number
 
+    def _hook_accumulator(self, number: int, index: int) -> None:
+        node = gradient_edge(self.buckets[number].parameters[index]).node  # it lives only while someone holds it
+        hooked_node, hook = self._hooks.get((number, index), (None, None))
+        if node is not hooked_node:
+            if hook is not None:
+                hook.remove()
+            self._hooks[number, index] = node, node.register_prehook(partial(self._on_gradient, number, index))
+
+    def _hook_new_accumulators(self) -> None:
+        """`set_`, which a parametrization calls, gives a parameter another one."""
+        for number, bucket in enumerate(self.buckets):
+            for index, parameter in enumerate(bucket.parameters):
+                if parameter.requires_grad:
+                    self._hook_accumulator(number, index)
+
     def close(self) -> None:
-        for _, hook in self._hooks:
+        for _, hook in self._hooks.values():
             hook.remove()
-        self._hooks = []
+        self._hooks = {}
         self.buckets = []
         self._in_flight = None
 
@@ -100,6 +120,7 @@ class BucketQueue:
 
     def begin(self, share: float, *, reduces: bool = True, drops_nan: bool = False) -> None:
         """A backward pass follows, whose gradients are multiplied by `share`."""
+        self._hook_new_accumulators()
         self._share = share
         self._reduces = reduces
         self._drops_nan = drops_nan
@@ -126,6 +147,8 @@ class BucketQueue:
         gradient = gradient.detach().to_dense()
         if self._drops_nan or not share:  # a loss of weight 0 may be a mean over nothing, and 0 times NaN is NaN
             gradient = gradient.nan_to_num(0, 0, 0)
+            if not share or not gradient.any():  # on one device there would be none, and so no weight decay
+                return
         with torch.no_grad():
             bucket.add(index, gradient, share)
         bucket.used.add(index)
@@ -172,14 +195,15 @@ class BucketQueue:
 class BufferPool:
     """Flat buffers that are used again and again, because fresh memory is slow on a CPU and fragments its heap."""
 
-    def __init__(self) -> None:
+    def __init__(self, reuses: bool = True) -> None:
+        self._reuses = reuses
         self._free: list[Tensor] = []
         self._in_use: dict[int, Tensor] = {}
 
     def take(self, numel: int, like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         dtype = dtype or like.dtype
         size = numel * dtype.itemsize
-        if not like.is_cpu:  # an accelerator's allocator caches by itself
+        if not (like.is_cpu and self._reuses):  # an accelerator's allocator caches by itself
             return like.new_empty(numel, dtype=dtype)
         self._free.sort(key=len)
         fitting = next((index for index, buffer in enumerate(self._free) if len(buffer) >= size), None)

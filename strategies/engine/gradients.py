@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from fulmen.strategies.comm.mesh import Mesh
 from fulmen.strategies.common.names import parameter_names
 from fulmen.strategies.common.optimizers import parameters_of
-from fulmen.strategies.common.torch_private import multiply_all
+from fulmen.strategies.common.torch_private import is_sharded, multiply_all
 from fulmen.strategies.engine.layout import Layout
 from fulmen.strategies.engine.run_state import RunState
 from fulmen.strategies.engine.scaler import LossScaler, stored_values
@@ -62,6 +62,8 @@ class _Strategy(Protocol):
 
     def scale_gradients(self, factor: float) -> None: ...
 
+    def empty_gradient(self, parameter: Tensor) -> Tensor: ...
+
 
 def gradient_state(strategy: _Strategy) -> dict[str, Any]:
     """The gradients by name. They must have been reduced. Every rank must call this."""
@@ -71,7 +73,9 @@ def gradient_state(strategy: _Strategy) -> dict[str, Any]:
             continue
         partition = strategy.layout.partition(parameter)
         if partition.is_split:
-            split[name] = partition.as_shard(local_tensor(parameter.grad), parameter.shape)
+            gradient = parameter.grad  # it is whole if the user has set it
+            rows = local_tensor(gradient) if is_sharded(gradient) else partition.local(gradient)
+            split[name] = partition.as_shard(rows, parameter.shape)
         else:
             whole[name] = parameter.grad.to_dense()
     return share_owned(whole, strategy.mesh.world) | split
@@ -82,7 +86,7 @@ def load_gradient_state(strategy: _Strategy, saved: dict[str, Any], scale: float
     """`saved` holds whole gradients, which carry the loss scale `scale`."""
     for name, parameter in _optimized_by_name(strategy).items():
         if name in saved:
-            parameter.grad = torch.empty_like(parameter)
+            parameter.grad = strategy.empty_gradient(parameter)
             local_tensor(parameter.grad).copy_(strategy.layout.partition(parameter).local(saved[name]))
     if strategy.scaler is None:
         strategy.scale_gradients(1 / scale)

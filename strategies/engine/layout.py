@@ -5,9 +5,9 @@ of ranks.
 """
 
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -117,14 +117,6 @@ class Layout:
         """How the weight itself is divided."""
         return Partition(self._splits.get(parameter, ()), self.sizes, self.rank)
 
-    def partition_of(self, dtensor: Any) -> Partition:
-        """For a DTensor that is not the parameter itself, such as an entry that a hook has renamed in a state dict."""
-        axes: tuple[Axis, ...] = dtensor.device_mesh.mesh_dim_names or ("shard",)
-        placements = zip(axes, dtensor.placements, strict=True)
-        # The tensor axis, which comes last in a mesh, is the first to cut.
-        splits = [Split(axis, placement.dim) for axis, placement in placements if hasattr(placement, "dim")]
-        return Partition(tuple(reversed(splits)), self.sizes, self.rank)
-
     def state_partition(self, parameter: Tensor | None = None) -> Partition:
         """How state of the weight's shape, such as its average, is divided: also where the weight itself is whole."""
         splits = () if parameter is None else self._splits.get(parameter, ())
@@ -193,10 +185,10 @@ class Layout:
                     if self.owner(parameter) is None:
                         self.assign_owner([parameter])
 
-    def make_whole(self, whole_parameters: Mapping[Tensor, Tensor]) -> None:
-        """These split parameters have been replaced by whole ones."""
-        for parameter, whole in whole_parameters.items():
-            self._former_splits[whole] = self._splits.pop(parameter)
+    def make_whole(self) -> None:
+        """The blocks' parameters are whole again."""
+        for parameter in itertools.chain(*self.blocks.values()):
+            self._former_splits[parameter] = self._splits.pop(parameter)
             self._owners.pop(parameter, None)
         self.blocks.clear()
 

@@ -50,13 +50,13 @@ class Shard:
 
 
 def local_tensor(tensor: Any) -> Tensor:
-    """This rank's part of a DTensor, as a plain tensor. Any other tensor is returned as it is."""
+    """This rank's part of a split tensor, as a plain tensor. Any other tensor is returned as it is."""
     return tensor.to_local() if is_sharded(tensor) else tensor
 
 
 def whole_tensor(tensor: Any) -> Tensor:
-    """All-gather a DTensor. Parts on the host travel through the device, because the backend may be NCCL alone."""
-    return tensor.to(tensor.device_mesh.device_type).full_tensor().to(tensor.device)
+    """A copy of a split tensor with all its values, where its shards are."""
+    return tensor.full_tensor().detach().to(local_tensor(tensor).device)
 
 
 def share_owned(local_entries: dict[str, Any], group: Group) -> dict[str, Any]:

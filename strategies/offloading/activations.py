@@ -1,7 +1,7 @@
 """Keeping less of what autograd saves for the backward pass: it goes to a store, or is made again."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -40,18 +40,23 @@ def offloading_activations(store: Store) -> Any:
     return _saving_with(pack)
 
 
-def recompute_weight_casts(weights: Mapping[Tensor, Tensor]) -> Any:
-    """A context for a forward pass, in which autocast's 16-bit copies of `weights` are not kept but made again.
+def recompute_weight_casts(is_recomputed: Callable[[Tensor], bool]) -> Any:
+    """A context for a forward pass, in which autocast's 16-bit copies of some weights are not kept but made again.
 
-    Each weight maps to the tensor that its optimizer changes. A frozen weight's copy does not say where it is from.
+    A frozen weight's copy does not say where it is from.
     """
 
     def pack(tensor: Tensor) -> Callable[[], Tensor]:
         base = torch_private.base_of(tensor)
         weight = torch_private.leaf_copied_by(base)
-        if weight is None or weight not in weights or base.device != weight.device or base.stride() != weight.stride():
+        if (
+            weight is None
+            or not is_recomputed(weight)
+            or base.device != weight.device
+            or base.stride() != weight.stride()
+        ):
             return _kept(tensor)
-        check_unchanged = _kept(weights[weight])
+        check_unchanged = _kept(weight)
         dtype = base.dtype
         layout = (tensor.shape, tensor.stride(), tensor.storage_offset())
 
@@ -71,7 +76,8 @@ def _saving_with(pack: Callable[[Tensor], Callable[[], Tensor]]) -> Any:
 def _kept(tensor: Tensor) -> Callable[[], Tensor]:
     """Keep `tensor` in memory, and check that it stays unchanged. Under saved-tensor hooks, autograd does not."""
     version = torch_private.version(tensor)
-    tensor = tensor.detach()
+    if tensor.grad_fn is not None:  # or it and its node would keep each other alive
+        tensor = tensor.detach()
 
     def unpack() -> Tensor:
         if version != torch_private.version(tensor):

@@ -206,24 +206,17 @@ def buffers(setup):
     assert modules["fsdp"].blocks[0][0].num_batches_tracked == 3
 
 
-class Regularises(Net):
-    def loss(self, batch):
-        return super().loss(batch) + sum(parameter.square().sum() for parameter in self.blocks.parameters())
-
-
-def weights_outside_their_block(setup):
-    refused(setup, Regularises(), r"blocks\.\d.*outside its block.*strategy='zero2'")
-
-
 @setups(2, 3, strategies=["fsdp"], thorough=["fsdp-2"])
 def test_steps_equal_a_plain_loop(setup):
     on_two = [steps_on_blocks_that_stay_gathered, steps_on_nested_and_recomputed_blocks, buffers]
-    run_checks(setup, on_two if setup.world == 2 else [steps, weights_outside_their_block])
+    run_checks(setup, on_two if setup.world == 2 else [steps])
 
 
 class NotesLayout(Net):
     def on_before_backward(self, loss):
-        self.is_gathered = not isinstance(self.blocks[0].up.weight, DTensor)
+        assert isinstance(self.blocks[0].up.weight, DTensor)
+        holders = [block.holder for block in self.trainer.strategy._between_runs.blocks]
+        self.is_gathered = not isinstance(next(holders[0].parameters()), DTensor)
 
     def on_train_end(self):
         weight = self.blocks[0].up.weight

@@ -1,4 +1,4 @@
-"""Under full sharding, a block's public methods gather its weights, unless their names say that they set them."""
+"""Under full sharding, a block's public methods may read or write its weights, whatever their names are."""
 
 import torch
 from torch import nn
@@ -35,7 +35,7 @@ class CallsMethods(Net):
                 getattr(self.blocks[0], name)()
 
 
-def test_a_name_that_only_contains_init_or_reset_computes_like_any_other():
+def test_methods_compute_with_weights_and_set_them():
     Setup("fsdp", 2).run(compare_methods)
 
 

@@ -100,7 +100,7 @@ class Recorder(Strategy):
             elif self.variant(strategy) == "recomputes_casts":
                 layout = strategy.layout_for(self.module, self.optimizers, ranks=2)  # more ranks split the same blocks
                 split = filter(layout.is_split, by_storage.values())
-                cleanup.enter_context(recompute_weight_casts({parameter: parameter for parameter in split}))
+                cleanup.enter_context(recompute_weight_casts(set(split).__contains__))
             if policy:
                 blocks.recompute_activations(self.module, policy, cleanup)
             for layer in self.module.modules():

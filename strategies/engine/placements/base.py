@@ -69,7 +69,7 @@ class Placement:
         return step
 
     def reshard(self) -> None:
-        """Free the weights that were gathered, so that the module shows its own parameters again."""
+        """Free the weights that were gathered, so that the shards are all that this rank holds."""
 
     def sync_weights(self) -> None:
         """Make what the user's code has written to weights, on any rank, hold on all ranks."""
@@ -77,14 +77,21 @@ class Placement:
     def prepare_for_writes(self) -> None:
         """Make it safe to write to this rank's weights."""
 
-    def update_optimizers(self) -> None:
-        """Give the optimizers the parameter objects that have replaced the user's."""
+    def sync_split_tensors(self) -> None:
+        """Before an optimizer step: take up all writes to split weights and gradients. Every rank must call this."""
+
+    def sync_gradients(self) -> None:
+        """Take up what the user's code has written to split gradients. Every rank must call this."""
+
+    def empty_gradient(self, parameter: Tensor) -> Tensor:
+        """A tensor that can be the parameter's `grad`."""
+        return torch.empty_like(parameter)
 
     def mark_written(self, parameters: list[Tensor]) -> None:
         """The optimizer has changed this rank's part of these split parameters."""
 
-    def gradient_buckets(self) -> list[tuple[Bucket, list[Tensor]]]:
-        """The buckets for the gradients of split weights, each with the tensors that autograd gives those to."""
+    def gradient_buckets(self) -> list[Bucket]:
+        """The buckets for the gradients of split weights."""
         return []
 
     # This rank's tensors

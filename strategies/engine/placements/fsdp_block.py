@@ -1,41 +1,47 @@
 """One block under FSDP2, which gathers its weights when it runs and frees them afterwards.
 
+FSDP2 replaces the parameters of the module that it shards. So it gets a private module, the holder, and the user's
+parameters are given the holder's gathered memory while the block computes (see split_tensor.py).
+
 Gathers and reductions are requests (see comm/requests.py), so a rank that does not run the block still serves them.
 """
 
-import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
-from functools import partial, wraps
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard, register_fsdp_forward_method
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 
 from fulmen.strategies.comm.requests import RequestChannel
 from fulmen.strategies.common import allocator, torch_private
-from fulmen.strategies.common.blocks import replace_method
-from fulmen.strategies.common.errors import ConfigurationError
-from fulmen.strategies.common.optimizers import requiring_gradients
-from fulmen.strategies.common.tree import map_batch
-from fulmen.strategies.common.user_code import user_methods
 from fulmen.strategies.engine.buckets import Bucket, BufferPool
+from fulmen.strategies.engine.options import ShardingOptions
+from fulmen.strategies.engine.placements.block_calls import intercept_calls, tensors_in, without_views
+from fulmen.strategies.engine.placements.row_collectives import all_gather_rows, reduce_scatter_flat, send_and_receive
+from fulmen.strategies.engine.placements.whole_copies import WholeCopies
 from fulmen.strategies.engine.shards import local_tensor
 
-#: A word in a method's name which says that it sets weights: "init", "reinitialize" or "reset", but not "affinity".
-_SETS_WEIGHTS = re.compile(r"(re)?init(?!ial(ly|s)?$).*|reset.*|.+init")
-# torch 2.13 renamed these two.
-_all_gather_flat = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
-_reduce_scatter_flat = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
+class _Holder(nn.Module):
+    """FSDP2 sets each attribute to the gathered tensor, and back to the sharded one just before it frees that."""
 
-def _as_dtensor(rows: Tensor, shape: torch.Size, mesh: DeviceMesh) -> DTensor:
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(rows, mesh, [Replicate(), Shard(0)][-mesh.ndim :], shape=shape, stride=stride)
+    def __init__(self, parameters: list[Tensor]) -> None:
+        super().__init__()
+        self.before_freeing: Callable[[], None] = lambda: None
+        for index, parameter in enumerate(parameters):
+            self.register_parameter(str(index), nn.Parameter(parameter.data.contiguous()))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "0" and torch_private.is_sharded(value):
+            self.before_freeing()
+        super().__setattr__(name, value)
+
+    def forward(self) -> None:
+        """The block computes in its place."""
 
 
 class FSDPBlock(Bucket):
@@ -43,46 +49,51 @@ class FSDPBlock(Bucket):
 
     def __init__(
         self,
-        block: Any,
-        ignored: set[nn.Parameter],
+        block: nn.Module,
+        named_parameters: dict[str, Tensor],
         number: int,
         mesh: DeviceMesh,
-        reshard_after_forward: bool,
-        on_host: bool,
+        options: ShardingOptions,
+        copies: WholeCopies,
     ) -> None:
+        super().__init__(list(named_parameters.values()))
         self.module = block
         self._number = number
         self._mesh = mesh
-        self._reshard_after_forward = reshard_after_forward
+        self._copies = copies
+        self._reshard_after_forward = options.reshard_after_forward
         #: It stays gathered until `reshard`, for a second-order gradient.
         self._is_pinned = False
-        self._on_host = on_host
+        self._on_host = options.cpu_offload
+        self._reduce_dtype = options.reduce_dtype
         self._shard_group = mesh.get_group(mesh.ndim - 1)
         self._ranks = self._shard_group.size()
         self._rank = self._shard_group.rank()
-        self._other_ranks = [rank for rank in range(self._ranks) if rank != self._rank]
-        self.undo = ExitStack()
-        self.undo.callback(torch_private.remember_before_fsdp(block))
-        #: Each sharded parameter, with the layer that holds it and its name there.
-        self._slots = self._shard(ignored)
-        super().__init__(torch_private.fsdp_parameters(block))
+
+        self.holder: Any = self._shard()
+        sharded = torch_private.fsdp_parameters(self.holder)
         #: How many elements of each parameter a rank holds, with padding.
-        self._sizes = [-(-len(weight) // self._ranks) * weight.shape[1:].numel() for weight in self.parameters]
+        self._sizes = [-(-len(weight) // self._ranks) * weight.shape[1:].numel() for weight in sharded]
         #: This rank's rows of each parameter.
-        self.shards = [local_tensor(parameter.detach()) for parameter in self.parameters]
+        self.shards = [local_tensor(weight.detach()) for weight in sharded]
+        self.splits = [
+            copies.add(parameter, self.shards[index], (number, index, 0), name, sharded[index])
+            for index, (name, parameter) in enumerate(named_parameters.items())
+        ]
         #: Of the type and on the device in which weights and gradients travel.
         self._comm_template = self.shards[0].new_empty(0, device=mesh.device_type)
-        #: It runs straight after another block, so nothing can have written to its weights in between.
-        self.follows_block = False
+        self._writes_seen = 0
         self._streams = torch.get_device_module(mesh.device_type)
         self._compute_stream = self._streams.current_stream()
-        block.set_custom_all_gather(_RequestedGather(self))
+        #: The parameters have the holder's memory.
+        self._is_computing = False
+        self.holder.before_freeing = self._detach_weights
+        self.holder.set_custom_all_gather(_RequestedGather(self))
         if mesh.device_type == "cpu":  # a gather blocks there, so fetching the next block early would only take memory
-            block.set_modules_to_backward_prefetch([block])
-        for hook, prepend in ((_without_views, True), (self._after_forward, False)):
-            on_output = torch.compiler.disable(lambda _block, _args, output, hook=hook: hook(output))
-            self.undo.enter_context(block.register_forward_hook(on_output, prepend=prepend))
-        self._wrap_methods()
+            self.holder.set_modules_to_backward_prefetch([self.holder])
+        self._undo = ExitStack()
+        intercept_calls(block, self.parameters, self, self._undo)
+
         #: The whole gradients that wait for their reduction, and which parameters' have been written there.
         self._staged: Tensor | None = None
         self._written: set[int] = set()
@@ -90,73 +101,98 @@ class FSDPBlock(Bucket):
         self._fresh: set[int] = set()
         self._running: tuple[list[Any], list[Tensor], list[Tensor]] | None = None
         self._gradients: list[Tensor] = []
+        self._gradient_count = 0
 
-    def join_run(self, requests: RequestChannel, pool: BufferPool, reduce_dtype: torch.dtype | None) -> None:
-        """A block of a module that stays sharded takes part in several runs."""
+    def connect(self, requests: RequestChannel, shard_group: Any, pool: BufferPool) -> None:
+        """A block of a module that stays sharded takes part in several runs, and can be used between them."""
         self._requests = requests
+        self._shard_group = shard_group
         self._pool = pool
-        self._reduce_dtype = reduce_dtype
 
-    def _shard(self, ignored: set[nn.Parameter]) -> list[tuple[nn.Module, str, nn.Parameter]]:
-        slots = [
-            (layer, name, parameter)
-            for layer in self.module.modules()
-            for name, parameter in layer.named_parameters(recurse=False, remove_duplicate=False)
-            if parameter not in ignored and not isinstance(parameter, DTensor)
-        ]
-        for _, _, parameter in slots:
+    def _shard(self) -> nn.Module:
+        for parameter in self.parameters:
             parameter.grad = None
-            parameter.data = parameter.data.contiguous()
+        holder = _Holder(self.parameters)
         offload = CPUOffloadPolicy(pin_memory=self._mesh.device_type == "cuda") if self._on_host else OffloadPolicy()
-        fully_shard(
-            self.module,
-            mesh=self._mesh,
-            reshard_after_forward=self._reshard_after_forward,
-            ignored_params=ignored,
-            offload_policy=offload,
-        )
-        self.originals = {getattr(layer, name): parameter for layer, name, parameter in slots}
-        for sharded, original in self.originals.items():
-            vars(sharded).update(vars(original))
-            # The user may hold on to it. It keeps its shape, frees its memory, and is visibly of no use meanwhile.
-            original.data = original.new_full((), float("nan")).expand(original.shape)
-        return [(layer, name, getattr(layer, name)) for layer, name, _ in slots]
+        fully_shard(holder, mesh=self._mesh, reshard_after_forward=self._reshard_after_forward, offload_policy=offload)
+        return holder
 
     def unshard_for_good(self) -> None:
-        """Give the block back whole, on the CPU, with the user's own parameter objects."""
-        self.undo.close()
-        for sharded, original in self.originals.items():
-            original.data = sharded.detach().to(self._mesh.device_type).full_tensor().to("cpu", copy=True)
-            original.requires_grad_(sharded.requires_grad)
-        for layer, name, sharded in self._slots:
-            setattr(layer, name, self.originals[sharded])
+        """Give the block back whole, on the CPU."""
+        self._undo.close()
+        for split in self.splits:
+            split.restore(split.like.detach().to(self._mesh.device_type).full_tensor().to("cpu", copy=True))
+        self.holder.before_freeing = None  # without this circle, the shards are freed at once
 
-    # Weights
+    # Computing
 
-    def gathered_parameters(self) -> list[Tensor]:
-        """The whole tensors that replace the parameters while the block runs. They are the same objects each time."""
-        self.module.unshard()
-        gathered = {parameter: getattr(layer, name) for layer, name, parameter in self._slots}
-        self.module.reshard()
-        return [gathered[parameter] for parameter in self.parameters]  # type: ignore[index]
+    @property
+    def is_running(self) -> bool:
+        return self._is_computing and torch_private.fsdp_is_running(self.holder)
 
-    def refuse_outside_use(self, names: dict[Any, str], undo: ExitStack) -> None:
-        """A gradient that reaches the shards themselves comes from one rank's rows and one rank's batch alone."""
+    def begin_forward(self, args: Any, kwargs: Any) -> Any:
+        """Gather the weights. Returns the arguments to call the block with."""
+        if self._copies.touched:
+            self._copies.free_unused()
+        arguments = torch_private.fsdp_begin_forward(self.holder, args, kwargs)
+        self._attach_weights()
+        return arguments
 
-        def refuse(name: str, _: Tensor) -> None:
-            raise ConfigurationError(
-                f"The loss uses {name} outside its block, where each rank has only a slice of it. Compute that term "
-                "in a method of the block, use the optimizer's weight_decay, or use strategy='zero2'."
-            )
+    def end_forward(self, output: Any) -> Any:
+        output = torch_private.fsdp_end_forward(self.holder, without_views(output, self.parameters))
+        if not (self._is_pinned or torch_private.fsdp_is_running(self.holder)):  # it runs again in a backward pass
+            self._detach_weights()
+            if not (self._reshard_after_forward or torch.is_grad_enabled()):
+                self.holder.reshard()  # no backward pass will
+        self.watch(output)
+        return output
 
-        with requiring_gradients(self.parameters):
-            for parameter in self.parameters:
-                undo.enter_context(parameter.register_hook(partial(refuse, names[parameter])))
+    def watch(self, output: Any) -> None:
+        """Gather when the backward pass reaches `output`. A block may also keep a result, such as a router's loss."""
+        if torch.is_grad_enabled():
+            for tensor in tensors_in(output):
+                if tensor.grad_fn is not None:
+                    tensor.register_hook(self._before_backward)
+
+    def _before_backward(self, _: Tensor) -> None:
+        # A gradient penalty builds a second graph on the gathered weights, so they must stay until it is used.
+        if torch.is_grad_enabled() and not self._is_pinned:
+            self._pin(True)
+        if not self._is_computing:
+            self.holder.unshard()
+            self._attach_weights()
+
+    def _attach_weights(self) -> None:
+        if not self._is_computing:
+            self._is_computing = True
+            with torch_private.plain_computation():
+                for split, gathered in zip(self.splits, self.holder.parameters(), strict=True):
+                    split.enter_block(gathered)
+
+    def _detach_weights(self) -> None:
+        if self._is_computing:
+            self._is_computing = False
+            for split in self.splits:
+                split.leave_block()
+
+    def reshard(self) -> None:
+        if self._is_pinned:
+            self._pin(False)
+        self._detach_weights()
+        self.holder.reshard()
+
+    def _pin(self, is_pinned: bool) -> None:
+        self._is_pinned = is_pinned
+        self.holder.set_reshard_after_backward(not is_pinned, recurse=False)
+        self.holder.set_reshard_after_forward(self._reshard_after_forward and not is_pinned, recurse=False)
+
+    # Gathering
 
     def begin_gather(self, numel: int) -> Tensor:
         """The buffer for a gather. FSDP2 calls this on a stream of its own, which runs ahead of the computation."""
-        if not self.follows_block or not any(parameter.requires_grad for parameter in self.parameters):
-            self._streams.current_stream().wait_stream(self._compute_stream)  # the step may update a teacher
+        if self._writes_seen != self._copies.write_count:  # the step has written to shards, as it may to a teacher's
+            self._writes_seen = self._copies.write_count
+            self._streams.current_stream().wait_stream(self._compute_stream)
         return self._pool.take(numel, self._comm_template)
 
     def gather(self, local: Tensor, gathered: Tensor) -> None:
@@ -164,7 +200,7 @@ class FSDPBlock(Bucket):
 
         def gather_into_buffer() -> None:
             with self._streams.stream(gather_stream):
-                self._all_gather(local, gathered)
+                all_gather_rows(self._shard_group, local, gathered)
 
         with self._streams.stream(self._compute_stream):  # what other ranks ask for reads gradients and weights
             self._requests.request(("gather", self._number), gather_into_buffer)
@@ -172,92 +208,12 @@ class FSDPBlock(Bucket):
         allocator.count_temporary(gathered.device, gathered.nbytes)
 
     def serve_gather(self) -> None:
-        with torch.inference_mode(False), torch.no_grad():
+        with torch_private.plain_computation():
             gathered = self._pool.take(self._ranks * sum(self._sizes), self._comm_template).view(self._ranks, -1)
             for part, rows in zip(gathered[self._rank].split(self._sizes), self.shards, strict=True):
                 part[: rows.numel()] = rows.view(-1)
-            self._all_gather(gathered[self._rank], gathered.view(-1))
+            all_gather_rows(self._shard_group, gathered[self._rank], gathered.view(-1))
             self._pool.give_back(gathered)
-
-    def _all_gather(self, local: Tensor, gathered: Tensor) -> None:
-        if not local.is_cpu:
-            _all_gather_flat(gathered, local, self._shard_group)
-            return
-        # gloo's all_gather stages a whole copy. `local` is in its place already, so plain messages need none.
-        by_rank = gathered.view(self._ranks, -1)
-        for work in self._send_and_receive(
-            [local] * len(self._other_ranks), [by_rank[rank] for rank in self._other_ranks]
-        ):
-            work.wait()
-
-    def _send_and_receive(self, sent: Sequence[Tensor], received: Sequence[Tensor]) -> list[Any]:
-        """Start a message to and from each of the other ranks."""
-        works = []
-        for rank, outgoing, incoming in zip(self._other_ranks, sent, received, strict=True):
-            works.append(dist.irecv(incoming, group=self._shard_group, group_src=rank))
-            works.append(dist.isend(outgoing, group=self._shard_group, group_dst=rank))
-        return works
-
-    def reshard(self) -> None:
-        if self._is_pinned:
-            self._pin(False)
-        self.module.reshard()
-
-    def _pin(self, is_pinned: bool) -> None:
-        self._is_pinned = is_pinned
-        self.module.set_reshard_after_backward(not is_pinned, recurse=False)
-        self.module.set_reshard_after_forward(self._reshard_after_forward and not is_pinned, recurse=False)
-
-    def _after_forward(self, output: Any) -> None:
-        if torch.is_grad_enabled():
-            self._watch(output)
-        elif not (self._reshard_after_forward or self._is_pinned or torch_private.fsdp_is_running(self.module)):
-            self.module.reshard()  # no backward pass will, and what is written to a gathered copy is lost
-
-    def _watch(self, output: Any) -> None:
-        for tensor in _tensors_in(output):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(self._before_backward)
-
-    def _before_backward(self, _: Tensor) -> None:
-        # A gradient penalty builds a second graph on the gathered weights, so they must stay until it is used.
-        if torch.is_grad_enabled() and not self._is_pinned:
-            self._pin(True)
-        # FSDP2 watches only what the block returns, but it may also keep a result, such as a router's loss.
-        layer, name, sharded = self._slots[0]
-        if getattr(layer, name) is sharded:
-            self.module.unshard()
-
-    def _wrap_methods(self) -> None:
-        """FSDP2 gathers only when the block itself is called. A step may also call its methods, and its layers."""
-        block = self.module
-        holders = {layer for layer, _, _ in self._slots}
-
-        def run_gathered(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            return _without_views(method(*args, **kwargs))
-
-        replace_method(block, "run_gathered", run_gathered, self.undo)
-        register_fsdp_forward_method(block, "run_gathered")
-
-        @torch.compiler.disable
-        def call_from_outside(method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            output = block.run_gathered(method, *args, **kwargs)
-            self._after_forward(output)
-            return output
-
-        def call(method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-            if not torch_private.fsdp_is_running(block):
-                return call_from_outside(method, args, kwargs)
-            output = method(*args, **kwargs)
-            if not torch.compiler.is_compiling():
-                self._watch(output)
-            return output
-
-        for layer in block.modules():
-            if not holders.isdisjoint(layer.modules()):
-                for name in _computing_methods(layer):
-                    method = getattr(layer, name)
-                    replace_method(layer, name, wraps(method)(partial(call, method)), self.undo)
 
     # Gradients
 
@@ -288,10 +244,10 @@ class FSDPBlock(Bucket):
             by_rank = sent.view(self._ranks, -1)
             received = self._pool.take(len(sent) - sum(self._sizes), sent)
             parts = [by_rank[self._rank], *received.split(sum(self._sizes))]
-            works = self._send_and_receive([by_rank[rank] for rank in self._other_ranks], parts[1:])
+            works = send_and_receive(self._shard_group, [*by_rank[: self._rank], *by_rank[self._rank + 1 :]], parts[1:])
         else:
             received = sent.new_empty(sum(self._sizes))
-            works = [_reduce_scatter_flat(received, sent, group=self._shard_group, async_op=True)]
+            works = [reduce_scatter_flat(received, sent, group=self._shard_group, async_op=True)]
             parts = [received]
         self._running = works, parts, [sent, received]
         if sent.is_cpu:  # the next block's gather would wait behind it anyway, and can then use the same buffer
@@ -311,28 +267,44 @@ class FSDPBlock(Bucket):
             dist.all_reduce(total, group=self._mesh.get_group(0))
         if self._on_host:
             total = total.cpu()
-        if not self._gradients:
-            self._gradients = self._allocate_gradients()
+        self.split_assigned_gradients()
+        if all(parameter.grad is None for parameter in self.parameters):
+            self._gradients = []  # the user may have kept the old ones
         for index, (parameter, part) in enumerate(zip(self.parameters, total.split(self._sizes), strict=True)):
             rows = part[: self.shards[index].numel()].view_as(self.shards[index])
-            if parameter.grad is None:
-                parameter.grad = self._gradients[index]
-                local_tensor(self._gradients[index]).copy_(rows)
+            if (gradient := parameter.grad) is None:
+                parameter.grad = gradient = self.gradient(index)
+                local_tensor(gradient).copy_(rows)
                 self._fresh.add(index)
             else:
-                local_tensor(parameter.grad).add_(rows)
+                local_tensor(gradient).add_(rows)
         for buffer in buffers:
             self._pool.give_back(buffer)
 
-    def _allocate_gradients(self) -> list[Tensor]:
-        if self._on_host:  # DTensor.from_local would move them to the device
-            return [torch.empty_like(parameter) for parameter in self.parameters]
-        sizes = [shard.numel() for shard in self.shards]
-        parts = self.shards[0].new_empty(sum(sizes)).split(sizes)
-        return [
-            _as_dtensor(part.view_as(shard), parameter.shape, self._mesh)
-            for part, shard, parameter in zip(parts, self.shards, self.parameters, strict=True)
-        ]
+    def gradient(self, index: int) -> Tensor:
+        """The split tensor for a parameter's gradient. Every rank must ask for it at the same point."""
+        if not self._gradients:
+            self._gradient_count += 1
+            sizes = [shard.numel() for shard in self.shards]
+            for split, part in zip(self.splits, self.shards[0].new_empty(sum(sizes)).split(sizes), strict=True):
+                gradient, key = split.placeholder.detach(), (*split.key[:2], self._gradient_count)
+                self._copies.add(gradient, part.view_as(split.shard), key, f"the gradient of {split.name}", split.like)
+                self._gradients.append(gradient)
+        return self._gradients[index]
+
+    def assigned_by_user(self) -> Iterator[int]:
+        for index, parameter in enumerate(self.parameters):
+            if (gradient := parameter.grad) is not None and not torch_private.is_sharded(gradient):
+                yield index
+
+    def split_assigned_gradients(self) -> None:
+        """Keep only this rank's rows of the whole tensors that the user has put in `grad`."""
+        for index in list(self.assigned_by_user()):
+            parameter = self.parameters[index]
+            assert parameter.grad is not None
+            rows = self._copies.rows.local(parameter.grad.detach().to_dense())
+            parameter.grad = self.gradient(index)
+            local_tensor(parameter.grad).copy_(rows)
 
     def assign_grads(self, used: set[int]) -> None:
         for index in self._fresh - used:
@@ -364,34 +336,3 @@ class _RequestedGather:
 
     def __call__(self, output_tensor: Tensor, input_tensor: Tensor, group: Any, async_op: bool = False) -> None:
         self._block.gather(input_tensor, output_tensor)
-
-
-def _without_views(output: Any) -> Any:
-    """A view that is changed in place, as by ReLU(inplace=True), loses the hook that gathers for its backward pass."""
-
-    def is_at_risk(tensor: Tensor) -> bool:
-        return tensor.requires_grad and torch_private.is_view(tensor)
-
-    if not any(map(is_at_risk, _tensors_in(output))):
-        return output
-    return map_batch(output, Tensor, lambda tensor: tensor.clone() if is_at_risk(tensor) else tensor)
-
-
-def _tensors_in(output: Any) -> list[Tensor]:
-    if isinstance(output, Tensor):
-        return [output]
-    found: list[Tensor] = []
-    map_batch(output, Tensor, lambda tensor: found.append(tensor) or tensor)  # type: ignore[func-returns-value]
-    return found
-
-
-def _computing_methods(layer: nn.Module) -> set[str]:
-    """The public methods, apart from those that set weights: what they wrote to a gathered copy would be lost."""
-    names = {name for _, name, _ in user_methods(type(layer))}
-    public = {name for name in names if not name.startswith("_") and not hasattr(nn.Module, name)}
-    return {name for name in public if not _sets_weights(name)} | {"forward"}
-
-
-def _sets_weights(method_name: str) -> bool:
-    words = re.findall("[A-Z]?[a-z]+", method_name)
-    return any(_SETS_WEIGHTS.fullmatch(word.lower()) for word in words)

@@ -35,11 +35,10 @@ class ShardedReducer(Reducer):
         self._share = 1 / self._group.size
 
     def setup_module(self) -> None:
-        for bucket, sources in self._placement.gradient_buckets():
-            self._queue.watch(bucket, sources)
+        for bucket in self._placement.gradient_buckets():
+            self._queue.watch(bucket)
 
     def setup_optimizers(self) -> None:
-        self._placement.update_optimizers()  # they may have been built from references taken before sharding
         self.assign_owners(self._unowned_positions())
 
     def close(self, failed: bool) -> None:
@@ -67,6 +66,7 @@ class ShardedReducer(Reducer):
         self._share = 1 / self._group.size  # the weight is in the loss already
         # A rank that keeps only its share of the gradients has no room to accumulate the others.
         reduces = last or not self._options.keeps_whole_gradients
+        self._placement.sync_gradients()
         self._queue.begin(self._share, reduces=reduces, drops_nan=is_weightless)
         if loss is not None:
             run_backward(loss)
@@ -84,6 +84,7 @@ class ShardedReducer(Reducer):
 
     def _begin_manual_backward(self) -> None:
         self._gather_and_track(None, "a backward pass")
+        self._placement.sync_gradients()
         self._queue.begin(self._share)
 
     def _end_backward(self) -> None:
@@ -92,12 +93,7 @@ class ShardedReducer(Reducer):
 
     def flush(self) -> None:
         buckets = self._queue.buckets
-        set_by_hand = {
-            (number, index)
-            for number, bucket in enumerate(buckets)
-            if isinstance(bucket, OwnedBucket)
-            for index in bucket.assigned_by_user()
-        }
+        set_by_hand = {(number, index) for number, bucket in enumerate(buckets) for index in bucket.assigned_by_user()}
         on_any_rank = sorted(set().union(*self._gather_and_track(set_by_hand, "an optimizer step")))
         if self._group.any(bool(on_any_rank) or any(bucket.is_pending for bucket in buckets), "an optimizer step"):
             self._queue.begin(self._share)
@@ -121,19 +117,9 @@ class ShardedReducer(Reducer):
 
     def _gather_and_track(self, value: Any, tag: str) -> list[Any]:
         """Every rank's `value`. The parameters that need an owner travel in the same message."""
-        if self._unowned_positions():
-            self._update_optimizers()
         messages = self._group.gather((value, self._unowned_positions()), tag)
         self.assign_owners(sorted({position for _, positions in messages for position in positions}))
         return [received for received, _ in messages]
-
-    def _update_optimizers(self) -> None:
-        """A group that was added during the run may hold references from before sharding."""
-        before = set(self.run.optimized_parameters())
-        self._placement.update_optimizers()
-        if not self.run.manual:
-            for parameter in set(self.run.optimized_parameters()) - before:
-                parameter.grad = None  # this step's zero_grad went to those references
 
     def _unowned_positions(self) -> list[int]:
         return [
@@ -163,7 +149,7 @@ class ShardedReducer(Reducer):
                 channel=self._group.channel(),
             )
             self.bucket_of.update(dict.fromkeys(parameters, bucket))
-            number = self._queue.watch(bucket, parameters)
+            number = self._queue.watch(bucket)
             self._move_into_buckets([(number, index) for index in range(len(parameters))])
             for parameter in parameters:
                 self.on_owner_assigned(parameter)

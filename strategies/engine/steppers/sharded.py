@@ -17,10 +17,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen.strategies.common import names
-from fulmen.strategies.common.errors import ConfigurationError, rank_zero_info
+from fulmen.strategies.common.errors import rank_zero_info
 from fulmen.strategies.common.memory import size_text, state_copies
 from fulmen.strategies.common.optimizers import is_elementwise, parameters_of, states_of, swapped_parameters
-from fulmen.strategies.common.torch_private import is_sharded
 from fulmen.strategies.common.tree import map_leaves
 from fulmen.strategies.engine import optimizer_checks
 from fulmen.strategies.engine.masters import MasterWeights
@@ -78,9 +77,8 @@ class ShardedStepper(Stepper):
         if self._options.cpu_offload:
             self._report_offload()
         for optimizer in self.run.optimizers:
-            for parameter, state in list(states_of(optimizer).items()):
+            for parameter in list(states_of(optimizer)):
                 if self._layout.is_split(parameter):
-                    state.update({key: whole_tensor(value) for key, value in state.items() if is_sharded(value)})
                     self._keep_local_state(optimizer, parameter)
             if self.run.manual:
                 bare_step = ExitStack()
@@ -172,11 +170,9 @@ class ShardedStepper(Stepper):
     @contextmanager
     def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
         """Inside, `optimizer.step()` updates this rank's tensors. Afterwards every rank has its new weights."""
-        self._placement.prepare_for_writes()
+        self._placement.sync_split_tensors()
         parameters = parameters_of(optimizer)
         split = [weight for weight in parameters if self._layout.is_split(weight) and weight.grad is not None]
-        if not all(is_sharded(parameter.grad) for parameter in split):
-            raise ConfigurationError("A sharded weight was given a whole gradient by hand. Use strategy='zero2'.")
         for_split = self._grads_on_local_shards if is_elementwise(optimizer) else self._gathered_at_owner
         with for_split(optimizer, split):
             self._is_stepping = True
@@ -216,12 +212,10 @@ class ShardedStepper(Stepper):
 
     @contextmanager
     def _gathered_at_owner(self, optimizer: Optimizer, parameters: list[Tensor]) -> Iterator[None]:
-        if self._layout.blocks:  # a rank that waits inside an all-gather could serve no request
-            self._group.gather(None, "an optimizer step")
         for parameter in parameters:
-            weight, gradient = whole_tensor(parameter.detach()), whole_tensor(parameter.grad)
+            weight, gradient = whole_tensor(parameter), whole_tensor(parameter.grad)
             if (copy := self._stepped_tensor(optimizer, parameter)) is not None:
-                copy.data = weight.clone()
+                copy.data = weight
                 copy.grad = gradient
         yield
         for parameter in parameters:

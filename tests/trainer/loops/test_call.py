@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 import torch
-from support.matrix import Setup
 from torch.utils.data import DataLoader
 
 import fulmen as L
 from fulmen.strategies.errors import ConfigurationError
+from support.matrix import Setup
 
 ONE = Setup("auto", 1)
 

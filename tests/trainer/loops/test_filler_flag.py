@@ -3,10 +3,10 @@
 from collections import defaultdict
 
 import torch
-from support.matrix import Setup
 from torch.utils.data import DataLoader
 
 import fulmen as L
+from support.matrix import Setup
 
 USER_CODE = {"step", "closure", "on_train_batch_start", "on_train_batch_end", "validation_step"}
 METHODS = ["exchange", "backward", "manual_backward", "finish_gradients", "clip_gradients", "optimizer_step"]

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from support.matrix import Setup
 from torch.utils.data import DataLoader
 
 import fulmen as L
+from support.matrix import Setup
 
 
 class AddsToGradients(L.strategies.Strategy):
