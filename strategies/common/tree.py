@@ -5,6 +5,7 @@
 """
 
 import copy
+from collections import UserDict
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from typing import Any
@@ -80,12 +81,27 @@ def _map_in_any_container(predicate: Callable[[Any], bool], function: Callable[[
 
 def _map_children(container: Any, function: Callable[[Any], Any]) -> Any:
     """A copy of a dataclass, a mapping or a sequence, with `function` applied to its values. Anything else as it is."""
-    if not is_dataclass(type(container)):
-        # `wrong_dtype` makes the library enter the container, instead of handing all of it to `function`.
-        return apply_to_collection(container, object, function, wrong_dtype=type(container))
-    # The library cannot change a frozen dataclass.
+    if is_dataclass(type(container)):
+        return _map_fields(container, function)
+    if isinstance(container, UserDict):  # Its constructor would lose attributes, such as a tokenizer's offsets.
+        clone = copy.copy(container)
+        clone.data = {key: function(value) for key, value in container.data.items()}
+        return clone
+    # `wrong_dtype` makes the library enter the container, instead of handing all of it to `function`.
+    return apply_to_collection(container, object, function, wrong_dtype=type(container))
+
+
+def _map_fields(container: Any, function: Callable[[Any], Any]) -> Any:
+    """A dataclass may be frozen. It may also be a dict, as a transformers output is, and hold each value twice."""
+    items = dict(container) if isinstance(container, dict) else {}
+    attributes = {
+        field.name: getattr(container, field.name) for field in fields(container) if hasattr(container, field.name)
+    }
+    originals = {id(value): value for value in (*items.values(), *attributes.values())}
+    results = {identity: function(value) for identity, value in originals.items()}
     clone = copy.copy(container)
-    for field in fields(container):
-        if hasattr(container, field.name):
-            object.__setattr__(clone, field.name, function(getattr(container, field.name)))
+    for key, value in items.items():
+        clone[key] = results[id(value)]
+    for name, value in attributes.items():
+        object.__setattr__(clone, name, results[id(value)])
     return clone

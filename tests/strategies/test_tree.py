@@ -3,6 +3,7 @@
 from collections import OrderedDict, UserDict, defaultdict, namedtuple
 from dataclasses import dataclass
 
+import pytest
 import torch
 from torch import Tensor, nn
 
@@ -63,3 +64,22 @@ def test_leaves_enters_only_plain_containers_and_lists_a_tensor_once():
     x, hidden = torch.ones(2), torch.zeros(2)
     found = leaves({"plain": [x, (x,)], "other": [Pair(hidden, 0), Sample(hidden), UserDict(x=hidden)]}, Tensor)
     assert [id(tensor) for tensor in found] == [id(x)]
+
+
+def test_a_transformers_output_changes_as_a_dataclass_and_as_a_dict():
+    outputs = pytest.importorskip("transformers.modeling_outputs")
+    original = outputs.CausalLMOutput(logits=torch.ones(2), hidden_states=(torch.ones(1),))
+    original["extra"] = torch.ones(1)
+    changed = map_batch(original, Tensor, lambda tensor: tensor + 1)
+    assert (type(changed), list(changed), changed.loss) == (type(original), list(original), None)
+    assert changed.logits is changed["logits"] is changed[0]
+    assert (changed.logits.tolist(), changed["hidden_states"][0].item(), changed.extra.item()) == ([2, 2], 2, 2)
+    assert original["logits"].tolist() == original.logits.tolist() == [1, 1]
+
+
+def test_a_tokenizers_output_keeps_its_encodings():
+    tokenization = pytest.importorskip("transformers.tokenization_utils_base")
+    original = tokenization.BatchEncoding({"ids": torch.ones(2)}, encoding=["offsets"], n_sequences=1)
+    changed = map_batch(original, Tensor, lambda tensor: tensor + 1)
+    assert (changed.ids.tolist(), changed.encodings, changed.n_sequences) == ([2, 2], ["offsets"], 1)
+    assert original.ids.tolist() == [1, 1]
