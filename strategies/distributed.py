@@ -43,7 +43,7 @@ class DistributedStrategy(Strategy):
         broadcast_buffers: bool = True,
         **options: Any,
     ) -> None:
-        if "device" in options:
+        if options.get("device") is not None:
             raise ConfigurationError(f"{type(self).__name__} takes its devices from Trainer(accelerator=, devices=).")
         super().__init__(**options)
         require_choice("start_method", start_method, ["popen", "fork", "spawn", "forkserver"])

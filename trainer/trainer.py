@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fulmen.attributes import TrainerAttributes, TrainerState
@@ -18,6 +19,7 @@ from fulmen.checks.absent import ABSENT_ARGUMENTS
 from fulmen.checks.defaults import choose_callbacks, choose_loggers
 from fulmen.checks.findings import enforce
 from fulmen.datamodule import DataModule
+from fulmen.loggers import Logger
 from fulmen.loops import snapshot
 from fulmen.loops.call import CallArguments, attach, read_call
 from fulmen.loops.evaluate import evaluate, predict
@@ -50,7 +52,7 @@ class Trainer(TrainerAttributes):
         devices: Devices = "auto",
         num_nodes: int = 1,
         precision: str | int | None = None,
-        logger: Any = None,
+        logger: Logger | Iterable[Logger] | bool | None = None,
         callbacks: list[Callback] | Callback | None = None,
         fast_dev_run: int | bool = False,
         max_epochs: int | None = None,
@@ -82,7 +84,7 @@ class Trainer(TrainerAttributes):
         barebones: bool = False,
         sync_batchnorm: bool = False,
         reload_dataloaders_every_n_epochs: int = 0,
-        default_root_dir: PathLike | None = None,
+        default_root_dir: str | Path | None = None,
         enable_autolog_hparams: bool = True,
         save_in_background: bool = False,
         skip_nonfinite: bool = False,

@@ -124,12 +124,13 @@ class LightningArgumentParser(ArgumentParser):
         if logger is None:  # It may still be among the **kwargs.
             is_untyped = "logger" in ArgumentParser().add_class_arguments(cls, fail_untyped=False)
         else:
-            is_untyped = logger.annotation in (Any, "Any", logger.empty)
+            own_annotation = inspect.signature(Trainer).parameters["logger"].annotation
+            is_untyped = logger.annotation in (Any, "Any", logger.empty, own_annotation)
         if not is_untyped:
             return self.add_class_arguments(cls, key, **options)
         added = self.add_class_arguments(cls, key, skip={"logger"}, **options)
         group = self.groups[key]  # type: ignore[index]
-        # In Python any object will do as a logger, which tells a parser too little.
+        # As in Python, any class with a logger's methods will do.
         group.add_argument(
             f"--{key}.logger",
             type=AnyLogger | list[AnyLogger] | bool | None,

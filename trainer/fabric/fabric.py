@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -28,6 +28,7 @@ from fulmen.fabric.models import Models
 from fulmen.fabric.proxies import FabricModule, FabricOptimizer
 from fulmen.fabric.reductions import choose_reduction, reduce_in_place
 from fulmen.fabric.watchdog import FabricWatchdog
+from fulmen.loggers import Logger
 from fulmen.loggers.base import share_versions
 from fulmen.optim.proxy import unwrap
 from fulmen.optim.updater import Updater, clip_gradients, filler_flag
@@ -54,7 +55,7 @@ class Fabric(HasRanks):
         num_nodes: int = 1,
         precision: str | int | None = None,
         callbacks: Any = None,
-        loggers: Any = None,
+        loggers: Logger | Iterable[Logger] | None = None,
         **unknown: Any,
     ) -> None:
         asked = [name for name, value in unknown.items() if value or name != "plugins"]

@@ -36,6 +36,8 @@ class TensorBoardLogger(FolderLogger):
     ) -> None:
         super().__init__(save_dir, name, version, prefix)
         arguments = inspect.signature(TensorBoardLogger).parameters.keys() - {"kwargs"}
+        if kwargs.get("comment") == "":  # jsonargparse passes the default of each of SummaryWriter's arguments.
+            del kwargs["comment"]
         for key in kwargs:
             require_choice("argument", key, [*arguments, "purge_step", "max_queue", "flush_secs", "filename_suffix"])
         self._save_dir = os.path.expandvars(self._save_dir)
