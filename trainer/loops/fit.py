@@ -189,6 +189,8 @@ def after_batch(session: Session) -> bool:
 def end_epoch(session: Session) -> None:
     progress, metrics = session.progress, session.metrics
     session.guard.check()
+    if not progress.is_last_batch:
+        metrics.keep_unfinished_epoch()
     metric_objects.align_list_states(session.module, session.strategy.mesh.data, session.strategy.device)
     metrics.sync_step()
     metrics.sync_epoch()

@@ -10,7 +10,9 @@ from fulmen.callbacks import Callback
 from fulmen.data.iterable import not_exact
 from fulmen.loops.parts import Session
 from fulmen.loops.resume_state import set_train_flags, train_flags
+from fulmen.metrics.recorder import merge_sums
 from fulmen.progress import Progress
+from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.torch_private import persistent_buffers
 from fulmen.strategies.common.user_code import overrides
 from fulmen.utilities import rank_zero_info
@@ -18,19 +20,38 @@ from fulmen.utilities import rank_zero_info
 
 def capture(session: Session) -> dict[str, Any]:
     """These keys go into the checkpoint under "fulmen". Every rank must call this."""
-    local_state = {
-        **session.resume.local_state_dict(),
-        "data": session.data.state_dict(),
-        **session.metrics.local_state_dict(),
-    }
+    return {**with_all_ranks(_capture_locally(session), session.strategy.mesh.data), **session.updater.state_dict()}
+
+
+def capture_at_end(session: Session) -> dict[str, Any]:
+    """What a fit leaves for later saves, also when it fails. It does not communicate: see `with_all_ranks`."""
+    state = _capture_locally(session)
+    state["lost_gradients"] = session.updater.has_pending_gradients
+    session.updater.discard_pending_gradients()  # They do not outlive the run.
+    return {**state, **session.updater.state_dict()}
+
+
+def _capture_locally(session: Session) -> dict[str, Any]:
     in_training_batch = session.data.batch is not None and not session.resume.is_validating
     return {
-        "ranks": session.strategy.mesh.data.gather(local_state, "save_checkpoint"),
+        "this_rank": {
+            **session.resume.local_state_dict(),
+            "data": session.data.state_dict(),
+            **session.metrics.local_state_dict(),
+        },
         **session.metrics.state_dict(),
         **session.resume.state_dict(),
-        **session.updater.state_dict(),
         "inside_step": in_training_batch and session.metrics.hook != "on_train_batch_end",
     }
+
+
+def with_all_ranks(state: dict[str, Any], group: Group) -> dict[str, Any]:
+    """`state` with "ranks" and "sums" in place of "this_rank", if it has that. Every rank must call this."""
+    if "this_rank" not in state:
+        return state
+    shared = dict(state)
+    ranks = [dict(local) for local in group.gather(shared.pop("this_rank"), "save_checkpoint")]
+    return {**shared, "sums": merge_sums([local.pop("sums") for local in ranks]), "ranks": ranks}
 
 
 def restore(session: Session, checkpoint: dict[str, Any]) -> None:
@@ -47,7 +68,7 @@ def restore(session: Session, checkpoint: dict[str, Any]) -> None:
         session.metrics.load_state_dict(state)
         session.resume.load_state_dict(state)
     else:
-        rank_zero_info("The checkpoint holds no random state and no data order, so this resume is not exact.")
+        not_exact("the checkpoint holds no random state, no data order and no metric sums")
     session.updater.load_state_dict({**state, "scaler": state.get("scaler") or checkpoint.get("MixedPrecision")})
 
 
@@ -56,6 +77,11 @@ def _warn_if_not_exact(state: dict[str, Any], ranks: int) -> None:
         not_exact(
             "the checkpoint was saved in the middle of a training step, so that batch or its update may be left out. "
             "Save in on_train_batch_end or between batches"
+        )
+    if state.get("lost_gradients"):
+        not_exact(
+            "the checkpoint was saved after a fit that ended inside a gradient accumulation, so it lacks the batches "
+            "of that update. Save during the fit, as ModelCheckpoint(save_last=True) does"
         )
     if len(state["ranks"]) != ranks:
         rank_zero_info(

@@ -249,8 +249,7 @@ def _training(session: Session) -> Iterator[None]:
     with signals.listening(), _saving_in_background(session) if trainer.save_in_background else nullcontext():
         yield
         exit_if_signalled(trainer, lifecycle.saver)
-    session.updater.discard_pending_gradients()  # They do not outlive the run, so a later save has none.
-    trainer.resume_state = resume.capture(session)
+    trainer.resume_state = resume.with_all_ranks(resume.capture_at_end(session), session.strategy.mesh.data)
     lifecycle.is_training = False
 
 
@@ -289,6 +288,10 @@ def _fail(session: Session, name: str, exception: BaseException) -> None:
             trainer.datamodule.on_exception(exception)
         session.hooks.call("on_exception", exception)
     finally:
+        if session.lifecycle.is_training:
+            trainer.resume_state = {}
+            with suppress(Exception):  # The device or the loader may be what has failed. A resume then warns.
+                trainer.resume_state = resume.capture_at_end(session)
         strategy.teardown(failed=True)
         finalize_loggers(trainer, "failed")
         with suppress(RuntimeError):  # A device that has failed would raise again, and hide the cause.

@@ -68,6 +68,7 @@ def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> d
                 name: value for name, value in owner.hparams.items() if name not in left_out
             }
             checkpoint["fulmen"][f"{prefix}unstored_hparams"] = sorted(left_out)
+            checkpoint["fulmen"][f"{prefix}unset_hparams"] = owner._unset_hparams
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state
     if not keeps_shards:
@@ -94,7 +95,7 @@ def _add_training_state(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     if session is not None and session.lifecycle.is_training:
         checkpoint["fulmen"] |= resume.capture(session)
     else:
-        checkpoint["fulmen"] |= trainer.resume_state
+        checkpoint["fulmen"] |= resume.with_all_ranks(trainer.resume_state, trainer.strategy.mesh.data)
     checkpoint["fulmen"]["progress"] = dataclasses.asdict(trainer.progress)
 
 

@@ -2,48 +2,22 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
 from fulmen.metrics import metric_objects
+from fulmen.metrics.arguments import EPOCH_HOOKS, TRAINING_BATCH_HOOKS, as_scalar, key_for
+from fulmen.metrics.batch_size import guess_batch_size
 from fulmen.metrics.series import MetricAccumulator, MetricKey, WeightedSum, final_value, merge
 from fulmen.progress import Progress
 from fulmen.strategies import Strategy
-from fulmen.strategies.common.errors import ConfigurationError, require_choice
+from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.utilities import rank_zero_warn
-
-_TRAINING_BATCH_HOOKS = {
-    "on_train_batch_start",
-    "on_before_zero_grad",
-    "training_step",
-    "on_before_backward",
-    "on_after_backward",
-    "on_before_optimizer_step",
-    "on_after_optimizer_step",
-    "on_train_batch_end",
-}
-_EVALUATION_BATCH_HOOKS = {
-    "on_validation_batch_start",
-    "validation_step",
-    "on_validation_batch_end",
-    "on_test_batch_start",
-    "test_step",
-    "on_test_batch_end",
-}
-_EPOCH_HOOKS = {
-    f"on_{stage}_{event}"
-    for stage in ("train", "validation", "test")
-    for event in ("start", "epoch_start", "epoch_end")
-}
-# The loops call this hook under a second name for callbacks that run last.
-_EPOCH_HOOKS.add("on_train_epoch_end (last)")
 
 #: One rank's per-step values: for each key, the number of the batch that logged it, and what it logged.
 Row = dict[MetricKey, tuple[int, WeightedSum]]
@@ -117,6 +91,8 @@ class Metrics:
         self._undo_filler: Callable[[], None] | None = None
         #: The torchmetrics objects' results in this epoch or pass.
         self._computed: dict[MetricKey, Tensor] = {}
+        #: What `local_state_dict` gave when training stopped inside an epoch.
+        self._state_at_stop: dict[str, Any] | None = None
 
     # Recording
 
@@ -135,23 +111,26 @@ class Metrics:
             value = metric_objects.last_batch_value(value)
             if value is None or not key.on_step:
                 return
-        value = _as_scalar(name, value)
+        value = as_scalar(name, value)
         weight = batch_size if batch_size is not None else self.batch_size or self._infer_batch_size()
         if key.on_epoch and key.metric_path is None:
             accumulator.add(value, weight)
         if key.on_step:
             accumulator.last_step = (value, weight, self.batch_number)
             # One evaluation batch's value is no score of the model, so callbacks do not get to monitor it.
-            is_training = key.hook in _TRAINING_BATCH_HOOKS
+            is_training = key.hook in TRAINING_BATCH_HOOKS
             self.latest.put(key, accumulator.step_names, _as_float(value, key), is_training)
             if key.on_epoch and is_training:  # The plain name means this step's value, not the last epoch's.
                 self.latest.measured_at.pop(accumulator.step_names[1], None)
-        elif key.hook in _EPOCH_HOOKS:  # The hooks that follow may read it.
+        elif key.hook in EPOCH_HOOKS:  # The hooks that follow may read it.
             self.latest.put(key, key.names("epoch"), _as_float(value, key))
 
     def _accumulator_for(self, name: str, value: Any, options: tuple[Any, ...]) -> MetricAccumulator:
         """A new accumulator, or the old one if the options mean the same, as a default that is spelt out does."""
-        key = self._key_for(name, value, options)
+        key = key_for(self.hook, name, self.loader, options)._replace(
+            is_double=torch.float64 in (getattr(value, "dtype", None), self.strategy.precision.weight_dtype),
+            metric_path=self._path_of(name, value) if metric_objects.is_metric(value) else None,
+        )
         if key.metric_path is not None and key.suffix and key.on_epoch:
             self._warn_if_shared(key)
         accumulator = self._accumulators.setdefault(
@@ -160,43 +139,11 @@ class Metrics:
         if accumulator.key != key:
             raise ConfigurationError(f"{key.hook} logs {name!r} twice with different options. Use two names.")
         accumulator.options = options
-        if key.hook in _TRAINING_BATCH_HOOKS:
+        if key.hook in TRAINING_BATCH_HOOKS:
             self.latest.names.update(key.names("step"))
         if key.on_epoch:
             self.latest.names.update(key.names("epoch"))
         return accumulator
-
-    def _key_for(self, name: str, value: Any, options: tuple[Any, ...]) -> MetricKey:
-        """Check the options, and fill in the defaults of the running hook."""
-        prog_bar, logger, on_step, on_epoch, reduce_fx, add_loader_index = options
-        hook = self.hook
-        is_training = hook in _TRAINING_BATCH_HOOKS
-        if not (is_training or hook in _EVALUATION_BATCH_HOOKS or hook in _EPOCH_HOOKS):
-            raise ConfigurationError(
-                f"self.log({name!r}) in {hook} would reach no metric. Log in a step, a batch hook or an epoch hook "
-                "of training, validation or testing, or call self.logger.log_metrics."
-            )
-        on_step = is_training if on_step is None else on_step
-        on_epoch = not is_training if on_epoch is None else on_epoch
-        if (on_step and hook in _EPOCH_HOOKS) or not (on_step or on_epoch):
-            raise ConfigurationError(
-                f"self.log({name!r}) in {hook} cannot have {on_step=}, {on_epoch=}. Leave both out."
-            )
-        reduction = getattr(reduce_fx, "__name__", reduce_fx)
-        require_choice("reduce_fx", reduction, ["mean", "avg", "sum", "max", "min"])
-        return MetricKey(
-            hook=hook,
-            name=name,
-            suffix=f"/dataloader_idx_{self.loader}" if add_loader_index and self.loader is not None else "",
-            loader=self.loader,
-            on_step=on_step,
-            on_epoch=on_epoch,
-            prog_bar=bool(prog_bar),
-            logger=logger is not False,
-            reduction="mean" if reduction == "avg" else reduction,
-            is_double=torch.float64 in (getattr(value, "dtype", None), self.strategy.precision.weight_dtype),
-            metric_path=self._path_of(name, value) if metric_objects.is_metric(value) else None,
-        )
 
     def _warn_if_shared(self, key: MetricKey) -> None:
         keys = self._keys()
@@ -216,15 +163,8 @@ class Metrics:
         )
 
     def _infer_batch_size(self) -> int:
-        """The length of the batch's first tensor, for when the sampler does not tell the size."""
-        batch = self.batch
-        first = batch[0] if type(batch) in (list, tuple) and batch else batch
-        if type(first) is not Tensor:  # This search costs as much as a small layer.
-            tensors: list[Tensor] = []
-            apply_to_collection(batch, Tensor, tensors.append, allow_frozen=True)
-            first = tensors[0] if tensors else None
-        shape = () if first is None else first.shape
-        self.batch_size = shape[0] if shape else 1
+        """For when the sampler does not tell the size."""
+        self.batch_size = guess_batch_size(self.batch)
         return self.batch_size
 
     def enter_batch(self, batch: Any, size: int | None, number: int, is_filler: bool) -> None:
@@ -283,7 +223,7 @@ class Metrics:
             names = key.names("step")
             if key.logger:
                 for_loggers[names[0]] = value
-            is_training = key.hook in _TRAINING_BATCH_HOOKS
+            is_training = key.hook in TRAINING_BATCH_HOOKS
             if is_training:  # The result of an epoch or pass that has ended since this step keeps its name.
                 names = tuple(name for name in names if self.latest.measured_at.get(name, -1) < newest)
             if names:
@@ -344,7 +284,7 @@ class Metrics:
         """A torchmetrics object's result. It is computed once, because an epoch-end hook may reset the object."""
         if key not in self._computed:
             value = self.module.get_submodule(path).compute()  # type: ignore[operator]
-            self._computed[key] = _as_scalar(key.name, value)
+            self._computed[key] = as_scalar(key.name, value)
         return self._computed[key]
 
     def _metric_paths(self) -> set[str]:
@@ -353,31 +293,30 @@ class Metrics:
 
     # For checkpoints
 
+    def keep_unfinished_epoch(self) -> None:
+        """Training stops inside an epoch. Later checkpoints hold the sums as they are before its end is reported."""
+        self._state_at_stop = self.local_state_dict()
+
     def state_dict(self) -> dict[str, Any]:
-        """What is equal on all ranks: "metrics", "measured_at" and "sums". Every rank must call this."""
-        by_key: dict[MetricKey, list[WeightedSum]] = {}
-        for rank_sums in self.strategy.mesh.data.gather(_epoch_sums(self._training_accumulators), "save_checkpoint"):
-            for key, weighted_sum in rank_sums.items():
-                by_key.setdefault(key, [])
-                if weighted_sum is not None:
-                    by_key[key].append(weighted_sum)
-        return {
-            "metrics": dict(self.latest.callback),
-            "measured_at": dict(self.latest.measured_at),
-            "sums": [(tuple(key), tuple(merge(sums, key.reduction)) if sums else None) for key, sums in by_key.items()],
-        }
+        """What is equal on all ranks."""
+        return {"metrics": dict(self.latest.callback), "measured_at": dict(self.latest.measured_at)}
 
     def local_state_dict(self) -> dict[str, Any]:
-        """What differs from rank to rank: "metric_objects". It belongs in this rank's entry under "ranks"."""
+        """What differs from rank to rank: "metric_objects", and "sums", which are for `merge_sums`."""
+        if self._state_at_stop is not None:
+            return self._state_at_stop
         if self._undo_filler is not None:  # A hook may save before a filler batch has ended.
             self._undo_filler()
         # A resumed run goes on inside a training epoch, but never inside an evaluation pass.
         is_inside_epoch = self._accumulators is self._training_accumulators and not self.progress.epoch_ended
         left_out = set() if is_inside_epoch else self._metric_paths()
-        return {"metric_objects": metric_objects.state_dict(self.module, left_out)}
+        return {
+            "metric_objects": metric_objects.state_dict(self.module, left_out),
+            "sums": _epoch_sums(self._training_accumulators),
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take the keys of `state_dict`, and every saved rank's `local_state_dict` in the list `state["ranks"]`.
+        """Take the keys of `state_dict`, the merged "sums", and each saved rank's "metric_objects" in `state["ranks"]`.
 
         The progress must have been restored already.
         """
@@ -389,7 +328,8 @@ class Metrics:
         self.latest.measured_at.update(state["measured_at"])
         self.latest.names.update(self.latest.callback)
         # The sums are those of all ranks together, so only one rank goes on from them.
-        if group.rank > 0 or self.progress.epoch_ended:
+        # Before the epoch's first batch, they hold only what the hooks that run again will log again.
+        if group.rank > 0 or self.progress.epoch_ended or not self.progress.position:
             return
         for key_fields, sum_fields in state["sums"]:
             key = MetricKey(*key_fields)
@@ -397,6 +337,16 @@ class Metrics:
             if sum_fields is not None:
                 accumulator.resume(WeightedSum(*sum_fields))
             self._accumulators[key.hook, key.name, None] = accumulator
+
+
+def merge_sums(rank_sums: list[_EpochSums]) -> list[tuple[Any, ...]]:
+    """The sums of all ranks together, as a checkpoint holds them."""
+    by_key: dict[MetricKey, list[WeightedSum]] = {key: [] for sums in rank_sums for key in sums}
+    for sums in rank_sums:
+        for key, weighted_sum in sums.items():
+            if weighted_sum is not None:
+                by_key[key].append(weighted_sum)
+    return [(tuple(key), tuple(merge(sums, key.reduction)) if sums else None) for key, sums in by_key.items()]
 
 
 def _epoch_sums(accumulators: dict[Any, MetricAccumulator]) -> _EpochSums:
@@ -407,16 +357,6 @@ def _epoch_sums(accumulators: dict[Any, MetricAccumulator]) -> _EpochSums:
             if weighted_sum is not None or accumulator.key.metric_path is not None:
                 sums[accumulator.key] = weighted_sum
     return sums
-
-
-def _as_scalar(name: str, value: Any) -> Tensor:
-    if isinstance(value, Tensor) and value.numel() == 1:
-        value = value.detach().clone()  # It may be a parameter, or a total that is changed in place.
-        return value.reshape(()) if value.dim() else value
-    if isinstance(value, numbers.Real) or (not isinstance(value, Tensor) and getattr(value, "shape", None) == ()):
-        return torch.tensor(float(value), dtype=torch.float64)
-    kind = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
-    raise ConfigurationError(f"self.log({name!r}) got {kind}. Log one number, or several with self.log_dict.")
 
 
 def _as_float(value: Tensor, key: MetricKey) -> Tensor:
