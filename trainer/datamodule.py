@@ -45,7 +45,7 @@ class DataModule(DataHooks, HasHyperparameters):
         """Build the DataModule that a checkpoint was trained with. `map_location` is needless: it is on the CPU."""
         checkpoint = load_checkpoint(checkpoint_path, weights_only=weights_only)
         saved = read_hparams_file(hparams_file) if hparams_file else checkpoint.get("datamodule_hyper_parameters", {})
-        datamodule = construct(cls, saved, checkpoint.get("datamodule_hparams_name"), kwargs)
+        datamodule = construct(cls, saved, checkpoint, "datamodule_", kwargs)
         if cls.__qualname__ in checkpoint:
             datamodule.load_state_dict(checkpoint[cls.__qualname__])
         return datamodule

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from types import FrameType
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from fulmen.checkpoints import omegaconf_types
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, suggest
 from fulmen.utilities import AttributeDict, as_dict, is_settings_object
 
@@ -36,6 +37,8 @@ class HasHyperparameters:
     #: The one constructor argument that holds all hyperparameters, or "kwargs" if each is an argument.
     hparams_name: str = "kwargs"
     logs_hparams: bool = False
+    #: If that argument is an OmegaConf config: its entries without a value, such as `???`, which `hparams` leaves out.
+    _unset_hparams: dict[str, str] | None = None
 
     @property
     def hparams(self) -> AttributeDict:
@@ -73,7 +76,8 @@ class HasHyperparameters:
                     f"save_hyperparameters got a {type(settings).__name__}. "
                     "Give names, or one dict, Namespace or dataclass."
                 )
-            values.update(as_dict(settings))
+            entries, self._unset_hparams = _entries(settings)
+            values.update(entries)
             self.hparams_name = _argument_name_of(settings, arguments)
         self.hparams.update(values)
         if isinstance(ignore, str):
@@ -84,21 +88,39 @@ class HasHyperparameters:
         vars(self)["_hparams_initial"] = dict(self.hparams)
 
 
+def _entries(settings: Any) -> tuple[dict[Any, Any], dict[Any, str] | None]:
+    """The names and values in `settings` and, if it is an OmegaConf config, its entries without a value."""
+    if omegaconf_types.is_config(settings):
+        return omegaconf_types.split_entries(settings)
+    return as_dict(settings), None
+
+
 def _argument_name_of(settings: Any, arguments: dict[str, Any]) -> str:
     """The argument that `settings` came from. It is found by its keys, as it may have been converted: `vars(args)`."""
-    keys = as_dict(settings).keys()
+    keys = _entries(settings)[0].keys()
     for name, value in arguments.items():
-        if is_settings_object(value) and as_dict(value).keys() == keys:
+        if is_settings_object(value) and _entries(value)[0].keys() == keys:
             return name
     return "kwargs"
 
 
-def construct(cls: type[T], saved: Mapping[str, Any], hparams_name: str | None, overrides: dict[str, Any]) -> T:
-    """Call `cls` with the `saved` hyperparameters that it takes, and with `overrides`."""
+def construct(
+    cls: type[T], saved: Mapping[str, Any], checkpoint: dict[str, Any], prefix: str, overrides: dict[str, Any]
+) -> T:
+    """Call `cls` with the `saved` hyperparameters that it takes, and with `overrides`.
+
+    The checkpoint's keys that begin with `prefix` say how they were passed.
+    """
     parameters = inspect.signature(cls.__init__).parameters
-    arguments = dict(saved)
-    if hparams_name is not None and hparams_name != "kwargs" and hparams_name in parameters:
-        arguments = {hparams_name: AttributeDict(saved)}
+    hparams_name = checkpoint.get(f"{prefix}hparams_name", "kwargs")
+    unset = checkpoint.get("fulmen", {}).get(f"{prefix}unset_hparams")
+    if hparams_name == "kwargs" or hparams_name not in parameters:
+        arguments = _entries(saved)[0]
+    elif unset is None:
+        arguments = {hparams_name: AttributeDict(_entries(saved)[0])}
+    else:
+        values = {name: omegaconf_types.escaped(value) for name, value in saved.items()}
+        arguments = {hparams_name: omegaconf_types.from_containers({**unset, **values})}
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
         reject_unknown(cls, overrides.keys() - parameters.keys())
         arguments = {name: value for name, value in arguments.items() if name in parameters}

@@ -271,7 +271,7 @@ class Module(ModuleHooks, HasHyperparameters):
         saved = read_hparams_file(hparams_file) if hparams_file else checkpoint.get("hyper_parameters", {})
         if unstored := set(checkpoint.get("fulmen", {}).get("unstored_hparams", [])) - kwargs.keys() - saved.keys():
             rank_zero_warn(f"The checkpoint could not hold {sorted(unstored)}. Pass them, or they take their defaults.")
-        module = construct(cls, saved, checkpoint.get("hparams_name"), kwargs)
+        module = construct(cls, saved, checkpoint, "", kwargs)
         module.configure_model()
         module.on_load_checkpoint(checkpoint)
         strict = module.strict_loading if strict is None else strict

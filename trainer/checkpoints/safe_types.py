@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fulmen.checkpoints import omegaconf_types
 from fulmen.checkpoints.lazy import read_all
 from fulmen.strategies.engine.shards import Shard
 from fulmen.strategies.offloading.tensor import Offloaded, on_host
@@ -29,6 +30,7 @@ _UNDO_CONVERSION: dict[str, Any] = {
     "path": Path,
     "array": Tensor.numpy,
     "settings": AttributeDict,
+    "omegaconf": omegaconf_types.from_containers,
     "namespace": lambda values: Namespace(**values),
     "deque": lambda values: deque(*values),
     **{f"defaultdict of {factory.__name__}": partial(defaultdict, factory) for factory in _DEFAULT_FACTORIES},
@@ -114,6 +116,9 @@ class _Converter:
         if isinstance(value, PurePath):
             self.conversions.append((where, "path"))
             return str(value)
+        if omegaconf_types.is_config(value):
+            self.conversions.append((where, "omegaconf"))
+            return self.convert(omegaconf_types.to_containers(value), where)
 
         is_safe_set = type(value) is set and all(type(item) in _SAFE_TYPES for item in value)
         if type(value) in (list, tuple) or is_safe_set:
@@ -121,7 +126,7 @@ class _Converter:
         if type(value) is deque:
             self.conversions.append((where, "deque"))
             return self.convert([list(value), value.maxlen], where)
-        if isinstance(value, MutableSequence) and not isinstance(value, bytearray):  # A Hydra config has such lists.
+        if isinstance(value, MutableSequence) and not isinstance(value, bytearray):
             return self.convert(list(value), where)
 
         if type(value) in (dict, OrderedDict, Counter):

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 
+from fulmen.checkpoints import omegaconf_types
 from fulmen.strategies.common.errors import ConfigurationError, require_int
 
 if TYPE_CHECKING:
@@ -221,7 +222,9 @@ def as_plain(value: Any, parents: tuple[int, ...] = ()) -> Any:
     if id(value) in parents:
         return "..."
     parents += (id(value),)
-    if isinstance(value, Namespace):
+    if omegaconf_types.is_config(value):
+        value = omegaconf_types.to_containers(value)
+    elif isinstance(value, Namespace):
         value = vars(value)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
