@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
@@ -82,32 +82,6 @@ class EMA(Averaging):
         decay = require_decay(self.decay(count), f"decay({count})") if callable(self.decay) else self.decay
         return min(decay, (1 + count) / (10 + count)) if self.warmup else decay
 
-    # The schedule. The hooks below call these, and so does Fabric, which has no Trainer.
-
-    def start_averaging(self, optimizers: Sequence[Optimizer]) -> None:
-        """Before the first step, once the weights have been loaded."""
-        self._decay_at(0)  # A function that cannot work fails before the first step.
-        self.weight_average.start(optimizers)
-
-    def prepare_step(self, optimizer: Optimizer) -> None:
-        """Before each optimizer step."""
-        self.weight_average.require_live_weights()
-        self.weight_average.track_new_parameters([optimizer])
-
-    def record_step(self, optimizer: Optimizer) -> None:
-        """After each step that moved the weights. The buffers follow in `weight_average.update_buffers`."""
-        average = self.weight_average
-        for network in average.stepped_networks(optimizer):
-            average.steps[network] += 1
-            since_start = average.steps[network] - self.start_step
-            if since_start <= 0:
-                average.update(network, 1.0)
-            elif since_start % self.update_every == 0:
-                average.update(network, 1.0 - self._decay_at(average.counts[network]))
-                average.counts[network] += 1
-
-    # Hooks
-
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         self._is_from_earlier_run = self.weight_average.module is not None
         super().setup(trainer, pl_module, stage)
@@ -122,13 +96,23 @@ class EMA(Averaging):
         super().on_fit_start(trainer, pl_module)
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self.start_averaging(trainer.optimizers)
+        self._decay_at(0)  # A function that cannot work fails before the first step.
+        self.weight_average.start(trainer.optimizers)
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
-        self.prepare_step(optimizer)
+        self.weight_average.require_live_weights()
+        self.weight_average.track_new_parameters([optimizer])
 
     def on_after_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
-        self.record_step(optimizer)
+        average = self.weight_average
+        for network in average.stepped_networks(optimizer):
+            average.steps[network] += 1
+            since_start = average.steps[network] - self.start_step
+            if since_start <= 0:
+                average.update(network, 1.0)
+            elif since_start % self.update_every == 0:
+                average.update(network, 1.0 - self._decay_at(average.counts[network]))
+                average.counts[network] += 1
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         if not any(self.steps.values()):

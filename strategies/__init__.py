@@ -2,8 +2,9 @@
 
 from fulmen.strategies.base import Strategy
 from fulmen.strategies.ddp import DDPStrategy
+from fulmen.strategies.distributed import DistributedStrategy
 from fulmen.strategies.fsdp import FSDPStrategy
 from fulmen.strategies.offload import OffloadStrategy
 from fulmen.strategies.sharded import ShardedStrategy
 
-__all__ = ["DDPStrategy", "FSDPStrategy", "OffloadStrategy", "ShardedStrategy", "Strategy"]
+__all__ = ["DDPStrategy", "DistributedStrategy", "FSDPStrategy", "OffloadStrategy", "ShardedStrategy", "Strategy"]

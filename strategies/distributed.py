@@ -17,7 +17,7 @@ from fulmen.strategies.common.torch_private import persistent_buffers
 from fulmen.strategies.engine.parts import Parts
 from fulmen.strategies.engine.placements.base import ReplicatedPlacement
 from fulmen.strategies.engine.precision import Precision
-from fulmen.strategies.engine.reducers.base import Reducer
+from fulmen.strategies.engine.reducers.base import WeighingReducer
 from fulmen.strategies.engine.run_state import RunState
 from fulmen.strategies.engine.steppers.base import Stepper
 
@@ -27,8 +27,8 @@ _TIMEOUT = timedelta(minutes=30)
 class DistributedStrategy(Strategy):
     """One process per device, each starting with the whole module and rank 0's weights.
 
-    It does not combine the ranks' gradients. A subclass does that: by overriding `exchange` and `backward`, or, as the
-    built-in ones do, by choosing other parts.
+    It does not combine the ranks' gradients. A subclass does that: by overriding `backward` and `manual_backward`, or,
+    as the built-in ones do, by choosing other parts.
     """
 
     label = ""
@@ -97,7 +97,7 @@ class DistributedStrategy(Strategy):
         return MeshSizes(replicate=ranks)
 
     def _build_parts(self, run: RunState) -> Parts:
-        return Parts(ReplicatedPlacement(run), Reducer(run), Stepper(run))
+        return Parts(ReplicatedPlacement(run), WeighingReducer(run), Stepper(run))
 
     def _existing_world(self) -> World | None:
         """The processes that are running already, if any. They must be what the Trainer asked for."""

@@ -119,7 +119,8 @@ class Group:
             places = "; ".join(f"rank {rank} is at {other_tag}" for rank, (other_tag, _) in enumerate(messages))
             raise OutOfStepError(
                 f"The processes are out of step: {places}. Call save_checkpoint, all_gather, manual_backward and "
-                "optimizer steps on every rank, equally often and in the same order."
+                "optimizer steps on every rank, equally often and in the same order. A strategy of your own must also "
+                "communicate on a rank that has no batch and no gradients."
             )
         return [value if rank == self.rank else received for rank, (_, received) in enumerate(messages)]
 

@@ -1,6 +1,6 @@
-"""The EMAs of a Fabric's models. Fabric has no hooks, so it drives them from the optimizer's step."""
+"""The EMAs of a Fabric's models. Fabric calls their training hooks around each optimizer step."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -15,9 +15,12 @@ from fulmen.strategies.common.errors import ConfigurationError
 
 
 class Averages:
-    def __init__(self, strategy: Strategy) -> None:
+    """`owner` is what the hooks get in place of a Trainer. It has the `optimizers` and the `strategy`."""
+
+    def __init__(self, strategy: Strategy, owner: Any) -> None:
+        self._owner = owner
         self._strategy = strategy
-        self._model_of: dict[EMA, nn.Module] = {}
+        self._model_of: dict[EMA, Any] = {}
         self._started: set[EMA] = set()
 
     def __contains__(self, value: object) -> bool:
@@ -40,19 +43,19 @@ class Averages:
 
     # Around an optimizer's step
 
-    def before_step(self, optimizer: Optimizer, all_optimizers: Sequence[Optimizer]) -> None:
-        for ema in self._model_of:
+    def before_step(self, optimizer: Optimizer) -> None:
+        for ema, model in self._model_of.items():
             with filler_flag(self._strategy, False):
                 if ema not in self._started:  # It starts this late because weights may be loaded after `setup`.
-                    ema.start_averaging(all_optimizers)
+                    ema.on_train_start(self._owner, model)
                     self._started.add(ema)
-                ema.prepare_step(optimizer)
+                ema.on_before_optimizer_step(self._owner, model, optimizer)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        for ema in self._model_of:
+        for ema, model in self._model_of.items():
             with filler_flag(self._strategy, False):
-                ema.record_step(optimizer)
-                ema.weight_average.update_buffers()
+                ema.on_after_optimizer_step(self._owner, model, optimizer)
+                ema.on_train_batch_end(self._owner, model, None, None, 0)
 
     # Checkpoints
 

@@ -278,7 +278,7 @@ class Fabric(HasRanks):
         self._models.require_set_up(optimizer)
         if closure is not None and self.strategy.mesh.data.size > 1:
             closure = partial(self._shared_loss, closure)
-        self._models.averages.before_step(optimizer, self._models.optimizers)
+        self._models.averages.before_step(optimizer)
         loss = self._updater.step_with_closure(optimizer, closure, **options)
         self._updater.sync_buffers()
         if self._updater.weights_moved:

@@ -28,7 +28,7 @@ class Models:
     def _clear(self) -> None:
         self.root = nn.ModuleList()
         self.optimizers: list[Optimizer] = []
-        self.averages = Averages(self.strategy)
+        self.averages = Averages(self.strategy, self)
         #: Whether the strategy has been given the optimizers.
         self._is_training = False
         #: The names of parameters that the strategy has replaced. An optimizer may have been built on them.

@@ -46,3 +46,10 @@ class Reducer:
 
     def close(self, failed: bool) -> None:
         """After a failure this must not communicate."""
+
+
+class WeighingReducer(Reducer):
+    """For a user's strategy on several processes, which combines the gradients itself."""
+
+    def exchange(self, weight: float) -> float:
+        return sum(self.run.mesh.data.gather(weight, "a training step"))

@@ -110,3 +110,19 @@ def test_bad_input(call, message):
     model, optimizer = fabric.setup(model, adam(model))
     with pytest.raises((ConfigurationError, RuntimeError), match=message):
         call(fabric, model, optimizer)
+
+
+class SlowsDown(EMA):
+    def on_after_optimizer_step(self, trainer, pl_module, optimizer):
+        self.decay = 0.25
+        super().on_after_optimizer_step(trainer, pl_module, optimizer)
+
+
+def test_the_hooks_of_an_ema_subclass_are_called():
+    fabric, layer, ema = make(ALONE), torch.nn.Linear(1, 1, bias=False), SlowsDown(0.9)
+    torch.nn.init.zeros_(layer.weight)
+    model, optimizer = fabric.setup(layer, torch.optim.SGD(layer.parameters(), lr=1), ema=ema)
+    fabric.backward(-model(torch.ones(1)).sum())
+    optimizer.step()
+    with ema.averaged():
+        assert layer.weight.item() == 0.75
