@@ -77,11 +77,14 @@ class Hooks:
         for name in _EVENTS | STAGE_HOOKS:
             for callback in trainer.callbacks:
                 if overrides(callback, name, Callback):
-                    is_late = name == "on_train_epoch_end" and callback.runs_last
+                    is_late = name in ("on_train_batch_end", "on_train_epoch_end") and callback.runs_last
                     listener = self._listener(callback, name, partial(getattr(callback, name), trainer, module))
                     self.listeners.setdefault(f"{name} (last)" if is_late else name, []).append(listener)
             if overrides(module, name, ModuleHooks):
                 self.listeners.setdefault(name, []).append(self._listener(module, name, getattr(module, name)))
+        # A checkpoint must hold what the module's hook does, such as the update of a teacher.
+        if late := self.listeners.pop("on_train_batch_end (last)", None):
+            self.listeners.setdefault("on_train_batch_end", []).extend(late)
 
     def refresh_from_trainer(self) -> None:
         """Take up what hooks have changed on the Trainer. This is done around an epoch's start, not at every step."""
