@@ -282,3 +282,7 @@ def is_in_backward() -> bool:
 def is_called_by_state_dict() -> bool:
     """Whether `Module.state_dict` has called the function that asks."""
     return sys._getframe(2).f_code.co_name == "_save_to_state_dict"
+
+
+def has_hooks_after_accumulation(parameter: Tensor) -> bool:
+    return bool(parameter._post_accumulate_grad_hooks)

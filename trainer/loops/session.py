@@ -14,6 +14,7 @@ from torch.optim import SGD
 from fulmen.checkpoints.saver import BackgroundSaver
 from fulmen.checks.call import CHECKPOINT_PARTS
 from fulmen.checks.findings import enforce
+from fulmen.checks.gradients import check_sharded_gradients
 from fulmen.checks.hooks import check_stored_state
 from fulmen.checks.signatures import with_stage
 from fulmen.checks.training import check_automatic
@@ -234,6 +235,7 @@ def _set_up_optimizers(session: Session) -> None:
     trainer.optimizers, trainer.lr_scheduler_configs = read_configuration(returned)
     if module.automatic_optimization:
         enforce(check_automatic(trainer))
+    enforce(check_sharded_gradients(trainer))
     session.resume.record_initial_settings(trainer.optimizers)
     session.strategy.setup_optimizers(trainer.optimizers, not module.automatic_optimization)
     session.hooks.refresh_from_trainer()
