@@ -15,8 +15,10 @@ _POLL_SECONDS = 0.02
 class FillerVote:
     """Call `begin` and `end` around each step of one stage. It communicates only when some rank has no batch."""
 
-    def __init__(self, group: Group, always: bool) -> None:
+    def __init__(self, group: Group, always: bool, gathers_weights: bool) -> None:
         self.group = group
+        #: The forward pass asks the other ranks for weights, over the connection that the vote uses.
+        self._gathers_weights = gathers_weights
         #: The step has used a collective before, or is known to.
         self.communicates = always
         #: All ranks ran the last step.
@@ -55,13 +57,13 @@ class FillerVote:
     def _cast(self, group: Group, needs_all: bool) -> None:
         if self._vote_pending:
             self._vote_pending = False
-            self.all_ran = group.any(needs_all, "a round in which a rank has no batch")
+            self.all_ran = group.any(needs_all, "the vote on whether a rank without a batch must run the step")
 
     def _start_watcher(self) -> None:
         """A step that calls torch.distributed itself, as torchmetrics does, waits there: a thread votes for it."""
         group = self.group
         pending = group.on_next_collective
-        if group.serves_requests:  # The strategy's requests use the same connection during the step.
+        if self._gathers_weights:  # The waiting step could not serve a filler's requests. The watchdog reports that.
             return
 
         def watch() -> None:

@@ -24,7 +24,7 @@ from typing import Any
 
 import torch
 
-from fulmen.strategies.comm import rendezvous, signals
+from fulmen.strategies.comm import failures, rendezvous, signals
 from fulmen.strategies.comm.cluster import World, first_rank_of_node
 from fulmen.strategies.comm.devices import Hardware
 from fulmen.strategies.common.errors import ConfigurationError
@@ -47,11 +47,13 @@ def start_script_copies(hardware: Hardware) -> World:
     """Run this script again for each other device of the node. This process is the node's first rank."""
     folder = tempfile.mkdtemp(prefix="fulmen-")
     world = _first_world(hardware, folder)
+    failures.keep_in(folder)
+    parent = {"FULMEN_PARENT": str(os.getpid()), "FULMEN_FAILURES": folder}
     children = {
         child_world.rank: subprocess.Popen(
             [sys.executable, *sys.orig_argv[1:]],
             cwd=_start_directory(),
-            env={**os.environ, **child_world.environment(), "FULMEN_PARENT": str(os.getpid())},
+            env={**os.environ, **child_world.environment(), **parent},
             stdin=subprocess.DEVNULL,
         )
         for child_world in _worlds_of_node(world)[1:]
@@ -74,6 +76,8 @@ def kill_script_copies() -> None:
 def follow_parent() -> None:
     """If Fulmen started this process, end it when its parent is gone, however the parent died."""
     parent = os.environ.pop("FULMEN_PARENT", None)
+    if folder := os.environ.pop("FULMEN_FAILURES", None):
+        failures.keep_in(folder)
 
     def wait() -> None:
         while str(os.getppid()) == parent:
@@ -90,6 +94,8 @@ class _ScriptCopies:
         self._children = children
         self._folder = folder
         self._codes_before_kill: dict[int, int | None] | None = None
+        #: Held by the thread that ends the run, so that the cause is printed once, and before the process exits.
+        self._ending = threading.Lock()
 
     def watch(self) -> None:
         """End the run as soon as one of them fails."""
@@ -101,10 +107,11 @@ class _ScriptCopies:
                 cause = _describe_exit(codes)
             elif 0 in codes.values() and not rendezvous.has_joined():
                 cause = "A copy of this script ended before it reached the Trainer. Every copy must take the same path."
-        print(f"{cause} Ending the run.", file=sys.stderr, flush=True)
+        with self._ending:
+            if self._codes_before_kill is None:  # or the cause has been printed, and must stay last
+                print(f"{cause} Ending the run.", file=sys.stderr, flush=True)
         time.sleep(_GRACE_SECONDS)
-        self.kill()
-        sys.stdout.flush()
+        self._kill_and_repeat_cause(codes)
         os._exit(1)
 
     def wait(self) -> None:
@@ -117,12 +124,25 @@ class _ScriptCopies:
         while None in codes.values() and not (failed and time.monotonic() > deadline):
             time.sleep(_POLL_SECONDS / 10)
             codes = self._exit_codes()
-        self.kill()
-        if not raised and any(code != 0 for code in codes.values()):
-            gave_up = "This rank gave up while others were still running."
-            print(_describe_exit(codes) if any(codes.values()) else gave_up, file=sys.stderr, flush=True)
-            sys.stdout.flush()
+        if all(code == 0 for code in codes.values()):
+            self.kill()
+            return
+        if not raised and not any(codes.values()):
+            print("This rank gave up while others were still running.", file=sys.stderr, flush=True)
+        self._kill_and_repeat_cause(codes)
+        if not raised:
             os._exit(1)
+
+    def _kill_and_repeat_cause(self, codes: dict[int, int | None]) -> None:
+        """The ranks that lost the failed one have printed their errors below its own, where a reader looks first."""
+        with self._ending:
+            if self._codes_before_kill is not None:
+                return
+            cause = _describe_cause(codes, self._folder)
+            self.kill()
+            sys.stdout.flush()
+            if cause is not None:
+                print(f"\n{cause}", file=sys.stderr, flush=True)
 
     def kill(self) -> None:
         self._codes_before_kill = self._exit_codes()
@@ -184,7 +204,7 @@ def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: st
                     worker.join()
         if any(codes.values()):
             report = Path(folder, "error")
-            raise WorkerError(report.read_text("utf-8") if report.exists() else _describe_exit(codes))
+            raise WorkerError(report.read_text("utf-8") if report.exists() else _describe_cause(codes, folder))
         with Path(folder, "result").open("rb") as file:
             return pickle.load(file)
 
@@ -198,6 +218,7 @@ def _wait_until_done_or_failed(workers: list[Any]) -> None:
 
 def _worker_main(job: Any, world: World, folder: Path, is_interruptible: bool) -> None:
     os.environ.update(world.environment())
+    failures.keep_in(folder)
     if parent := multiprocessing.parent_process():
         _exit_after(parent.join)
 
@@ -248,6 +269,10 @@ def _first_world(hardware: Hardware, folder: str) -> World:
 
 def _worlds_of_node(first: World) -> list[World]:
     return [replace(first, rank=first.rank + index, local_rank=index) for index in range(first.local_size)]
+
+
+def _describe_cause(codes: dict[int, int | None], folder: str) -> str | None:
+    return failures.first_in(folder) or (_describe_exit(codes) if any(codes.values()) else None)
 
 
 def _describe_exit(codes: dict[int, Any]) -> str:

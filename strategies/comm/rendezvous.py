@@ -15,6 +15,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from fulmen.strategies.comm import failures
 from fulmen.strategies.comm.cluster import World
 from fulmen.strategies.comm.group import Connections, Group
 from fulmen.strategies.comm.signals import Interrupted
@@ -56,6 +57,7 @@ def join(world: World, backend: str, timeout: timedelta) -> Group:
         _membership = _Membership(world, Connections(control), owns_default_group)
         atexit.register(leave)
     _membership.failed = False
+    failures.forget(_membership.world.rank)
     _membership.connections.timeout = timeout
     return Group(_membership.world.rank, _membership.world.size, _membership.connections)
 
@@ -68,6 +70,8 @@ def mark_failed() -> None:
     if isinstance(exception, Interrupted):
         return
     _membership.failed = True
+    if exception is not None:
+        failures.record_exception(_membership.world.rank, exception)
     if isinstance(exception, SystemExit):  # Python prints nothing for it, and the others see only a lost connection
         print(f"Rank {_membership.world.rank} called sys.exit during a run:", file=sys.stderr)
         traceback.print_exception(exception)
@@ -87,7 +91,9 @@ def leave() -> None:
     """Close the connections, which also wakes any rank that still waits for this one."""
     if _membership is None or _membership.connections.control is None:
         return
-    if not has_failed() and not hasattr(sys, "last_value"):  # Python sets that after an uncaught exception
+    if hasattr(sys, "last_value"):  # Python sets that after an uncaught exception, which may be from outside a run.
+        failures.record_exception(_membership.world.rank, sys.last_value)
+    elif not has_failed():
         for callback in list(before_leaving):
             with suppress(RuntimeError):  # a rank that has gone needs nothing more
                 callback()

@@ -1,4 +1,7 @@
-"""Ending a run that has stopped moving, with the name and the Python stack of the rank that is stuck."""
+"""Ending a run that has stopped moving, with the name and the Python stack of the rank that is stuck.
+
+Ranks that provably wait for each other are ended within seconds, and any other run after its timeout.
+"""
 
 import faulthandler
 import json
@@ -11,7 +14,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from fulmen.strategies.comm import launch
+from fulmen.strategies.comm import failures, launch
+from fulmen.strategies.comm.deadlock import DeadlockDetector, describe_deadlock, describe_wait
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common import torch_private
 
@@ -44,6 +48,7 @@ class _Watchdog:
         self._watched_thread = watched_thread
         # The ranks talk through the store, which works while their process groups wait.
         self._store = torch_private.default_store() if group.size > 1 else None
+        self._detector = DeadlockDetector(group, self._store, watched_thread) if group.size > 1 else None
         self._interval = min(1.0, seconds / 4)
 
     def watch(self, done: threading.Event) -> None:
@@ -57,11 +62,19 @@ class _Watchdog:
                 # This counts intervals and reads no clock, so a run that was suspended as a whole is not stuck.
                 idle_seconds = idle_seconds + self._interval if pulse == last_pulse else 0.0
                 last_pulse = pulse
-                if (idle_seconds >= self._seconds or self._store_has("alarm")) and not done.is_set():
+                is_stuck = idle_seconds >= self._seconds or self._store_has("alarm") or self._finds_deadlock()
+                if is_stuck and not done.is_set():
                     self._end_run()
         finally:
             if self._store is not None:
                 faulthandler.cancel_dump_traceback_later()
+
+    def _finds_deadlock(self) -> bool:
+        with suppress(RuntimeError):  # The store has gone, as below.
+            if self._store is not None and self._detector is not None and self._detector.check():
+                self._store.set("fulmen/stuck/deadlock", "")
+                return True
+        return False
 
     def _store_has(self, *keys: str) -> bool:
         with suppress(RuntimeError):  # The store has gone with rank 0, which the run notices by itself.
@@ -72,7 +85,12 @@ class _Watchdog:
         try:
             reports = self._collect_reports()
             if self._group.rank == min(reports):
-                print(_describe(reports, self._group.size, self._seconds), file=sys.stderr, flush=True)
+                is_deadlock = self._store_has("deadlock")
+                text = (
+                    describe_deadlock(reports) if is_deadlock else _describe(reports, self._group.size, self._seconds)
+                )
+                print(text, file=sys.stderr, flush=True)
+                failures.record(self._group.rank, text)  # A notebook shows it in the error.
             if self._group.size > 1:
                 time.sleep(2 * self._interval)  # An early exit would cut the report off.
         finally:
@@ -80,8 +98,10 @@ class _Watchdog:
             os._exit(1)
 
     def _collect_reports(self) -> dict[int, Any]:
-        stack = traceback.extract_stack(sys._current_frames()[self._watched_thread])
+        top_frame = sys._current_frames()[self._watched_thread]
+        stack = traceback.extract_stack(top_frame)
         report = {
+            "wait": describe_wait(top_frame),
             "is_waiting": any(frame.name == Group._all_gather_bytes.__name__ for frame in stack),
             "collectives": self._group.collectives_issued,
             "stack": "".join(stack.format()),

@@ -378,15 +378,15 @@ KILL = "os.kill(os.getpid(), signal.SIGKILL)"
 @pytest.mark.parametrize(
     ("rank", "action", "other", "cause"),
     [
-        (1, "raise KeyError('the cause')", "trains", "in validation_step.*KeyError: 'the cause'"),
+        (1, "raise KeyError('the cause')", "trains", "in validation_step.*?KeyError: 'the cause'"),
         pytest.param(
             1,
             "raise KeyError('the cause')",
             "busy",
-            "in validation_step.*KeyError: 'the cause'",
+            "in validation_step.*?KeyError: 'the cause'",
             marks=pytest.mark.thorough,
         ),
-        (0, "raise KeyError('the cause')", "busy", "in validation_step.*KeyError: 'the cause'"),
+        (0, "raise KeyError('the cause')", "busy", "in validation_step.*?KeyError: 'the cause'"),
         (1, KILL, "waits", "Rank 1 was killed by signal 9"),
         (0, KILL, "busy", "started this rank is gone"),
         (1, "sys.exit(3)", "waits", "Rank 1 called sys.exit.*?in validation_step"),
@@ -395,12 +395,21 @@ KILL = "os.kill(os.getpid(), signal.SIGKILL)"
         ),
     ],
 )
-def test_a_failure_ends_every_process_and_its_cause_comes_first(start, rank, action, other, cause):
+def test_a_failure_ends_every_process_and_its_cause_comes_first_and_last(start, rank, action, other, cause):
     output = start(write(FAILING), str(rank), action, other).finish(succeeds=False)
     assert time.time() - Path("failed").stat().st_mtime < 10
     up_to_cause = re.match(f".*?{cause}", output, re.DOTALL)
     assert up_to_cause, output
     assert up_to_cause[0].count("Traceback") == ("validation_step" in cause), output
+    last_words = {KILL: "killed by signal 9." if rank else "is gone. Ending the run.", "sys.exit(3)": "SystemExit: 3"}
+    assert output.rstrip().endswith(last_words.get(action, "SystemExit" if "exit" in action else "'the cause'")), output
+
+
+@pytest.mark.thorough
+def test_torchrun_prints_the_failure_last(start):
+    options = [f"--master-port={free_port()}", "--nproc-per-node=2", write(FAILING)]
+    output = start(*TORCHRUN, *options, "1", "raise KeyError('the cause')", "waits").finish(succeeds=False)
+    assert "KeyError: 'the cause'" in output.rpartition("Root Cause")[2], output
 
 
 @pytest.mark.thorough

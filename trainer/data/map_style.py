@@ -193,7 +193,7 @@ class MapStyleSource(IterableSource):
         fingerprints = self.group.gather(_fingerprint(self._first_chunk, self.count()), "the start of an epoch")
         if len(set(fingerprints)) > 1:
             raise ConfigurationError(
-                "The ranks' loaders differ in length or in order, so their batches cannot be dealt out. Give the "
+                "The ranks' loaders differ in length or in order, so their batches cannot be split by rank. Give the "
                 "sampler and any random split the same seed on every rank (seed_everything), or, if each rank has "
                 "its own share already, pass Trainer(use_distributed_sampler=False)."
             )

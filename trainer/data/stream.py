@@ -105,7 +105,7 @@ class BatchStream:
     def _share_filler(self, batch: RankBatch, source_rank: int) -> None:
         """Send the data of `source_rank` to the ranks that have none. Every rank must call this."""
         batch.filler_source_rank = source_rank
-        data = self.group.broadcast(batch.data, source_rank, "lending a batch")
+        data = self.group.broadcast(batch.data, source_rank, "sending a filler batch to the ranks without one")
         if batch.is_filler:
             batch.data = data
 

@@ -56,7 +56,7 @@ class FabricLoader(Proxy):
         # A resumed pass must keep the random state that the checkpoint has brought.
         with rng.isolated(strategy.device) if progress.position else nullcontext():
             batches = self._stream.batches(epoch, progress.position)
-        filler_vote = FillerVote(strategy.mesh.data, always=False)
+        filler_vote = FillerVote(strategy.mesh.data, always=False, gathers_weights=bool(strategy.layout.blocks))
         try:
             for batch in batches:
                 progress.position += batch.global_batches
@@ -88,7 +88,7 @@ class FabricLoader(Proxy):
         group = strategy.mesh.data
         has_same_ranks = len(saved["ranks"]) == group.size
         if not (has_same_ranks or self._stream.is_split):
-            not_exact("the loader is not dealt out, and the number of processes has changed")
+            not_exact("the loader is not split among the ranks, and the number of processes has changed")
         local_state = saved["ranks"][group.rank if has_same_ranks else 0]
 
         self._progress.epochs_begun = saved["epoch"]

@@ -81,7 +81,7 @@ def run_batches(session: Session, stage: str) -> Iterator[tuple[int, int, Any]]:
     name = f"{stage}_step"
     step = session.step_function(name)
     arguments = step_arguments(getattr(session.module, name), len(streams) > 1)
-    filler_vote = FillerVote(strategy.mesh.data, always=False)
+    filler_vote = FillerVote(strategy.mesh.data, always=False, gathers_weights=bool(strategy.layout.blocks))
     signal_interval = 1 if strategy.mesh.world.size == 1 else _SIGNAL_INTERVAL
     at_most = trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf
     numbers = itertools.count()

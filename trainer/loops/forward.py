@@ -36,7 +36,8 @@ class TrainingForward:
         #: That hook may return -1, so the ranks must ask each other before every step.
         self.may_skip_epoch = overrides(module, "on_train_batch_start", ModuleHooks)
         syncs_statistics = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
-        self._filler_vote = FillerVote(self._group, strategy.manual or syncs_statistics or strategy.needs_fillers)
+        always = strategy.manual or syncs_statistics or strategy.needs_fillers
+        self._filler_vote = FillerVote(self._group, always, gathers_weights=bool(strategy.layout.blocks))
 
     def begin(self, batch: RankBatch) -> bool:
         """Whether this rank runs `training_step`. A collate function may give None for a batch that it cannot load."""
@@ -76,7 +77,9 @@ class TrainingForward:
         """Copy from rank `source` what a step may change: weights, buffers and the optimizers' settings."""
         groups = [group for optimizer in self._trainer.optimizers for group in optimizer.param_groups]
         settings = [{key: value for key, value in group.items() if key != "params"} for group in groups]
-        source_outputs, source_settings = self._group.broadcast((outputs, settings), source, "catching up")
+        source_outputs, source_settings = self._group.broadcast(
+            (outputs, settings), source, "copying a step's changes to the ranks without a batch"
+        )
         self._group.broadcast_tensors(self._strategy.replicated_tensors(), source)
         if sat_out:
             for group, group_settings in zip(groups, source_settings, strict=True):

@@ -1,4 +1,4 @@
-"""How batches are dealt out, and who draws which random numbers."""
+"""How batches are split among the ranks, and who draws which random numbers."""
 
 import itertools
 import random
