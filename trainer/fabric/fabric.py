@@ -29,7 +29,7 @@ from fulmen.fabric.proxies import FabricModule, FabricOptimizer
 from fulmen.fabric.reductions import choose_reduction, reduce_in_place
 from fulmen.fabric.watchdog import FabricWatchdog
 from fulmen.loggers import Logger
-from fulmen.loggers.base import share_versions
+from fulmen.loggers.base import start_loggers
 from fulmen.optim.proxy import unwrap
 from fulmen.optim.updater import Updater, clip_gradients, filler_flag
 from fulmen.strategies import Strategy
@@ -123,7 +123,7 @@ class Fabric(HasRanks):
         self._is_launched = True
         if self.world_size > 1:
             rank_zero_only.rank = self.global_rank  # type: ignore[attr-defined]
-        share_versions(self.loggers, self.strategy)
+        start_loggers(self.loggers, self.strategy)
 
     def _run_in_worker(self, random_state: Any, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         prepare_worker(self.strategy, random_state)

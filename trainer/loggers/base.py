@@ -7,6 +7,7 @@ import os
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -122,11 +123,12 @@ class FolderLogger(Logger):
             newest = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=-1)
             if not is_rank_zero():
                 return max(newest, 0)  # A guess, until the Trainer assigns what rank 0 chose.
-            root.mkdir(parents=True, exist_ok=True)
-            try:
-                (root / f"version_{newest + 1}").mkdir()
-            except FileExistsError:
-                continue  # Another run took it first.
+            with explaining_errors(root):
+                root.mkdir(parents=True, exist_ok=True)
+                try:
+                    (root / f"version_{newest + 1}").mkdir()
+                except FileExistsError:
+                    continue  # Another run took it first.
             self._version = newest + 1
         return self._version
 
@@ -148,10 +150,17 @@ class FolderLogger(Logger):
             return NoWriter()
         # A forked process must not share its parent's buffers, and has none of its threads.
         if self._experiment is None or self._pid != os.getpid():
-            os.makedirs(self.log_dir, exist_ok=True)
-            self._experiment = self._open()
+            with explaining_errors(self.log_dir):
+                os.makedirs(self.log_dir, exist_ok=True)
+                self._experiment = self._open()
             self._pid = os.getpid()
         return self._experiment
+
+    def begin_run(self) -> None:
+        """Called on rank 0 once the folder is settled. `finalize` ends the run."""
+
+    def resume_at(self, step: int) -> None:
+        """Called on rank 0 when a fit goes on from a checkpoint, with the step of its next update."""
 
     @property
     def _is_open(self) -> bool:
@@ -174,19 +183,37 @@ class FolderLogger(Logger):
         self.hparams.update(added)
         path = Path(self.log_dir, self.NAME_HPARAMS_FILE)
         if added or not path.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(yaml.safe_dump(self.hparams, allow_unicode=True), encoding="utf-8")
+            with explaining_errors(path):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                path.write_text(yaml.safe_dump(self.hparams, allow_unicode=True), encoding="utf-8")
         return added
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_experiment": None}
 
 
-def share_versions(loggers: list[Any], strategy: Strategy) -> None:
-    """Give every rank the folders that rank 0 chose."""
+@contextmanager
+def explaining_errors(path: str | Path) -> Iterator[None]:
+    """A failed write does not name its file. The error keeps its class and its number."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is None:
+            raise
+        raise OSError(
+            error.errno,
+            f"The log {os.path.abspath(path)} could not be written: {error.strerror}. Check that its disk has room "
+            "and that the folder is writable, or give the logger another save_dir.",
+        ) from error
+
+
+def start_loggers(loggers: list[Any], strategy: Strategy) -> None:
+    """Give every rank the folders that rank 0 chose, and let rank 0 begin to use them."""
     for logger in loggers:
         if isinstance(logger, FolderLogger):
             logger.version = strategy.broadcast(logger.version if strategy.is_global_zero else None)
+            if strategy.is_global_zero:
+                logger.begin_run()
 
 
 class NoWriter:

@@ -11,7 +11,7 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fulmen.callbacks.example_input import example_input, undisturbed
-from fulmen.loggers.base import FolderLogger
+from fulmen.loggers.base import FolderLogger, explaining_errors
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 
 if TYPE_CHECKING:
@@ -58,17 +58,12 @@ class TensorBoardLogger(FolderLogger):
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         writer = self.experiment
-        for name, value in self._prefixed(metrics).items():
-            if isinstance(value, dict):
-                writer.add_scalars(name, value, step)
-                continue
-            try:
-                number = float(value.detach() if isinstance(value, torch.Tensor) else value)
-            except (TypeError, ValueError, RuntimeError):
-                raise ConfigurationError(
-                    f"The metric {name!r} is {value!r}, not one number. Use `logger.experiment` for other data."
-                ) from None
-            writer.add_scalar(name, number, step)
+        with explaining_errors(self.log_dir):  # The writer's thread reports a failed write at the next call.
+            for name, value in self._prefixed(metrics).items():
+                if isinstance(value, dict):
+                    writer.add_scalars(name, value, step)
+                else:
+                    writer.add_scalar(name, _as_number(name, value), step)
 
     @rank_zero_only
     def log_hyperparams(
@@ -104,14 +99,25 @@ class TensorBoardLogger(FolderLogger):
     @rank_zero_only
     def save(self) -> None:
         if self._is_open:
-            self.experiment.flush()
+            with explaining_errors(self.log_dir):
+                self.experiment.flush()
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
         if self._is_open:
             self._write_hparams(None)
-            self.experiment.close()
-            self._experiment = None
+            writer, self._experiment = self._experiment, None
+            with explaining_errors(self.log_dir):
+                writer.close()
+
+
+def _as_number(name: str, value: Any) -> float:
+    try:
+        return float(value.detach() if isinstance(value, torch.Tensor) else value)
+    except (TypeError, ValueError, RuntimeError):
+        raise ConfigurationError(
+            f"The metric {name!r} is {value!r}, not one number. Use `logger.experiment` for other data."
+        ) from None
 
 
 def _flatten(params: dict[Any, Any], parent: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import logging
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from fulmen.hparams import HasHyperparameters
+from fulmen.loggers.base import FolderLogger
 from fulmen.loops.parts import Session
 
 if TYPE_CHECKING:
@@ -44,7 +46,19 @@ def log_hyperparameters(trainer: Trainer) -> None:
         logger.save()
 
 
+def resume_logs(trainer: Trainer) -> None:
+    for logger in trainer.loggers:
+        if trainer.is_global_zero and isinstance(logger, FolderLogger):
+            logger.resume_at(trainer.progress.logger_step)
+
+
 def finalize_loggers(trainer: Trainer, status: str) -> None:
-    if trainer.is_global_zero:
-        for logger in trainer.loggers:
+    if not trainer.is_global_zero:
+        return
+    for logger in trainer.loggers:
+        try:
             logger.finalize(status)
+        except OSError as error:
+            if status != "failed":
+                raise
+            logging.getLogger("fulmen").error("%s", error)  # Raising it would hide why the run has failed.

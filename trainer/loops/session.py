@@ -19,13 +19,13 @@ from fulmen.checks.hooks import check_stored_state
 from fulmen.checks.signatures import with_stage
 from fulmen.checks.training import check_automatic
 from fulmen.data import seeding
-from fulmen.loggers.base import share_versions
+from fulmen.loggers.base import start_loggers
 from fulmen.loops import resume, snapshot
 from fulmen.loops.call import CallArguments
 from fulmen.loops.data_sources import DataSources
 from fulmen.loops.find_last import resolve_last
 from fulmen.loops.hooks import Hooks
-from fulmen.loops.logs import finalize_loggers, log_hyperparameters
+from fulmen.loops.logs import finalize_loggers, log_hyperparameters, resume_logs
 from fulmen.loops.out_of_memory import note_if_out_of_memory
 from fulmen.loops.parts import Lifecycle, Session
 from fulmen.loops.profiler import Profiler
@@ -137,7 +137,7 @@ def _connect(trainer: Trainer, call: CallArguments) -> None:
     if trainer.strategy.mesh.world.size > 1:
         rank_zero_only.rank = trainer.global_rank  # type: ignore[attr-defined]
     resolve_last(trainer, call)
-    share_versions(trainer.loggers, trainer.strategy)
+    start_loggers(trainer.loggers, trainer.strategy)
 
 
 def _prepare_data(session: Session) -> None:
@@ -215,6 +215,8 @@ def _restore_and_prepare(session: Session, call: CallArguments, checkpoint: dict
     session.module.zero_grad()
     if call.name == "fit" and checkpoint is not None:
         snapshot.restore_training(session, checkpoint, parts)
+        if "progress" in parts:
+            resume_logs(session.trainer)
     session.strategy.sync_weights()
 
 

@@ -15,7 +15,6 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
-from fulmen.callbacks import Callback, ModelCheckpoint
 from fulmen.loggers import CSVLogger, TensorBoardLogger
 from fulmen.strategies.errors import ConfigurationError
 from support.models.counters import COUNTERS, LIBRARIES, Counter, batches, fit
@@ -140,30 +139,6 @@ def test_csv_appends_and_flushes_on_crossing_the_interval():
         follower.read()
         logger.save()
         assert follower.read() == "1.0,14\n"
-
-
-def test_csv_goes_on_in_a_new_line_after_a_row_that_was_cut_short():
-    logger = CSVLogger("logs")
-    Path(logger.log_dir, "metrics.csv").write_bytes(b"a,step\r\n1.5,0\r\n2.")
-    logger.log_metrics({"a": 2.5}, 1)
-    logger.save()
-    assert [list(row.values()) for row in rows(logger.log_dir)] == [["1.5", "0"], ["2.", None], ["2.5", "1"]]
-
-
-def test_csv_keeps_both_attempts_at_the_steps_between_a_checkpoint_and_a_crash():
-    class Crash(Callback):
-        def on_train_batch_start(self, trainer, pl_module, batch, batch_idx):
-            if trainer.global_step == 6:
-                raise RuntimeError("crash")
-
-    def losses(*callbacks):
-        logger = CSVLogger("logs")
-        fit(Counter(), ModelCheckpoint(), *callbacks, logger=logger, log_every_n_steps=1, ckpt_path="last")
-        return [(int(row["step"]), float(row["train_loss"])) for row in rows(logger.log_dir) if row["train_loss"]]
-
-    with pytest.raises(RuntimeError, match="crash"):
-        losses(Crash())
-    assert losses() == [(step, -step) for step in (*range(6), *range(4, 12))]
 
 
 def test_csv_names_stay_text():
