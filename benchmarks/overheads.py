@@ -1,4 +1,4 @@
-"""What Fulmen costs outside the step: its import, a background save, and growth with steps and with tensors."""
+"""What Fulmen costs outside the step: its import, a background save, and growth with the size of the job."""
 
 import argparse
 import logging
@@ -127,8 +127,35 @@ def growth(turns):
         print(f"1,000 parameter tensors, against 100, under {strategy} on one process: {spread(ratios)}; target 10x")
 
 
+def file_growth(turns):
+    class NewNames(Layers):
+        def on_train_batch_end(self, *_):
+            # `self.log` would repeat all earlier names in each row, as it does in Lightning.
+            self.logger.log_metrics({f"name_{self.global_step}": 1.0}, self.global_step)
+
+    def seconds(steps, kind):
+        with tempfile.TemporaryDirectory() as folder:
+            if kind == "names":
+                module, options = NewNames(1, 8), {"logger": L.loggers.CSVLogger(folder), "log_every_n_steps": 1}
+            else:
+                keeps_all = L.callbacks.ModelCheckpoint(folder, monitor="loss", save_top_k=-1, every_n_train_steps=1)
+                module, options = Layers(1, 8), {"callbacks": keeps_all, "enable_checkpointing": True}
+            trainer = L.Trainer(accelerator="cpu", max_epochs=1, **{**QUIET, **options})
+            start = time.process_time()
+            trainer.fit(module, torch.utils.data.DataLoader(torch.ones(steps, 8)))
+            return time.process_time() - start
+
+    for kind, few, many, label in (
+        ("names", 80, 400, "400 steps with a new name each, to CSV, against 80"),
+        ("saves", 50, 500, "500 saves with save_top_k=-1, against 50"),
+    ):
+        seconds(few, kind)
+        ratios = [seconds(many, kind) / seconds(few, kind) for _ in range(turns // 2)]
+        print(f"{label}, in CPU time: {spread(ratios)}; target {many // few}x")
+
+
 def main():
-    parts = {part.__name__: part for part in (imports, tensor_memory, background_save, growth)}
+    parts = {part.__name__: part for part in (imports, tensor_memory, background_save, growth, file_growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor
 
 from fulmen.strategies.common.errors import ConfigurationError, suggest
+from fulmen.strategies.common.file_locks import using_folder
 
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 # str.format cannot do this: it reads "." and "[" in a metric's name as a look-up.
 _FIELD = re.compile(r"\{\{|\}\}|\{(?P<name>[^{}:]+)(?::(?P<spec>[^{}]*))?\}")
+#: File systems take 255 bytes, and a checkpoint's backup has a name that is 10 longer.
+_MAX_NAME_BYTES = 245
 _NOT_IN_A_FILE_NAME = re.compile(r'[\x00-\x1f/\\<>"|?*]')
 
 
@@ -34,8 +38,23 @@ def template_fields(template: str) -> list[str]:
 
 
 def fill_template(template: str, metrics: Mapping[str, Any], equals: str | None) -> str:
-    """The template with each field replaced by its value, after its name and `equals` unless that is None."""
+    """The template with each field replaced by its value, after its name and `equals` unless that is None.
 
+    A value may name a sub-folder, but it never leads out of the folder that the template names.
+    """
+    filled = _fill(template, metrics, equals, clean=str)
+    return _fill(template, metrics, equals, clean=_as_one_name) if _leaves_folder(filled) else filled
+
+
+def _as_one_name(text: str) -> str:
+    return _NOT_IN_A_FILE_NAME.sub("_", text).strip(".") or "_"
+
+
+def _leaves_folder(path: str) -> bool:
+    return os.path.isabs(path) or os.pardir in Path(path).parts or "\0" in path
+
+
+def _fill(template: str, metrics: Mapping[str, Any], equals: str | None, clean: Callable[[str], str]) -> str:
     def replace(field: re.Match[str]) -> str:
         name = field["name"]
         if name is None:  # A doubled brace stands for itself.
@@ -49,7 +68,7 @@ def fill_template(template: str, metrics: Mapping[str, Any], equals: str | None)
         if isinstance(value, float) and spec.endswith("d"):  # Logged counts arrive as floats.
             spec = spec[:-1] + ".0f"
         try:
-            text = format(value, spec)
+            text = clean(format(value, spec))
         except ValueError:
             raise ConfigurationError(
                 f"filename={template!r} has a format that does not fit a number: {field[0]}. Use one such as ':.2f'."
@@ -57,6 +76,16 @@ def fill_template(template: str, metrics: Mapping[str, Any], equals: str | None)
         return text if equals is None else _NOT_IN_A_FILE_NAME.sub("_", name) + equals + text
 
     return _FIELD.sub(replace, template)
+
+
+def require_short_name(folder: str | None, name: str) -> None:
+    """The system's own error would come only with the first save."""
+    length = len(os.fsencode(os.path.basename(name)))
+    if length > _MAX_NAME_BYTES and "://" not in (folder or ""):
+        raise ConfigurationError(
+            f"The checkpoint's file name {name[:40]}... is too long: its length is {length} bytes, and at most "
+            f"{_MAX_NAME_BYTES} fit. Shorten ModelCheckpoint's filename, or set auto_insert_metric_name=False."
+        )
 
 
 def absolute(path: str) -> str:
@@ -72,6 +101,15 @@ def require_writable(trainer: Trainer, folder: str) -> None:
     if not existing.is_dir() or not os.access(existing, os.W_OK):
         raise ConfigurationError(
             f"{existing} is no folder that you can write to. Give ModelCheckpoint another dirpath."
+        )
+
+
+def mark_as_in_use(trainer: Trainer, folder: str) -> None:
+    """Until this run ends, a second run that saves to `folder` is warned at its start."""
+    if "://" not in folder and trainer.strategy.cleanup.enter_context(using_folder(folder)):
+        rank_zero_warn(
+            f"Another run is saving checkpoints to {folder} right now. The two may overwrite each other's files, and "
+            "ckpt_path='last' may resume the other run. Give each run its own dirpath or default_root_dir."
         )
 
 

@@ -19,7 +19,9 @@ from fulmen.callbacks.base import Callback
 from fulmen.callbacks.checkpoint_paths import (
     absolute,
     fill_template,
+    mark_as_in_use,
     replace_with_link,
+    require_short_name,
     require_writable,
     state_after_move,
     template_fields,
@@ -33,6 +35,8 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 _COUNTERS = ("epoch", "step")
+#: Each tensor is an entry of its own in a checkpoint, so a longer ranking is stored as numbers.
+_MAX_SCORE_TENSORS = 16
 _RECORDS = (
     "best_model_score",
     "best_model_path",
@@ -149,6 +153,8 @@ class ModelCheckpoint(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         state = {key: getattr(self, key) for key in ("monitor", "dirpath", *_RECORDS)}
+        if len(self.best_k_models) > _MAX_SCORE_TENSORS:
+            state["best_k_models"] = {path: score.item() for path, score in self.best_k_models.items()}
         return {**state, "waiting_for_score": True} if self._waiting else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -157,6 +163,7 @@ class ModelCheckpoint(Callback):
         self._waiting = state_dict.get("waiting_for_score", False)
         if absolute(folder or "") == absolute(self.dirpath or ""):
             vars(self).update({key: state_dict[key] for key in _RECORDS if key in state_dict})
+            self.best_k_models = {path: _as_tensor(score) for path, score in self.best_k_models.items()}
         else:  # The ranking starts afresh, so that no file of the other folder is ever replaced.
             self.best_model_path = self._inherited = state_dict["best_model_path"]
 
@@ -170,6 +177,10 @@ class ModelCheckpoint(Callback):
         self.dirpath = trainer.strategy.broadcast(folder)
         if folder and stage == "fit" and not trainer.fast_dev_run and (self.save_top_k or self.save_last):
             require_writable(trainer, folder)
+            mark_as_in_use(trainer, folder)
+        if stage == "fit" and not trainer.fast_dev_run and self.save_top_k and self.filename:
+            zeros = dict.fromkeys(template_fields(self.filename), 0)
+            require_short_name(self.dirpath, fill_template(self.filename, zeros, self._equals) + self.FILE_EXTENSION)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         """The records follow a folder that has been moved, for instance to another machine."""
@@ -279,7 +290,7 @@ class ModelCheckpoint(Callback):
     def _save(self, trainer: Trainer) -> None:
         """Rank the weights if they have a score, write the files, and only then delete the one that dropped out."""
         metrics = self._metrics(trainer)
-        state_before = self.state_dict()
+        state_before = {key: getattr(self, key) for key in (*_RECORDS, "_waiting")}
         path = dropped = ""
         self._waiting = self.save_top_k != 0 and not self._has_score(trainer)
         if self.save_top_k != 0 and not self._waiting:
@@ -288,7 +299,7 @@ class ModelCheckpoint(Callback):
         try:
             self._write(trainer, metrics, path)
         except BaseException:
-            self.load_state_dict(state_before)  # best_model_path must not name a file that was never written.
+            vars(self).update(state_before)  # best_model_path must not name a file that was never written.
             raise
         inside = Path(os.path.abspath(self.dirpath or "")) in Path(os.path.abspath(dropped)).parents
         if inside and dropped not in ("", path, self.last_model_path, self._inherited):
@@ -319,11 +330,15 @@ class ModelCheckpoint(Callback):
             del kept[dropped]
         path = self._free_path(trainer, metrics, self.filename, dropped)
         kept[path] = self.current_score = score
+        # If nothing has dropped out, only the new file can take the place of the best or of the worst.
+        extremes = [self.best_model_path, self.kth_best_model_path]
+        only_adds = len(kept) > len(self.best_k_models) and all(extreme in kept for extreme in extremes)
+        candidates = [*extremes, path] if only_adds and self.save_top_k == -1 else list(kept)
         self.best_k_models = kept
-        self.best_model_path = min(kept, key=badness)
+        self.best_model_path = min(candidates, key=badness)
         self.best_model_score = kept[self.best_model_path]
         if len(kept) >= self.save_top_k:
-            self.kth_best_model_path = max(kept, key=badness)
+            self.kth_best_model_path = max(candidates, key=badness)
             self.kth_value = kept[self.kth_best_model_path]
         self._report(trainer, f"{self.monitor} is {score.item():.5g}, saving {path}")
         return path, dropped
@@ -373,13 +388,18 @@ class ModelCheckpoint(Callback):
     ) -> str:
         """The path that `filename`, or else this callback's template, gives for these values."""
         template = filename or self.filename or f"{{epoch}}{self.CHECKPOINT_JOIN_CHAR}{{step}}"
-        equals = self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None
-        parts = [fill_template(template, metrics, equals)]
+        parts = [fill_template(template, metrics, self._equals)]
         if prefix is not None:
             parts.insert(0, prefix)
         if ver is not None:
             parts.append(f"v{ver}")
-        return os.path.join(self.dirpath or "", self.CHECKPOINT_JOIN_CHAR.join(parts) + self.FILE_EXTENSION)
+        name = self.CHECKPOINT_JOIN_CHAR.join(parts) + self.FILE_EXTENSION
+        require_short_name(self.dirpath, name)
+        return os.path.join(self.dirpath or "", name)
+
+    @property
+    def _equals(self) -> str | None:
+        return self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None
 
     def to_yaml(self, filepath: str | os.PathLike[str] | None = None) -> None:
         """Write the paths and scores of `best_k_models`, by default to best_k_models.yaml in `dirpath`."""
@@ -388,6 +408,12 @@ class ModelCheckpoint(Callback):
         scores = {path: score.item() for path, score in self.best_k_models.items()}
         path = os.fspath(filepath or os.path.join(self.dirpath or "", "best_k_models.yaml"))
         write_text(path, yaml.safe_dump(scores, allow_unicode=True))
+
+
+def _as_tensor(score: Tensor | float) -> Tensor:
+    """A stored number as a tensor of the default type, unless that would round it."""
+    tensor = torch.as_tensor(score)
+    return tensor if isinstance(score, Tensor) or tensor.item() == score else torch.tensor(score, dtype=torch.float64)
 
 
 def default_folder(trainer: Trainer) -> str:

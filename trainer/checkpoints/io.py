@@ -1,5 +1,6 @@
 """A checkpoint's containers, a file and a sharded folder: written whole or not at all, read without running code."""
 
+import errno
 import io
 import os
 import pickle
@@ -19,6 +20,7 @@ from fulmen.checkpoints.lazy import StoredTensor, open_safetensors, read_all, te
 from fulmen.checkpoints.safe_types import KeyPath, from_safe_types, replace_at, to_safe_types
 from fulmen.checkpoints.storage import MANIFEST, StoragePath
 from fulmen.strategies import Strategy
+from fulmen.strategies.comm.failures import is_lost_peer
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.torch_private import offset_in_checkpoint
 from fulmen.strategies.common.tree import leaves, map_leaves
@@ -131,10 +133,18 @@ def explaining_write_errors(destination: StoragePath) -> Iterator[None]:
         yield
     except (OSError, RuntimeError, ValueError) as error:
         cause = storage.first_cause(error)
+        if is_lost_peer(cause):
+            raise
+        if storage.is_loader_failure(cause):
+            raise RuntimeError(
+                f"A loader's worker died while {destination} was being saved. The disk is not at fault, and any "
+                f"earlier checkpoint is whole. If it ran out of memory, use fewer workers. The cause: {cause}"
+            ) from error
+        remedy = "Check that the disk has room, that the folder is writable, and that all ranks share it."
+        if getattr(cause, "errno", None) == errno.ENAMETOOLONG:
+            remedy = f"Its name has a length of {len(os.fsencode(destination.name))} bytes. Give a shorter path."
         raise storage.os_error(
-            cause,
-            f"{destination} could not be written, and any earlier checkpoint is unchanged: {cause}. Check that the "
-            "disk has room, that the folder is writable, and that all ranks share it.",
+            cause, f"{destination} could not be written, and any earlier checkpoint is unchanged: {cause}. {remedy}"
         ) from error
 
 

@@ -28,7 +28,13 @@ def is_remote(path: object) -> bool:
 
 def first_cause(error: BaseException) -> BaseException:
     """torch hides a failed write behind the error of closing the archive."""
-    return error.__context__ if isinstance(error.__context__, OSError) else error
+    hidden = error.__context__
+    return hidden if isinstance(hidden, OSError) or (hidden and is_loader_failure(hidden)) else error
+
+
+def is_loader_failure(error: BaseException) -> bool:
+    """torch raises a worker's death from a signal handler, and so in the middle of whatever is running."""
+    return "DataLoader worker (pid" in str(error)
 
 
 def os_error(cause: BaseException, message: str) -> OSError:
@@ -74,8 +80,9 @@ class StoragePath:
     def is_folder(self) -> bool:
         return os.path.isdir(self.path)
 
-    def children(self) -> list["StoragePath"]:
-        return [self / name for name in sorted(os.listdir(self.path))] if self.is_folder() else []
+    def children(self, prefix: str = "") -> list["StoragePath"]:
+        names = os.listdir(self.path) if self.is_folder() else []
+        return [self / name for name in sorted(name for name in names if name.startswith(prefix))]
 
     def size(self) -> int:
         return os.path.getsize(self.path)
@@ -164,9 +171,9 @@ class StoragePath:
 
     def tidy(self) -> None:
         """Clear what writers that have died left in this folder."""
-        for child in self.children():
+        for child in self.children(prefix="."):
             with suppress(OSError):  # Another process may be tidying too.
-                if child.name.startswith(".") and child.name.endswith(_BACKUP_SUFFIX):
+                if child.name.endswith(_BACKUP_SUFFIX):
                     (self / child.name[1 : -len(_BACKUP_SUFFIX)]).recover()
                     child.remove()
                 elif child._is_abandoned():
@@ -210,9 +217,10 @@ class _RemotePath(StoragePath):
     def is_folder(self) -> bool:
         return self.exists() and self._file_system.isdir(self._inner_path)
 
-    def children(self) -> list[StoragePath]:
+    def children(self, prefix: str = "") -> list[StoragePath]:
         paths = self._file_system.ls(self._inner_path, detail=False) if self.is_folder() else []
-        return [self / path.rstrip("/").rpartition("/")[2] for path in sorted(paths) if path != self._inner_path]
+        names = (path.rstrip("/").rpartition("/")[2] for path in sorted(paths) if path != self._inner_path)
+        return [self / name for name in names if name.startswith(prefix)]
 
     def size(self) -> int:
         return self._file_system.size(self._inner_path)
