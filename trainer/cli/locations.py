@@ -34,12 +34,7 @@ def with_location(
     if not message.startswith(("Unknown key", "Parser key")):
         return message if reading is None or reading[0] in message else f"{reading[0]}: {message}"
 
-    files: list[_File] = []  # The file whose setting would win comes first.
-    if reading is not None:
-        name, document = reading
-        files += [_File(name, document), *_section_files(document.value, (), Path())]
-    files += reversed(list(_files_in(arguments, configs)))
-
+    files = _all_files(arguments, configs, reading)
     for file in files:
         if isinstance(file.content, ConfigError) and Path(file.name).name in message:
             return in_file(file.name, file.content)
@@ -52,6 +47,36 @@ def with_location(
         if lines and (file.section or not is_from_option):
             return f"{file.name}, line {' or '.join(map(str, lines))}: {message}"
     return message if reading is None else f"{reading[0]}: {message}"
+
+
+def with_likely_causes(
+    message: str, arguments: list[str], configs: Mapping[str, Document], reading: tuple[str, Document] | None
+) -> str:
+    """`message`, and what an editor does not show of the files: that one is empty, or has a non-breaking space."""
+    lacks_a_key = "arguments are required" in message
+    causes = []
+    for file in _all_files(arguments, configs, reading):
+        if isinstance(file.content, ConfigError):
+            continue
+        if file.content.odd_space:
+            causes.append(f"{file.name}: {file.content.odd_space}")
+        is_file = file.section or file.name in configs  # A checkpoint's hyperparameters are read as a config too.
+        if is_file and not file.content.value and (lacks_a_key or Path(file.name).name in message):
+            causes.append(f"{file.name} is empty: it sets nothing.")
+        elif lacks_a_key and file.name in configs:
+            causes.append(f"{file.name} does not set it.")
+    return "\n".join([message, *dict.fromkeys(causes)])
+
+
+def _all_files(
+    arguments: list[str], configs: Mapping[str, Document], reading: tuple[str, Document] | None
+) -> list[_File]:
+    """The file whose setting would win comes first."""
+    files: list[_File] = []
+    if reading is not None:
+        name, document = reading
+        files += [_File(name, document), *_section_files(document.value, (), Path())]
+    return files + list(_files_in(arguments, configs))[::-1]
 
 
 def in_file(name: str, error: ConfigError) -> str:

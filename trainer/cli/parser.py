@@ -223,7 +223,8 @@ class LightningArgumentParser(ArgumentParser):
         except ConfigError as error:
             self.error(locations.in_file(name, error))
         if not isinstance(document.value, dict | None):
-            self.error(f"{name}: A config is a mapping with keys such as trainer and model. This file holds none.")
+            problem = "A config is a mapping with keys such as trainer and model. This file holds none."
+            self.error(f"{name}: {problem} {document.odd_space}".rstrip())
         self._configs = {**self._configs, name: document}
         backend.blank_keys.update(document.blanks)
         return document
@@ -302,6 +303,7 @@ class LightningArgumentParser(ArgumentParser):
             configs.update(parser._configs)
         reading = self._reading[-1] if self._reading else None
         message = locations.with_location(message, self._arguments, configs, reading)
+        message = locations.with_likely_causes(message, self._arguments, configs, reading)
 
         if not self.exit_on_error or os.environ.get("JSONARGPARSE_DEBUG"):
             super().error(message, ex)

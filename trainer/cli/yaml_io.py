@@ -1,5 +1,7 @@
 """Reading and writing the YAML of a config: strictly, within limits, and with the line of each key."""
 
+import codecs
+import re
 from typing import IO, Any, NamedTuple, NoReturn
 
 import yaml
@@ -14,6 +16,16 @@ MAX_DEPTH = 40
 #: With aliases expanded. A value counts once, and once more for each `_CHARACTERS_PER_VALUE` of its text.
 MAX_VALUES = 50_000
 _CHARACTERS_PER_VALUE = 100
+#: With aliases expanded. jsonargparse's time grows with the square of their number, and is minutes at this one.
+MAX_CLASSES = 1000
+#: In a list under one of these keys, plain text names a class too.
+_CLASS_LISTS = ("callbacks", "logger")
+
+#: Characters that look like a space or like nothing, and are text to YAML. Web pages and word processors insert them.
+_ODD_SPACES = "\xa0\u2000-\u200b\u202f\u205f\u2060\u3000"
+#: One of them, unless it stands between two words.
+_MISPLACED_SPACE = re.compile(rf"(?<![\w.])[{_ODD_SPACES}]|[{_ODD_SPACES}](?!\w)")
+_QUOTED_OR_COMMENT = re.compile(r"""(?<![^ \[{,])("[^"]*"|'[^']*'|#.*)""")
 
 _TOO_DEEP = f"The config is nested more than {MAX_DEPTH} levels deep. Flatten it."
 _READABLE_TAGS = {STR, INT, FLOAT, BOOL, NULL, MERGE, TAG_PREFIX + "map", TAG_PREFIX + "seq"}
@@ -32,6 +44,8 @@ class Document(NamedTuple):
     lines: dict[Keys, int]
     #: The keys that have nothing after their colon. Of a dotted key, its last part.
     blanks: set[str]
+    #: A sentence on a non-breaking space or the like, for an error about this file. Otherwise empty.
+    odd_space: str = ""
 
 
 def read_file(file: IO[Any]) -> Document:
@@ -44,7 +58,7 @@ def read(content: str | bytes) -> Document:
     if len(data) > MAX_BYTES:
         raise ConfigError("A config may have 1 MB at most. Keep data in a file of its own, and give its path.")
     try:
-        return _Loader(data).document()
+        return _Loader(data).document()._replace(odd_space=_describe_odd_space(data))
     except RecursionError:
         raise ConfigError(_TOO_DEEP) from None
     except yaml.reader.ReaderError as error:
@@ -57,7 +71,17 @@ def read(content: str | bytes) -> Document:
         if b"\t" in b"".join(data.splitlines()[index : index + 1]):
             raise ConfigError(f"line {index + 1}: YAML cannot take a tab here. Use spaces.") from None
         context = f", {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-        raise ConfigError(f"line {index + 1}: This is not valid YAML: {error.problem}{context}.") from None
+        message = f"line {index + 1}: This is not valid YAML: {error.problem}{context}. {_describe_odd_space(data)}"
+        raise ConfigError(message.rstrip()) from None
+
+
+def _describe_odd_space(data: bytes) -> str:
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    for number, line in enumerate(data.decode("utf-16" if is_utf16 else "utf-8", "replace").split("\n"), 1):
+        if not line.isascii() and (match := _MISPLACED_SPACE.search(_QUOTED_OR_COMMENT.sub("", line))):
+            kind = "non-breaking" if match[0] in "\xa0\u2007\u202f" else "typographic"
+            return f"Line {number} has a {kind} space (U+{ord(match[0]):04X}), which is text to YAML. Use a plain one."
+    return ""
 
 
 def write(value: Any) -> str:
@@ -81,6 +105,7 @@ class _Loader(Composer, SafeConstructor, quoting.Resolver):
         self._lines: dict[Keys, int] = {}
         self._blanks: set[str] = set()
         self._value_count = 0
+        self._class_count = 0
 
     def document(self) -> Document:
         root = self._only_root()
@@ -134,6 +159,9 @@ class _Loader(Composer, SafeConstructor, quoting.Resolver):
             _refuse(node, _TOO_DEEP)
         if self._value_count > MAX_VALUES:
             _refuse(node, f"The config expands to more than {MAX_VALUES:,} values. Keep data in a file of its own.")
+        self._class_count += isinstance(node, yaml.ScalarNode) and _names_a_class(keys)
+        if self._class_count > MAX_CLASSES:
+            _refuse(node, f"The config expands to more than {MAX_CLASSES:,} classes. Build that many in Python.")
         if node.tag not in _READABLE_TAGS:
             tag = node.tag.replace(TAG_PREFIX, "!!")
             _refuse(node, f"The tag {tag} is not read. Use plain values and class_path.")
@@ -159,6 +187,13 @@ class _Loader(Composer, SafeConstructor, quoting.Resolver):
                 _refuse(key_node, f"The key {key!r} is already on line {self._lines[path]}. Remove one.")
             self._lines[path] = key_node.start_mark.line + 1
             self._check(value_node, path)
+
+
+def _names_a_class(keys: Keys) -> bool:
+    """Whether the text at `keys` does."""
+    if keys and isinstance(keys[-1], int):
+        return len(keys) > 1 and str(keys[-2]).rstrip("+").endswith(_CLASS_LISTS)
+    return keys[-1:] == ("class_path",)
 
 
 def _construct_text(loader: Any, node: Any) -> str:

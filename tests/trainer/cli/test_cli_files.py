@@ -58,6 +58,22 @@ def test_an_empty_file_keeps_the_defaults(content):
     assert (cli.trainer.max_epochs, cli.model.hparams.lr) == (1, 0.1)
 
 
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [("", "run.yaml is empty"), ("model: empty.yaml", "empty.yaml is empty"), ("trainer: {}", "run.yaml does not set")],
+)
+def test_a_missing_model_is_told_with_the_file_that_lacks_it(content, cause, capsys):
+    Path("empty.yaml").write_text("# nothing")
+    with pytest.raises(SystemExit):
+        built_from(content, subclass_mode_model=True)
+    message = capsys.readouterr().err
+    assert "required: model" in message and cause in message, message
+
+
+def test_a_non_breaking_space_in_text_is_kept():
+    assert built_from("model: {note: 10\xa0km}").model.hparams.note == "10\xa0km"
+
+
 def test_null_may_be_written_anywhere_and_left_out_where_the_annotation_allows_it():
     cli = built_from("model:\n  lr: null\n  extra:\n  options:\noptimizer:\ntrainer:\n  max_epochs:\n  callbacks:")
     assert (cli.model.hparams.lr, cli.model.hparams.extra, cli.trainer.max_epochs) == (None, None, None)
@@ -138,6 +154,15 @@ FAULTS = {
     "base class": (STOPPING.replace("lightning.pytorch.callbacks.EarlyStopping", "torch.nn.Tanh"), "is no Callback"),
     "no space": ("\nmodel:\n  lr:0.3", "line 2: ", "a space after its colon"),
     "pasted": ("model:\n\xa0\xa0lr: 1", "line 2: The line is indented with non-breaking spaces"),
+    "pasted after a colon": ("model:\n  lr:\xa01", "Line 2 has a non-breaking space (U+00A0)"),
+    "pasted, not YAML": ("model:\n  lr:\xa01\n  width: 2", "Line 2 has a non-breaking space"),
+    "pasted in a key": ("# a\xa0 b\nmodel:\n  note: 'a\xa0'\n  lr:\u200b 1", "Line 4 has a typographic space (U+200B)"),
+    "pasted, no mapping": ("model:\xa0x", "Line 1 has a non-breaking space"),
+    "aliased classes": (
+        "trainer:\n  callbacks:\n  - &a {class_path: Callback}\n" + "  - *a\n" * 10_000,
+        "1,000 classes",
+    ),
+    "aliased class names": (f"trainer.callbacks+: [&a Callback{', *a' * 10_000}]", "more than 1,000 classes"),
     "duplicate": ("model:\n  lr: 1\n  lr: 2", "line 3: The key 'lr' is already on line 2"),
     "tab": ("model:\n\tlr: 1", "line 2: YAML cannot take a tab"),
     "latin-1": ("model:\n  note: é".encode("latin-1"), "line 2: This is not UTF-8"),
