@@ -21,7 +21,7 @@ from fulmen.strategies.comm.group import Group
 from fulmen.strategies.comm.mesh import Mesh, MeshSizes
 from fulmen.strategies.common.blocks import Policy, recompute_activations
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
-from fulmen.strategies.common.names import in_own_order
+from fulmen.strategies.common.names import for_loading
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.engine.gradients import clip_by_norm, clip_by_value
 from fulmen.strategies.engine.layout import Layout
@@ -196,14 +196,14 @@ class Strategy(Collectives):
 
     def load_optimizer_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         """`saved` is whole on every rank."""
-        self._parts.stepper.load_optimizer_state(optimizer, in_own_order(self.module, optimizer, saved))
+        self._parts.stepper.load_optimizer_state(optimizer, for_loading(self.module, optimizer, saved))
 
     def teardown(self, failed: bool) -> None:
         """Give the module back and free the device. After a failure this must not communicate."""
         placement, reducer, stepper = self._parts
         self._run.is_running = False
         reducer.close(failed)
-        stepper.close()
+        stepper.close(failed)
         self.cleanup.close()
         placement.close(failed)
 
@@ -315,6 +315,7 @@ class Strategy(Collectives):
         run = RunState(module, self.device, self.precision, self.mesh, layout, self.cleanup, is_running=True)
         # After a fit and then a validation, a checkpoint still takes these.
         run.optimizers = self.optimizers
+        run.behaviours, run.state_owners = self._run.behaviours, self._run.state_owners
         run.scaler = self.scaler
         self._run = run
         self._parts = self._build_parts(run)

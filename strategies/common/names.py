@@ -11,7 +11,8 @@ from torch.optim import Optimizer
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.torch_private import COMPILED_PREFIX
-from fulmen.strategies.common.tree import map_leaves
+from fulmen.strategies.common.tree import leaves, map_leaves, tree_map
+from fulmen.strategies.common.user_code import is_user_code
 
 
 def plain_name(name: str) -> str:
@@ -74,28 +75,90 @@ def parameter_names(module: nn.Module, optimizer: Optimizer) -> list[str]:
 def optimizer_state(module: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """`optimizer.state_dict()` with names where torch has positions. torch's own `load_state_dict` accepts it."""
     state = optimizer.state_dict()
-    if "param_groups" not in state or "state" not in state:
-        return state  # It is a wrapper optimizer with another format.
-    positions = [position for group in state["param_groups"] for position in group["params"]]
-    names = dict(zip(positions, parameter_names(module, optimizer), strict=True))
+    if is_user_code(type(optimizer)):
+        state = _with_portable_keys(state, parameters_of(optimizer))
+    positions, names = parameter_keys(state), parameter_names(module, optimizer)
+    if len(positions) != len(names):
+        return state  # It has a layout of its own.
+    return with_parameter_keys(state, dict(zip(positions, names, strict=True)).__getitem__)
+
+
+def for_loading(module: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
+    """What `optimizer_state` gave, as this optimizer's own `state_dict` would have given it."""
+    state = in_own_order(module, optimizer, state)
+    state = with_parameter_keys(state, {key: position for position, key in enumerate(parameter_keys(state))}.get)
+    return _with_live_keys(state, parameters_of(optimizer)) if is_user_code(type(optimizer)) else state
+
+
+def has_torch_layout(state: Any) -> bool:
+    """Whether an optimizer's state dict has torch's two entries. It may have further ones."""
+    if not (isinstance(state, Mapping) and isinstance(state.get("state"), Mapping) and "param_groups" in state):
+        return False
+    return all(isinstance(group, Mapping) and "params" in group for group in state["param_groups"])
+
+
+def parameter_keys(state: Any) -> list[Any]:
+    """The positions or names by which an optimizer's state dict knows its parameters. None in another layout."""
+    return [key for group in state["param_groups"] for key in group["params"]] if has_torch_layout(state) else []
+
+
+def with_parameter_keys(state: Any, rename: Callable[[Any], Any]) -> Any:
+    """An optimizer's state dict with other `parameter_keys`. An entry of "state" that is for no parameter stays."""
+    if not has_torch_layout(state):
+        return state
+    keys = set(parameter_keys(state))
     return {
         **state,
-        "state": {names.get(key, key): value for key, value in state["state"].items()},
-        "param_groups": [
-            {**group, "params": [names[position] for position in group["params"]]} for group in state["param_groups"]
-        ],
+        "state": {rename(key) if key in keys else key: values for key, values in state["state"].items()},
+        "param_groups": [{**group, "params": list(map(rename, group["params"]))} for group in state["param_groups"]],
     }
+
+
+def _with_portable_keys(state: Any, parameters: list[Tensor]) -> Any:
+    """A key that is a parameter, or its id, means nothing to another process. It becomes a pair with its position."""
+    positions = {id(parameter): position for position, parameter in enumerate(parameters)}
+
+    def portable(key: Any) -> Any:
+        if type(key) is int and key in positions:
+            return "id of parameter", positions[key]
+        return ("parameter", positions[id(key)]) if id(key) in positions else key
+
+    return _map_keys(state, portable)
+
+
+def _with_live_keys(state: Any, parameters: list[Tensor]) -> Any:
+    live: dict[Any, Any] = {}
+    for position, parameter in enumerate(parameters):
+        live |= {("parameter", position): parameter, ("id of parameter", position): id(parameter)}
+    return _map_keys(state, lambda key: live.get(key, key))
+
+
+def _map_keys(tree: Any, change: Callable[[Any], Any]) -> Any:
+    def with_new_keys(entries: dict[Any, Any]) -> dict[Any, Any]:
+        changed = copy.copy(entries)  # This keeps the class.
+        changed.clear()
+        for key, value in entries.items():
+            changed[change(key)] = _map_keys(value, change)
+        return changed
+
+    return tree_map(lambda value: isinstance(value, dict), with_new_keys, tree)
 
 
 def in_own_order(module: nn.Module, optimizer: Optimizer, state: dict[str, Any]) -> dict[str, Any]:
     """What `optimizer_state` gave, with the names in this optimizer's order. Positions are left as they are."""
-    saved_groups = [group["params"] for group in state.get("param_groups", [])]
-    if not any(isinstance(name, str) for group in saved_groups for name in group):
+    if not any(isinstance(key, str) for key in parameter_keys(state)):
         return state
+    saved_groups = [group["params"] for group in state["param_groups"]]
     names = iter(parameter_names(module, optimizer))
     present_groups = [[next(names) for _ in group["params"]] for group in optimizer.param_groups]
     if list(map(set, present_groups)) != list(map(set, saved_groups)):
         raise ConfigurationError(_describe_mismatch(present_groups, saved_groups))
+    own_entries = [key for key in state if key not in ("state", "param_groups") and leaves(state[key], Tensor)]
+    if own_entries and present_groups != saved_groups:
+        raise ConfigurationError(
+            f"The checkpoint's optimizer has its parameters in another order, and its {own_entries[0]!r} does not name "
+            "them. Build the groups in the same order, or pass restore='weights' to fit."
+        )
     groups = [{**group, "params": params} for group, params in zip(state["param_groups"], present_groups, strict=True)]
     return {**state, "param_groups": groups}
 

@@ -3,11 +3,27 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
+
+#: The index of an optimizer among those that wrap each other, and the name of a method.
+Method = tuple[int, str]
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """What a sharded strategy must know of an optimizer."""
+
+    #: Why every rank must step all tensors. It continues a sentence that begins with the optimizer's name.
+    needs_whole_model: str | None = None
+    #: Its state is one table, which `state_dict` lays out as torch does.
+    has_plain_state: bool = True
+    #: The methods that write to weights.
+    writers: tuple[Method, ...] = ()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -1,12 +1,10 @@
 """Copies of weights for the optimizer to step: in float32, so that small updates survive, or on the host."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
-
-from fulmen.strategies.engine.layout import Layout
 
 
 class MasterWeights(dict[Tensor, Tensor]):
@@ -28,9 +26,9 @@ class MasterWeights(dict[Tensor, Tensor]):
             copy = parameter.detach().to(torch.float32 if self.in_float32 else parameter.dtype, copy=True)
             self[parameter] = self._placed(copy, parameter.device)
 
-    def keep_owned(self, layout: Layout, device: torch.device) -> None:
+    def keep(self, is_kept: Callable[[Tensor], bool], device: torch.device) -> None:
         for parameter in list(self):
-            if layout.is_owned_here(parameter):
+            if is_kept(parameter):
                 self[parameter] = self._placed(self[parameter], device)
             else:
                 del self[parameter]
@@ -51,13 +49,15 @@ class MasterWeights(dict[Tensor, Tensor]):
     @contextmanager
     def stepping(self, parameters: list[Tensor], gradient_scale: float) -> Iterator[None]:
         """Inside, the masters have the gradients. Afterwards the weights have the masters' new values."""
-        stepped = []
-        for parameter in parameters:
-            if parameter in self and parameter.grad is not None:
-                master = self.current(parameter)
+        stepped = [parameter for parameter in parameters if parameter in self]
+        for parameter in stepped:
+            master = self.current(parameter)
+            if parameter.grad is not None:
                 master.grad = parameter.grad.to(master, copy=True).div_(gradient_scale)
-                stepped.append(parameter)
         yield
         for parameter in stepped:
-            self[parameter].grad = None
-            parameter.data.copy_(self[parameter])
+            master = self[parameter]
+            if master.grad is None:  # the optimizer may have called its own `zero_grad`
+                parameter.grad = None
+            master.grad = None
+            parameter.data.copy_(master)

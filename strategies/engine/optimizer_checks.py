@@ -7,17 +7,7 @@ from torch.optim import Optimizer, SparseAdam
 
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.errors import ConfigurationError
-from fulmen.strategies.common.optimizers import needs_closure
 from fulmen.strategies.common.user_code import names_in, user_methods
-
-#: Well-known optimizers that take a sum or a norm over all parameters.
-_WHOLE_MODEL = ("Prodigy", "DAdapt", "SAM", "FusedLAMB")
-
-
-def refuse_whole_model_optimizers(optimizers: list[Optimizer]) -> None:
-    for optimizer in optimizers:
-        if needs_closure(optimizer) or type(optimizer).__name__.startswith(_WHOLE_MODEL):
-            raise _needs_whole_model(optimizer)
 
 
 def refuse_sparse_optimizers(optimizers: list[Optimizer]) -> None:
@@ -34,14 +24,11 @@ def compare_settings(optimizer: Optimizer, group: Group) -> None:
     for settings_by_rank in zip(*group.gather(local_settings, "an optimizer step"), strict=True):
         for key in settings_by_rank[0]:
             if len({repr(settings[key]) for settings in settings_by_rank if key in settings}) > 1:
-                raise _needs_whole_model(optimizer)
-
-
-def _needs_whole_model(optimizer: Optimizer) -> ConfigurationError:
-    return ConfigurationError(
-        f"{type(optimizer).__name__} looks at all parameters at once, or has other settings on each rank, and here "
-        "each rank steps only its share. Use strategy='ddp'."
-    )
+                raise ConfigurationError(
+                    f"{type(optimizer).__name__} has another {key!r} on each rank, and here each rank steps only its "
+                    "share. Give all ranks the same settings. If it looks at all parameters at once, use "
+                    "strategy='ddp'."
+                )
 
 
 def refuse_local_clipping(module: nn.Module) -> None:

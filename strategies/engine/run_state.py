@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen.strategies.comm.mesh import Mesh
-from fulmen.strategies.common.optimizers import parameters_of
+from fulmen.strategies.common.optimizers import Behaviour, parameters_of
 from fulmen.strategies.engine.layout import Layout
 from fulmen.strategies.engine.precision import Precision
 from fulmen.strategies.engine.scaler import LossScaler
@@ -27,6 +27,9 @@ class RunState:
     #: Undoes, when the run ends, what was done to the user's objects.
     cleanup: ExitStack
     optimizers: list[Optimizer] = field(default_factory=list)
+    #: Under a sharded strategy: what each optimizer needs, by its id, and which rank has each parameter's state.
+    behaviours: dict[int, Behaviour] = field(default_factory=dict)
+    state_owners: dict[Tensor, int] = field(default_factory=dict)
     scaler: LossScaler | None = None
     #: The module runs its backward passes and steps its optimizers itself.
     manual: bool = False

@@ -251,7 +251,6 @@ class ClipsLocally(Net):
 
 
 def what_cannot_work(setup):
-    refused(setup, Net(optim.LBFGS), "LBFGS.*strategy='ddp'")
     refused(setup, Net(optim.SparseAdam), "SparseAdam.*strategy='ddp'")
     if setup.strategy == "zero1":
         compare(setup, ClipsLocally)

@@ -3,11 +3,10 @@
 The strategy sees all models as one list, so its names begin with a model's index: "0.head.weight".
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from torch import nn
-from torch.optim import Optimizer
 
 from fulmen.data.iterable import is_stateful
 from fulmen.fabric.loaders import FabricLoader
@@ -19,8 +18,10 @@ from fulmen.strategies.common.names import (
     clone_state,
     load_module_state,
     module_state,
+    parameter_keys,
     plain_name,
     rename_keys,
+    with_parameter_keys,
     with_ties,
 )
 from fulmen.strategies.common.tree import leaves
@@ -40,10 +41,10 @@ def local_state(models: Models, value: Any) -> Any:
     if isinstance(value, nn.Module):
         prefix = models.prefix_of_module(value)
         return module_state(value) if prefix is None else _without_prefix(models.strategy.module_state(), prefix)
-    if isinstance(value, Optimizer) and value in models.optimizers:
+    if any(value is optimizer for optimizer in models.optimizers):
         prefix = models.prefix_of_optimizer(value)
         state = models.strategy.optimizer_state(value)
-        return _with_parameter_keys(state, lambda key: key.removeprefix(prefix) if _is_name(key) else key)
+        return with_parameter_keys(state, lambda key: key.removeprefix(prefix) if _is_name(key) else key)
     return value.state_dict() if is_stateful(value) else value
 
 
@@ -56,9 +57,7 @@ def whole_state(models: Models, value: Any) -> Any:
         state = group.broadcast(clone_state(consolidate(state, group)), 0, "state_dict")
     if isinstance(value, nn.Module):
         return state
-    names = [name for parameter_group in state.get("param_groups", []) for name in parameter_group["params"]]
-    positions = {name: position for position, name in enumerate(names)}
-    return _with_parameter_keys(state, lambda key: positions.get(key, key))
+    return with_parameter_keys(state, {name: position for position, name in enumerate(parameter_keys(state))}.get)
 
 
 def load_state(models: Models, value: Any, saved: Any, strict: bool) -> Any:
@@ -67,9 +66,9 @@ def load_state(models: Models, value: Any, saved: Any, strict: bool) -> Any:
     if isinstance(value, nn.Module):
         with filler_flag(models.strategy, False):
             return _load_weights(models, value, saved, strict)
-    if isinstance(value, Optimizer) and value in models.optimizers:
+    if any(value is optimizer for optimizer in models.optimizers):
         prefix = models.prefix_of_optimizer(value)
-        saved = _with_parameter_keys(saved, lambda key: prefix + key if _is_name(key) else key)
+        saved = with_parameter_keys(saved, lambda key: prefix + key if _is_name(key) else key)
         with filler_flag(models.strategy, False):
             return models.strategy.load_optimizer_state(value, saved)
     return value.load_state_dict(clone_state(saved))
@@ -111,14 +110,3 @@ def _without_prefix(state: Mapping[str, Any], prefix: str) -> dict[str, Any]:
 def _is_name(key: Any) -> bool:
     """Whether an optimizer's key is a parameter's name. The others are positions, such as 3 or "#3"."""
     return isinstance(key, str) and not key.startswith("#")
-
-
-def _with_parameter_keys(state: dict[str, Any], rename: Callable[[Any], Any]) -> dict[str, Any]:
-    """An optimizer's state with other keys for its parameters."""
-    if "param_groups" not in state or "state" not in state:
-        return state  # It is a wrapper optimizer with another format.
-    return {
-        **state,
-        "state": {rename(key): values for key, values in state["state"].items()},
-        "param_groups": [{**group, "params": list(map(rename, group["params"]))} for group in state["param_groups"]],
-    }

@@ -131,7 +131,8 @@ def repeating_epoch_start(session: Session) -> Iterator[None]:
     for optimizer, saved in zip(trainer.optimizers, groups, strict=True):
         optimizer.param_groups[:] = [group for group, _ in saved]
         for group, settings in saved:
-            group.update(settings)
+            # A flag may say in which form the weights are, as a schedule-free optimizer's does, and those stay.
+            group.update({key: value for key, value in settings.items() if not isinstance(value, bool)})
     for owner, state in states:
         if state:
             owner.load_state_dict(state)

@@ -24,11 +24,11 @@ from fulmen.loops.schedulers import Schedulers
 from fulmen.optim.config import built_settings
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.errors import ConfigurationError
-from fulmen.strategies.common.names import in_own_order, plain_name, with_ties
+from fulmen.strategies.common.names import has_torch_layout, in_own_order, plain_name, with_ties
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.tree import leaves
 from fulmen.strategies.engine.shards import Shard, consolidate
-from fulmen.utilities import rank_zero_info
+from fulmen.utilities import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
@@ -182,15 +182,15 @@ def _matching(trainer: Trainer, checkpoint: dict[str, Any], key: str, present: l
 def _restore_optimizer(
     session: Session, optimizer: Optimizer, saved: dict[str, Any], built_with: list[Any], parts: Collection[str]
 ) -> None:
-    if "param_groups" not in saved:  # It is a wrapper with a format of its own.
-        session.strategy.load_optimizer_state(optimizer, saved)
-        return
     if "optimizer" in parts and built_with and (built_with[0].keys() ^ built_settings(optimizer)[0].keys()) - {"lr"}:
         raise ConfigurationError(
             f"{session.trainer.ckpt_path} holds another kind of optimizer, with {sorted(built_with[0])}, than this "
             f"{type(optimizer).__name__}. Put it back, or pass restore=['weights', 'progress', 'callbacks'] to fit."
         )
     changed = _changed_settings(session, optimizer, built_with) if "schedule" in parts else []
+    if not has_torch_layout(saved):
+        _restore_own_layout(session, optimizer, saved, changed, parts)
+        return
     _add_later_groups(session, optimizer, saved["param_groups"])
     saved = in_own_order(session.module, optimizer, saved)
     groups = [dict(group) for group in saved["param_groups"]]
@@ -206,6 +206,24 @@ def _restore_optimizer(
     else:
         for present, group in zip(optimizer.param_groups, groups, strict=True):
             present.update({key: group[key] for key in present.keys() & group.keys() - {"params", "param_names"}})
+
+
+def _restore_own_layout(
+    session: Session, optimizer: Optimizer, saved: Any, changed: list[tuple[int, str, Any]], parts: Collection[str]
+) -> None:
+    """Only the optimizer can read such a state, so it loads all of it, and the settings are corrected afterwards."""
+    if "optimizer" not in parts:
+        rank_zero_warn(
+            f"{type(optimizer).__name__} saves its settings and its state in a layout of its own, so both are "
+            "restored. To start with a new state, leave 'schedule' out of restore too."
+        )
+    present = [dict(group) for group in optimizer.param_groups]
+    session.strategy.load_optimizer_state(optimizer, saved)
+    if "schedule" not in parts:
+        for group, settings in zip(optimizer.param_groups, present, strict=True):
+            group.update(settings)
+    for index, key, value in changed:
+        optimizer.param_groups[index][key] = value
 
 
 def _add_later_groups(session: Session, optimizer: Optimizer, saved: list[dict[str, Any]]) -> None:

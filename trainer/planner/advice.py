@@ -4,6 +4,9 @@ import bisect
 from dataclasses import replace
 from typing import NamedTuple
 
+import torch
+from torch.optim import Optimizer
+
 from fulmen.planner.footprint import Footprint
 from fulmen.planner.simulate import simulate
 from fulmen.planner.simulate_offload import OffloadSimulator
@@ -12,7 +15,8 @@ from fulmen.planner.workload import Trace, Workload
 from fulmen.strategies import OffloadStrategy, ShardedStrategy, Strategy
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.memory import size_text
-from fulmen.strategies.engine.optimizer_checks import refuse_sparse_optimizers, refuse_whole_model_optimizers
+from fulmen.strategies.engine.optimizer_checks import refuse_sparse_optimizers
+from fulmen.strategies.engine.steppers.trial import find_behaviour
 from fulmen.strategies.registry import STRATEGIES
 
 MOST_DEVICES = 1024
@@ -63,11 +67,17 @@ def find_candidates(tracer: StepTracer, ranks: int) -> list[Candidate]:
     try:
         if ranks > 1:
             refuse_sparse_optimizers(tracer.workload.optimizers)
-            refuse_whole_model_optimizers(tracer.workload.optimizers)
+            _require_shardable(tracer.workload.optimizers)
     except ConfigurationError as error:
         tracer.notes.append(f"The sharded strategies are left out. {error}")
         return [candidate for candidate in candidates if candidate.strategy.sharding is None]
     return candidates
+
+
+def _require_shardable(optimizers: list[Optimizer]) -> None:
+    for optimizer in optimizers:
+        if reason := find_behaviour(optimizer, torch.device("cpu")).needs_whole_model:
+            raise ConfigurationError(f"{type(optimizer).__name__} {reason}, so every rank would keep its whole state.")
 
 
 def _strategies_beside(current: Strategy) -> list[Strategy]:

@@ -29,8 +29,8 @@ class ShardedReducer(Reducer):
         self._pool = pool
         self._queue = BucketQueue(self._group, requests, self._on_plain_backward)
         self.bucket_of: dict[Tensor, OwnedBucket] = {}
-        #: Called with each whole parameter that has just got an owner. The stepper sets it.
-        self.on_owner_assigned: Callable[[Tensor], None] = lambda parameter: None
+        #: Called with the whole parameters that have just got an owner. The stepper sets it.
+        self.on_owners_assigned: Callable[[list[Tensor]], None] = lambda parameters: None
         #: This rank's share of the batch weights, under manual optimization.
         self._share = 1 / self._group.size
 
@@ -151,5 +151,4 @@ class ShardedReducer(Reducer):
             self.bucket_of.update(dict.fromkeys(parameters, bucket))
             number = self._queue.watch(bucket)
             self._move_into_buckets([(number, index) for index in range(len(parameters))])
-            for parameter in parameters:
-                self.on_owner_assigned(parameter)
+        self.on_owners_assigned(new)

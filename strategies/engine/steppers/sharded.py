@@ -1,26 +1,22 @@
-"""For ZeRO and full sharding: the user's own optimizer steps only this rank's tensors.
+"""For ZeRO and full sharding: the user's own optimizer steps only this rank's tensors."""
 
-| The parameter is | and the optimizer       | This rank steps                                  |
-|------------------|-------------------------|--------------------------------------------------|
-| whole            | any                     | the weight or its master, if it is the owner     |
-| split            | treats elements alone   | its shard                                        |
-| split            | needs whole tensors     | a gathered copy, if it is the owner              |
-"""
-
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import torch
+from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen.strategies.common import names
 from fulmen.strategies.common.errors import rank_zero_info
 from fulmen.strategies.common.memory import size_text, state_copies
-from fulmen.strategies.common.optimizers import is_elementwise, parameters_of, states_of, swapped_parameters
+from fulmen.strategies.common.optimizer_contents import OptimizerContents, describe
+from fulmen.strategies.common.optimizers import Behaviour, is_elementwise, parameters_of
 from fulmen.strategies.common.tree import map_leaves
+from fulmen.strategies.common.user_code import accepts, is_user_code
 from fulmen.strategies.engine import optimizer_checks
 from fulmen.strategies.engine.masters import MasterWeights
 from fulmen.strategies.engine.options import ShardingOptions
@@ -28,8 +24,12 @@ from fulmen.strategies.engine.placements.base import Placement
 from fulmen.strategies.engine.reducers.sharded import ShardedReducer
 from fulmen.strategies.engine.run_state import RunState
 from fulmen.strategies.engine.scaler import LossScaler
-from fulmen.strategies.engine.shards import local_tensor, share_owned, whole_tensor
+from fulmen.strategies.engine.shards import share_owned
 from fulmen.strategies.engine.steppers.base import Stepper
+from fulmen.strategies.engine.steppers.local_tensors import STEP, LocalTensors
+from fulmen.strategies.engine.steppers.methods import OwnMethods, call_inside, with_inner_optimizers
+from fulmen.strategies.engine.steppers.trial import find_behaviour
+from fulmen.strategies.engine.steppers.whole_state import complete_state, drop_state_of_others, with_complete_state
 
 #: For this many steps of each optimizer, the ranks compare its settings.
 _CHECKED_STEPS = 3
@@ -51,21 +51,31 @@ class ShardedStepper(Stepper):
         self._placement = placement
         self._reducer = reducer
         self._masters = masters
-        #: For split parameters that are stepped whole: the tensor that holds the weight during the step.
-        self._gathered_copies: dict[Tensor, Tensor] = {}
-        self._updated: list[Tensor] = []
+        self._tensors = LocalTensors(run, options, placement, reducer, masters)
         self._steps_taken = 0
-        self._is_stepping = False
-        reducer.on_owner_assigned = self._on_owner_assigned
 
     # Setting up
 
     def check_optimizers(self) -> None:
         optimizer_checks.refuse_sparse_optimizers(self.run.optimizers)
-        if self._group.size > 1:
-            optimizer_checks.refuse_whole_model_optimizers(self.run.optimizers)
-            if not self._options.keeps_whole_gradients:
-                optimizer_checks.refuse_local_clipping(self.run.module)
+        if self._group.size > 1 and not self._options.keeps_whole_gradients:
+            optimizer_checks.refuse_local_clipping(self.run.module)
+        self.run.behaviours, self.run.state_owners = {}, {}
+        for optimizer in self.run.optimizers:
+            behaviour = self.run.behaviours[id(optimizer)] = self._find_behaviour(optimizer)
+            if behaviour.needs_whole_model and self._group.size > 1:
+                rank_zero_warn(
+                    f"{type(optimizer).__name__} {behaviour.needs_whole_model}, so every rank keeps its whole state "
+                    "and steps all its tensors. The result is exact, but the step takes as much memory as under "
+                    "strategy='ddp'. To save memory, use an optimizer that treats each tensor alone."
+                )
+
+    def _find_behaviour(self, optimizer: Optimizer) -> Behaviour:
+        if not is_user_code(type(optimizer)):
+            return find_behaviour(optimizer, self.run.device)
+        if self._group.size == 1:
+            return Behaviour("runs on one process")
+        return self._group.broadcast(find_behaviour(optimizer, self.run.device), 0, "the start of the run")
 
     def make_scaler(self) -> LossScaler | None:
         if self._options.master_weights and self.run.precision.name == "16-true":
@@ -73,42 +83,51 @@ class ShardedStepper(Stepper):
         return super().make_scaler()
 
     def setup_optimizers(self) -> None:
-        self._masters.keep_owned(self._layout, self.run.device)
+        stepped_everywhere = {
+            parameter
+            for optimizer in filter(self._tensors.steps_whole_model, self.run.optimizers)
+            for parameter in parameters_of(optimizer)
+            if parameter in self.run.state_owners
+        }
+        self._masters.keep(
+            lambda weight: self._layout.is_owned_here(weight) or weight in stepped_everywhere, self.run.device
+        )
         if self._options.cpu_offload:
             self._report_offload()
         for optimizer in self.run.optimizers:
-            for parameter in list(states_of(optimizer)):
-                if self._layout.is_split(parameter):
-                    self._keep_local_state(optimizer, parameter)
-            if self.run.manual:
-                bare_step = ExitStack()
-                begin = partial(self._begin_bare_step, optimizer, bare_step)
-                self.run.hook_optimizer_step(optimizer, before=begin, after=bare_step.close)
+            split = list(filter(self._layout.is_split, parameters_of(optimizer)))
+            if split:
+                self._tensors.keep_local_state(optimizer, split)
+            if self._tensors.steps_whole_model(optimizer):
+                self._tensors.match_masters(optimizer)
+            self._intercept_methods(optimizer)
 
-    def _on_owner_assigned(self, parameter: Tensor) -> None:
-        if self._layout.is_owned_here(parameter):
-            self._masters.add(parameter)
-        for optimizer in self.run.optimizers:
-            self._keep_local_state(optimizer, parameter)
-
-    def _keep_local_state(self, optimizer: Optimizer, parameter: Tensor) -> None:
-        """Some optimizers, such as Adagrad, make their whole state before the first step."""
-        states = states_of(optimizer)
-        stepped = self._stepped_tensor(optimizer, parameter)
-        if stepped is None:
-            states.pop(parameter, None)
-        elif parameter in states:
-            state = states[parameter] = self._local_state(optimizer, parameter, states[parameter])
-            for key, value in state.items():
-                if isinstance(value, Tensor) and value.dtype == parameter.dtype and key != "step":
-                    state[key] = value.to(stepped.device, stepped.dtype)
+    def _intercept_methods(self, optimizer: Optimizer) -> None:
+        is_whole, inner_optimizers = self._tensors.steps_whole_model(optimizer), with_inner_optimizers(optimizer)
+        if self.run.manual and (inner_optimizers or is_whole):
+            self._intercept(optimizer, "step", partial(self._bare_step, optimizer))
+        elif self.run.manual:
+            bare_step = ExitStack()
+            begin = partial(self._begin_bare_step, optimizer, bare_step)
+            self.run.hook_optimizer_step(optimizer, before=begin, after=bare_step.close)
+        for index, name in self._tensors.behaviour(optimizer).writers:
+            tag = f"{type(optimizer).__name__}.{name}(), which every rank must call"
+            context = partial(self._on_local_tensors, optimizer, tag)
+            self._intercept(inner_optimizers[index], name, partial(call_inside, context))
+        for inner in inner_optimizers if is_whole else ():
+            methods = OwnMethods(type(inner))
+            for name in methods.reaching_weights():
+                if methods.names_used(name) & {"grad", "step"}:  # such as the two halves of SAM's step
+                    self._intercept(inner, name, partial(self._bare_step, optimizer))
+                elif self._masters and not methods.is_generator(name):
+                    self._intercept(inner, name, partial(call_inside, partial(self._on_masters, optimizer)))
 
     def _report_offload(self) -> None:
         on_host = 0
         for optimizer in self.run.optimizers:
             for group in optimizer.param_groups:
                 trained = [parameter for parameter in group["params"] if parameter.requires_grad]
-                stepped = [self._stepped_tensor(optimizer, parameter) for parameter in trained]
+                stepped = [self._tensors.stepped_tensor(optimizer, parameter) for parameter in trained]
                 nbytes = sum(tensor.nbytes for tensor in stepped if tensor is not None)
                 on_host += nbytes * (2 + state_copies(optimizer, group))  # with the weights and their gradients
         whole = sum(tensor.nbytes for tensor in self._placement.replicated_tensors())
@@ -118,119 +137,80 @@ class ShardedStepper(Stepper):
             f"whole weights on {self.run.device}. Gradient buckets, running blocks and activations come on top.{remark}"
         )
 
-    def close(self) -> None:
-        self._updated = []
-        self._gathered_copies = {}
+    def close(self, failed: bool) -> None:
+        for optimizer in () if failed else self.run.optimizers:
+            behaviour = self._tensors.behaviour(optimizer)
+            if behaviour.writers or not behaviour.has_plain_state:  # from now on, its methods are on their own
+                complete_state(optimizer, self.run.state_owners, self._group)
+                self.run.behaviours[id(optimizer)] = Behaviour("has finished its run")
+        self._tensors.close()
         if not self._options.master_weights:  # otherwise the placement puts them back into the module
             self._masters.clear()
-
-    # What this rank steps
-
-    def _stepped_tensor(self, optimizer: Optimizer, parameter: Tensor) -> Tensor | None:
-        """What the optimizer gets in place of `parameter`, if anything. See the table at the top."""
-        layout = self._layout
-        if not layout.is_split(parameter):
-            return self._masters.get(parameter, parameter) if layout.is_owned_here(parameter) else None
-        if is_elementwise(optimizer):
-            return self._placement.local_weight(parameter)
-        if parameter not in self._gathered_copies:
-            layout.assign_owner([parameter])
-            self._gathered_copies[parameter] = self._placement.local_weight(parameter).new_empty(0)
-        return self._gathered_copies[parameter] if layout.is_owned_here(parameter) else None
-
-    def _local_state(self, optimizer: Optimizer, parameter: Tensor, whole_state: dict[str, Any]) -> dict[str, Any]:
-        """The part of a parameter's optimizer state that belongs to `_stepped_tensor`."""
-        partition = self._layout.partition(parameter)
-        if not (partition.is_split and is_elementwise(optimizer)):
-            return whole_state
-        return map_leaves(whole_state, Tensor, lambda value: partition.local(value).clone())
-
-    def _with_local_tensors(self, optimizer: Optimizer) -> AbstractContextManager[None]:
-        stepped = {parameter: self._stepped_tensor(optimizer, parameter) for parameter in parameters_of(optimizer)}
-        return swapped_parameters(optimizer, stepped)
 
     # The step
 
     def step(self, optimizer: Optimizer, options: dict[str, Any]) -> None:
-        options = dict(options)
-        if (closure := options.pop("closure", None)) is not None:  # first, while the optimizer has all its parameters
-            with torch.enable_grad():
-                closure()
-        with self._stepping(optimizer):
-            optimizer.step(**options)
+        self._call_step(optimizer, partial(self._stepping, optimizer), optimizer.step, (), dict(options))
 
     def updated_parameters(self, optimizer: Optimizer) -> list[Tensor]:
-        return self._updated
+        return self._tensors.updated
+
+    def _call_step(
+        self, optimizer: Optimizer, context: Any, step: Callable[..., Any], args: Any, options: dict[str, Any]
+    ) -> Any:
+        if self._tensors.steps_whole_model(optimizer) and (args or accepts(step, 0, *options)):
+            return call_inside(context, step, *args, **options)
+        closure = options.pop("closure", None)
+        if args and callable(args[0]):
+            closure, args = args[0], (None, *args[1:])
+        if closure is None:
+            return call_inside(context, step, *args, **options)
+        with torch.enable_grad():  # first, while the optimizer has all its parameters
+            loss = closure()
+        call_inside(context, step, *args, **options)
+        return loss
+
+    def _bare_step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **options: Any) -> Any:
+        return self._call_step(optimizer, partial(self._stepping, optimizer, flushes=True), step, args, options)
 
     def _begin_bare_step(self, optimizer: Optimizer, stack: ExitStack) -> None:
-        if not self._is_stepping:
-            self._reducer.flush()
-            stack.enter_context(self._stepping(optimizer))
+        if not self._is_inside:
+            stack.enter_context(self._stepping(optimizer, flushes=True))
 
     @contextmanager
-    def _stepping(self, optimizer: Optimizer) -> Iterator[None]:
+    def _stepping(self, optimizer: Optimizer, flushes: bool = False) -> Iterator[None]:
         """Inside, `optimizer.step()` updates this rank's tensors. Afterwards every rank has its new weights."""
-        self._placement.sync_split_tensors()
-        parameters = parameters_of(optimizer)
-        split = [weight for weight in parameters if self._layout.is_split(weight) and weight.grad is not None]
-        for_split = self._grads_on_local_shards if is_elementwise(optimizer) else self._gathered_at_owner
-        with for_split(optimizer, split):
-            self._is_stepping = True
-            try:
-                with self._masters.stepping(parameters, self.run.gradient_scale), self._with_local_tensors(optimizer):
-                    yield
-            finally:
-                self._is_stepping = False
-            self._steps_taken += 1
-            if self._steps_taken <= _CHECKED_STEPS * len(self.run.optimizers):
-                optimizer_checks.compare_settings(optimizer, self._group)
-            self._updated = self._broadcast_owned_weights(parameters) + split
-        self._placement.mark_written(split)
-
-    def _broadcast_owned_weights(self, parameters: list[Tensor]) -> list[Tensor]:
-        """Returns the parameters that an owner has updated."""
-        bucket_of = self._reducer.bucket_of
-        owned = {position: parameter for position, parameter in enumerate(parameters) if parameter in bucket_of}
-        with_grad = [position for position, parameter in owned.items() if parameter.grad is not None]
-        updated = set().union(*self._group.gather(with_grad, "an optimizer step"))
-        for parameter in owned.values():
-            bucket_of[parameter].reduced.discard(parameter)
-        buckets = dict.fromkeys(bucket_of[parameter] for parameter in owned.values())
-        works = [bucket.broadcast_weights() for bucket in buckets]
-        for work in works:
-            work.wait()
-        return [parameters[position] for position in sorted(updated)]
+        if flushes and self.run.manual:
+            self._reducer.flush()
+        with self._on_local_tensors(optimizer, STEP):
+            yield
+        self._steps_taken += 1
+        if self._steps_taken <= _CHECKED_STEPS * len(self.run.optimizers):
+            optimizer_checks.compare_settings(optimizer, self._group)
 
     @contextmanager
-    def _grads_on_local_shards(self, optimizer: Optimizer, parameters: list[Tensor]) -> Iterator[None]:
-        """The shards are plain tensors, because DTensor's dispatch would cost more than the arithmetic."""
-        for parameter in parameters:
-            self._placement.local_weight(parameter).grad = local_tensor(parameter.grad)
-        yield
-        for parameter in parameters:
-            self._placement.local_weight(parameter).grad = None
+    def _on_local_tensors(
+        self, optimizer: Optimizer, tag: str, fill: Callable[[Tensor], Tensor] | None = None
+    ) -> Iterator[None]:
+        is_whole = self._tensors.steps_whole_model(optimizer)
+        with self._tensors.given_to(optimizer, tag, fill), self._same_draws() if is_whole else self._inside():
+            yield
 
     @contextmanager
-    def _gathered_at_owner(self, optimizer: Optimizer, parameters: list[Tensor]) -> Iterator[None]:
-        for parameter in parameters:
-            weight, gradient = whole_tensor(parameter), whole_tensor(parameter.grad)
-            if (copy := self._stepped_tensor(optimizer, parameter)) is not None:
-                copy.data = weight
-                copy.grad = gradient
-        yield
-        for parameter in parameters:
-            copy, shard = self._gathered_copies[parameter], self._placement.local_weight(parameter)
-            weight = copy.data if self._layout.is_owned_here(parameter) else shard.new_empty(parameter.shape)
-            owner = self._layout.owner(parameter)
-            assert owner is not None
-            self._group.broadcast_tensors([weight], owner)
-            shard.copy_(self._layout.partition(parameter).local(weight))
-            copy.grad = None
-            copy.data = shard.new_empty(0)
+    def _on_masters(self, optimizer: Optimizer) -> Iterator[None]:
+        with self._tensors.masters_given_to(optimizer), self._inside():
+            yield
 
     # Checkpoints
 
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        if self._tensors.steps_whole_model(optimizer):
+            return super().optimizer_state(optimizer)
+        if is_user_code(type(optimizer)):
+            self._warn_of_loose_tensors(optimizer)
+            drop_state_of_others(optimizer, self.run.state_owners, self._group.rank)  # a `reset` may have made some
+            if not self._tensors.behaviour(optimizer).has_plain_state:
+                return self._state_in_own_layout(optimizer)
         saved = super().optimizer_state(optimizer)
         parameter_names = names.parameter_names(self.run.module, optimizer)
         split = {}
@@ -242,10 +222,43 @@ class ShardedStepper(Stepper):
                     split[name] = map_leaves(optimizer.state[parameter], Tensor, as_shard)
         owned = {name: state for name, state in saved["state"].items() if name not in split}
         merged = share_owned(owned, self.run.mesh.world) | split
-        return {**saved, "state": {name: merged[name] for name in parameter_names if name in merged}}
+        return {**saved, "state": {name: merged[name] for name in parameter_names if name in merged} | merged}
+
+    def _state_in_own_layout(self, optimizer: Optimizer) -> dict[str, Any]:
+        """Only the optimizer knows its layout, so it gets all the state, on the host."""
+        with with_complete_state(optimizer, self.run.state_owners, self._group):
+            return super().optimizer_state(optimizer)
+
+    def _warn_of_loose_tensors(self, optimizer: Optimizer) -> None:
+        if loose := OptimizerContents(optimizer).loose_paths():
+            rank_zero_warn(
+                f"{type(optimizer).__name__} has come to keep tensors in {describe(loose[0])!r}, which is not keyed by "
+                "parameter. The checkpoint has only rank 0's, so a resume is not exact. Keep them in the optimizer's "
+                "state, or use strategy='ddp'."
+            )
 
     def load_optimizer_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
-        keys = [key for group in saved["param_groups"] for key in group["params"]]
+        behaviour = self._tensors.behaviour(optimizer)
+        if behaviour.needs_whole_model:
+            with self._on_local_tensors(optimizer, "loading an optimizer's state"):
+                super().load_optimizer_state(optimizer, saved)
+        elif behaviour.has_plain_state:
+            self._load_plain_state(optimizer, saved)
+        else:
+            with (
+                with_complete_state(optimizer, self.run.state_owners, self._group),
+                self._on_local_tensors(optimizer, "loading an optimizer's state", self._placeholder),
+            ):
+                super().load_optimizer_state(optimizer, saved)
+
+    def _placeholder(self, parameter: Tensor) -> Tensor:
+        """For another rank's parameter. The state that is loaded for it stays on the host, until it is dropped."""
+        if self.run.state_owners.get(parameter, self._group.rank) == self._group.rank:
+            return parameter
+        return torch.empty(parameter.shape, dtype=parameter.dtype, device="cpu")
+
+    def _load_plain_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        keys = names.parameter_keys(saved)
         parameters = dict(zip(keys, parameters_of(optimizer), strict=True))
         # A layer that was trained and then frozen has state, so it needs an owner.
         with_state = {parameters[key] for key in saved["state"] if key in parameters}
@@ -256,15 +269,17 @@ class ShardedStepper(Stepper):
                 if parameter in with_state and self._reducer.needs_owner(parameter)
             ]
         )
-        local_keys = {key for key in keys if self._stepped_tensor(optimizer, parameters[key]) is not None}
+        local_keys = {key for key in keys if self._tensors.stepped_tensor(optimizer, parameters[key]) is not None}
         groups = [
             {**group, "params": [key for key in group["params"] if key in local_keys]}
             for group in saved["param_groups"]
         ]
         states = {
-            key: names.clone_state(self._local_state(optimizer, parameters[key], whole_state))
+            key: names.clone_state(self._tensors.local_state(optimizer, parameters[key], whole_state))
             for key, whole_state in saved["state"].items()
             if key in local_keys
         }
-        with self._with_local_tensors(optimizer):
+        states |= names.clone_state({key: value for key, value in saved["state"].items() if key not in parameters})
+        stepped = {parameter: self._tensors.stepped_tensor(optimizer, parameter) for parameter in parameters.values()}
+        with self._tensors.swapped(optimizer, stepped), self._inside():
             optimizer.load_state_dict({**saved, "state": states, "param_groups": groups})
