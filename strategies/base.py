@@ -30,6 +30,7 @@ from fulmen.strategies.engine.parts import Parts
 from fulmen.strategies.engine.placements.base import Placement
 from fulmen.strategies.engine.precision import Precision
 from fulmen.strategies.engine.reducers.base import Reducer
+from fulmen.strategies.engine.replicas.keeper import Replicas
 from fulmen.strategies.engine.run_state import RunState
 from fulmen.strategies.engine.scaler import LossScaler, all_finite
 from fulmen.strategies.engine.steppers.base import Stepper
@@ -140,8 +141,9 @@ class Strategy(Collectives):
         self.manual = manual
         self.scaler = stepper.make_scaler()
         stepper.check_optimizers()
-        reducer.setup_optimizers()
-        stepper.setup_optimizers()
+        with self.weight_replicas.watching_bare_steps():
+            reducer.setup_optimizers()
+            stepper.setup_optimizers()
 
     def run_step(self, step: Callable[..., Any], *args: Any) -> Any:
         """Call one of the module's `*_step` hooks."""
@@ -265,6 +267,11 @@ class Strategy(Collectives):
         """Make what the user's code has written to weights, on any rank, hold on all ranks. Call it on every rank."""
         self._parts.placement.sync_weights()
 
+    @property
+    def weight_replicas(self) -> Replicas:
+        """What keeps the copies of whole weights equal. The loops tell it when the user's code runs."""
+        return self._parts.placement.replicas
+
     # For code that reads or writes weights between steps, such as an average
 
     def reshard(self) -> None:
@@ -317,6 +324,7 @@ class Strategy(Collectives):
         run.optimizers = self.optimizers
         run.behaviours, run.state_owners = self._run.behaviours, self._run.state_owners
         run.scaler = self.scaler
+        run.broadcasts_buffers = self.broadcast_buffers
         self._run = run
         self._parts = self._build_parts(run)
 

@@ -86,6 +86,7 @@ class DistributedStrategy(Strategy):
     def sync_buffers(self) -> None:
         self.reshard()  # the batch may have had no backward pass
         if self.broadcast_buffers:
+            self.weight_replicas.require_same_buffers()
             self.mesh.data.broadcast_tensors(persistent_buffers(self.module))
 
     def teardown(self, failed: bool) -> None:

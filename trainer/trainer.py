@@ -275,6 +275,7 @@ class Trainer(TrainerAttributes):
         if not self.interrupted:
             self.strategy.mesh.world.gather(None, "save_checkpoint")  # A rank that came alone is told so by this name.
             self.strategy.sync_weights()
+            self.strategy.weight_replicas.check()
         with filler_flag(self.strategy, False), snapshot.live_weights(self):
             if not self.interrupted:
                 self.check_finite()

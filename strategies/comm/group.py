@@ -39,6 +39,9 @@ class Connections:
     #: How many exchanges this rank has taken part in: of any kind, and through `Group.gather`.
     exchange_count: int = 0
     gather_count: int = 0
+    #: One bit that travels with every `Group.gather`: as this rank sends it, and whether any rank has sent it set.
+    is_flag_raised: bool = False
+    has_seen_flag: bool = False
     recent_works: deque[Any] = field(default_factory=lambda: deque(maxlen=4))
     _derived: dict[Any, Any] = field(default_factory=dict)
 
@@ -111,7 +114,7 @@ class Group:
             self.on_next_collective = None
             callback()
         self.connections.gather_count += 1
-        payload = _serialize((tag, value))
+        payload = _serialize((tag, (value, self.connections.is_flag_raised)))
         messages = self._all_gather_objects(payload)
         while self.request_server is not None and self.request_server(messages):
             messages = self._all_gather_objects(payload)
@@ -122,7 +125,20 @@ class Group:
                 "optimizer steps on every rank, equally often and in the same order. A strategy of your own must also "
                 "communicate on a rank that has no batch and no gradients."
             )
-        return [value if rank == self.rank else received for rank, (_, received) in enumerate(messages)]
+        self.connections.has_seen_flag |= any(flag for _, (_, flag) in messages)
+        return [value if rank == self.rank else received for rank, (_, (received, _)) in enumerate(messages)]
+
+    def raise_flag(self) -> None:
+        """Tell all ranks something at no cost: after the next `gather`, `has_seen_flag` is true on all of them."""
+        self.connections.is_flag_raised = True
+
+    @property
+    def has_seen_flag(self) -> bool:
+        return self.connections.has_seen_flag
+
+    def lower_flag(self) -> None:
+        """Every rank must call this between the same two gathers."""
+        self.connections.is_flag_raised = self.connections.has_seen_flag = False
 
     def exchange_messages(self, message: Message) -> list[Message]:
         """Every rank's next message, whatever its tag."""

@@ -19,3 +19,9 @@ def checksum(tensor: Tensor) -> int:
             rows = words[rest:].view(-1, _ROW_LENGTH)
             parts += [rows.sum(dim, dtype=words.dtype) for dim in (0, 1)]
         return hash(tuple(torch.cat(parts).long().add(2**32).tolist()))  # Python hashes -1 and -2 alike
+
+
+def row_checksums(tensor: Tensor) -> Tensor:
+    """One number for each index of the first dimension. Values that change places within a row go unnoticed."""
+    rows = tensor.detach().resolve_conj().contiguous().view(len(tensor), -1)
+    return rows.view(_WORD_TYPES.get(rows.element_size(), torch.int32)).sum(1, dtype=torch.int32)

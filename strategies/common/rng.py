@@ -1,5 +1,6 @@
 """The state of the global random generators of Python, NumPy and torch: reading it, and putting it back."""
 
+import ctypes
 import functools
 import importlib.util
 import random
@@ -39,6 +40,17 @@ def restore(state: RandomState, device: torch.device = _CPU) -> None:
         numpy_random.set_state(state["numpy"])
     if device.type in state:
         getattr(torch, device.type).set_rng_state(state[device.type], device)
+
+
+def torch_fingerprint(device: torch.device) -> bytes:
+    """It changes when torch draws, and is cheap enough for every step."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return b"".join(ctypes.string_at(state.data_ptr(), len(state)) for state in states)
+
+
+def host_fingerprint() -> object:
+    """It changes when Python or NumPy draws."""
+    return {name: state for name, state in capture().items() if name != "torch"}
 
 
 @contextmanager

@@ -25,9 +25,19 @@ def unwrap_compiled(module: Any) -> tuple[Any, Callable[..., Any] | None]:
 def persistent_buffers(module: nn.Module) -> Iterator[Tensor]:
     """The buffers that `state_dict` holds. The others are caches, whose shapes may differ between ranks."""
     for owner in module.modules():
-        for name, buffer in owner._buffers.items():
-            if buffer is not None and name not in owner._non_persistent_buffers_set:
-                yield buffer
+        if owner._buffers:
+            yield from own_persistent_buffers(owner).values()
+
+
+def own_persistent_buffers(layer: nn.Module) -> dict[str, Tensor]:
+    """By name, without those of its children."""
+    caches = layer._non_persistent_buffers_set
+    return {name: buffer for name, buffer in layer._buffers.items() if buffer is not None and name not in caches}
+
+
+def registries(layer: nn.Module) -> list[dict[str, Any]]:
+    """The dicts that hold its children, parameters and buffers. They are much quicker to read than `parameters()`."""
+    return [layer._modules, layer._parameters, layer._buffers]
 
 
 def collectives_issued() -> int:
@@ -218,6 +228,35 @@ def swap_contents(tensor: Tensor, other: Tensor) -> None:
 def version(tensor: Tensor) -> int:
     """A count of the changes in place."""
     return tensor._version
+
+
+def versions(tensors: Iterable[Tensor]) -> list[int]:
+    return [tensor._version for tensor in tensors]
+
+
+def clear_write_flag(tensor: Tensor) -> bool:
+    """Mark the tensor's memory as copy-on-write, which lasts until any code asks to write to it. False if it cannot be.
+
+    The clone is dropped at once, so nothing is ever copied, and the memory stays where it is.
+    """
+    try:
+        if not is_write_flag_clear(tensor):
+            torch._lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+is_write_flag_clear: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+
+
+def remove_write_flag(tensor: Tensor) -> None:
+    tensor.data_ptr()  # This counts as a write.
+
+
+def norms(tensors: list[Tensor]) -> Tensor:
+    """The norm of each in float32, in few kernels where the device has them."""
+    return torch.stack(torch._foreach_norm(tensors)).float()
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -36,6 +36,11 @@ class RunState:
     #: The names of tensors that came on the meta device and have no values yet.
     uninitialised: set[str] = field(default_factory=set)
     is_running: bool = False
+    #: Every rank takes rank 0's buffers after each batch.
+    broadcasts_buffers: bool = False
+    #: The user has written in place to a whole parameter since the reducer last looked. `set_`, which every
+    #: parametrization calls, gives a parameter a new node in autograd, on which the reducer's hook is missing.
+    may_have_new_nodes: bool = False
 
     @property
     def gradient_scale(self) -> float:

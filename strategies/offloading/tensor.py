@@ -201,6 +201,12 @@ def _on_meta(tensor: Offloaded) -> Tensor:
 
 
 def _reshape(operation: Any, name: str, args: Any, kwargs: Any) -> Tensor:
+    if name == "set_" and len(args) == 2 and isinstance(args[1], Tensor):  # as every parametrization does
+        tensor, values = args
+        values = values if isinstance(values, Offloaded) else offload(values.clone(), tensor.page.store)
+        torch_private.set_layout(tensor, _on_meta(values))
+        tensor.page = values.page
+        return tensor
     if name not in ("squeeze_", "unsqueeze_", "t_", "transpose_"):
         raise _cannot_resize(name)
     torch_private.set_layout(args[0], operation(_on_meta(args[0]), *args[1:], **kwargs))

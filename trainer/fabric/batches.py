@@ -28,6 +28,7 @@ class BatchTracker:
     def begin_loop(self) -> object:
         """Returns the key by which the loop names itself. Every rank must call this."""
         self.strategy.sync_weights()
+        self.strategy.weight_replicas.check()
         self._latest_loop = object()
         self.update_strategy_flag()
         self.separate_random_states()

@@ -31,6 +31,7 @@ def save(models: Models, path: PathLike, state: Mapping[str, Any], filters: Filt
     strategy = models.strategy
     strategy.mesh.world.gather(None, "fabric.save")
     strategy.sync_weights()
+    strategy.weight_replicas.check()
     with models.averages.live_weights():
         checkpoint = _build_checkpoint(models, state, filters)
         if not strategy.saves_folders:

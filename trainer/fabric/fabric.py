@@ -219,7 +219,12 @@ class Fabric(HasRanks):
         precision = self.strategy.precision
         args, kwargs = precision.convert_batch((args, kwargs))
         if self._models.root:
-            output = self.strategy.run_step(partial(step, *args, **kwargs))
+            replicas = self.strategy.weight_replicas
+            replicas.begin_step()
+            try:
+                output = self.strategy.run_step(partial(step, *args, **kwargs))
+            finally:
+                replicas.end_step()
         else:  # After `teardown` the strategy has no part in it.
             with self.autocast():
                 output = step(*args, **kwargs)

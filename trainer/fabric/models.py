@@ -139,6 +139,7 @@ class Models:
         """Give everything back to the user."""
         if self.root:
             self.strategy.sync_weights()
+            self.strategy.weight_replicas.check()
             self.strategy.teardown(failed=False)
         self.averages.bind()
         self._clear()

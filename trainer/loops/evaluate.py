@@ -86,6 +86,7 @@ def run_batches(session: Session, stage: str) -> Iterator[tuple[int, int, Any]]:
     at_most = trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf
     numbers = itertools.count()
     strategy.sync_weights()
+    strategy.weight_replicas.begin_step()
     for loader, stream in enumerate(streams):
         loader_argument = (loader,) if len(streams) > 1 else ()
         batches = stream.batches(session.progress.epoch, at_most=at_most)
@@ -109,6 +110,7 @@ def run_batches(session: Session, stage: str) -> Iterator[tuple[int, int, Any]]:
         if loader + 1 < len(streams) and stage != "predict":
             metric_objects.align_list_states(session.module, strategy.mesh.data, strategy.device)
             session.metrics.end_loader(loader)
+    strategy.weight_replicas.end_step()
     strategy.sync_weights()
 
 
@@ -119,6 +121,7 @@ def evaluation_mode(session: Session, stage: str) -> Iterator[None]:
     # Inference tensors cannot take part in later training, nor be written by gloo's threads.
     uses_inference_mode = trainer.inference_mode and trainer.state.fn != "fit" and trainer.world_size == 1
     session.strategy.sync_weights()
+    session.strategy.weight_replicas.check()
     with torch.inference_mode() if uses_inference_mode else torch.no_grad(), ExitStack() as restoring:
         # After a failure too, or the next fit would train in evaluation mode.
         restoring.callback(set_modes, [(layer, layer.training) for layer in module.modules()])

@@ -13,7 +13,7 @@ from fulmen.loops.evaluate import evaluate
 from fulmen.loops.forward import TrainingForward
 from fulmen.loops.logs import write_logs
 from fulmen.loops.parts import Session
-from fulmen.loops.resume import repeating_epoch_start
+from fulmen.loops.resume import repeating_epoch_start, repeating_train_start
 from fulmen.loops.step import automatic_step, closure_step, manual_step, outputs_for_hooks
 from fulmen.loops.stop import save_and_exit
 from fulmen.metrics import metric_objects
@@ -40,7 +40,8 @@ def fit_loop(session: Session) -> None:
         step_arguments(session.module.validation_step, several_loaders=True)  # It fails now, not after an epoch.
     enforce(check_validation_interval(trainer))
 
-    session.hooks.call("on_train_start")
+    with repeating_train_start(session) if session.resume.is_resumed else nullcontext():
+        session.hooks.call("on_train_start")
     session.strategy.sync_weights()
     # What is logged outside a hook of its own, as in `backward` or `lr_scheduler_step`, counts as the step's.
     with session.metrics.in_hook("training_step"):

@@ -42,6 +42,7 @@ class TrainingForward:
     def begin(self, batch: RankBatch) -> bool:
         """Whether this rank runs `training_step`. A collate function may give None for a batch that it cannot load."""
         if self._group.size > 1:
+            self._strategy.weight_replicas.begin_step()
             self._strategy.is_filler_batch = batch.is_filler
             if not self._filler_vote.begin(batch.is_filler, batch.filler_source_rank is not None):
                 return False
@@ -52,6 +53,7 @@ class TrainingForward:
         if self._group.size == 1:
             return outputs
         self._strategy.is_filler_batch = False
+        self._strategy.weight_replicas.end_step()
         self._filler_vote.end()
         if batch.filler_source_rank is None or self._filler_vote.all_ran:
             return outputs
@@ -80,6 +82,7 @@ class TrainingForward:
         source_outputs, source_settings = self._group.broadcast(
             (outputs, settings), source, "copying a step's changes to the ranks without a batch"
         )
+        self._strategy.weight_replicas.merge_announced()  # Or only the source's writes would remain.
         self._group.broadcast_tensors(self._strategy.replicated_tensors(), source)
         if sat_out:
             for group, group_settings in zip(groups, source_settings, strict=True):

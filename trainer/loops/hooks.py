@@ -35,6 +35,7 @@ _AROUND_UPDATE = (
     *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer", "on_train_batch_start"),
     *("optimizer_step", "on_after_optimizer_step", "lr_scheduler_step", "on_train_batch_end"),
 )
+_PER_BATCH = {*_INSIDE_UPDATE, *_AROUND_UPDATE}
 
 
 class Hooks:
@@ -49,6 +50,8 @@ class Hooks:
         self._callbacks_with_log: list[Callback] = []
         #: An event that nobody listens to is no key.
         self.listeners: dict[str, list[Callable[..., Any]]] = {}
+        #: The events at which the user's code runs, and may write to weights.
+        self._watched_events: set[str] = set()
         self.backward = profiler.timed("backward", self._module.backward)
         #: None unless the loop is to clip.
         self.clip_gradients: Callable[[Optimizer], None] | None = None
@@ -64,9 +67,14 @@ class Hooks:
         listeners = self.listeners.get(name)
         if listeners is None:
             return None
+        replicas = self._trainer.strategy.weight_replicas if name in self._watched_events else None
+        if replicas is not None:
+            replicas.begin_hook(is_rare=name not in _PER_BATCH)
         with self._metrics.in_hook(name):
             for listener in listeners:
                 result = listener(*args)
+        if replicas is not None:
+            replicas.end_hook()
         return result
 
     def collect(self) -> None:
@@ -85,6 +93,8 @@ class Hooks:
         # A checkpoint must hold what the module's hook does, such as the update of a teacher.
         if late := self.listeners.pop("on_train_batch_end (last)", None):
             self.listeners.setdefault("on_train_batch_end", []).extend(late)
+        events = self.listeners.keys() - _PER_LOADER.keys() - {"on_exception"}  # Evaluation's count as its steps.
+        self._watched_events = {name for name in events if self.is_written_by_user(name.removesuffix(" (last)"))}
 
     def refresh_from_trainer(self) -> None:
         """Take up what hooks have changed on the Trainer. This is done around an epoch's start, not at every step."""
@@ -99,12 +109,12 @@ class Hooks:
 
     def agree_on_writers(self) -> None:
         """Every rank must call this, since one may have a callback that the others lack."""
-        local = any(map(self._is_written_by_user, _INSIDE_UPDATE)), any(map(self._is_written_by_user, _AROUND_UPDATE))
+        local = any(map(self.is_written_by_user, _INSIDE_UPDATE)), any(map(self.is_written_by_user, _AROUND_UPDATE))
         inside, around = zip(*self._trainer.strategy.mesh.world.gather(local, "the start of an epoch"), strict=True)
         self.may_write_inside_update = any(inside)
         self.may_write_per_batch = any(inside + around)
 
-    def _is_written_by_user(self, name: str) -> bool:
+    def is_written_by_user(self, name: str) -> bool:
         hooks = (getattr(owner, name, None) for owner in (*self._trainer.callbacks, self._module))
         return any(hook is not None and is_user_code(hook) for hook in hooks)
 

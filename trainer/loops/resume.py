@@ -11,9 +11,9 @@ from fulmen.data.iterable import not_exact
 from fulmen.loops.parts import Session
 from fulmen.loops.resume_state import set_train_flags, train_flags
 from fulmen.metrics.recorder import merge_sums
+from fulmen.optim.weight_backup import WeightBackup
 from fulmen.progress import Progress
 from fulmen.strategies.comm.group import Group
-from fulmen.strategies.common.torch_private import persistent_buffers
 from fulmen.strategies.common.user_code import overrides
 from fulmen.utilities import rank_zero_info
 
@@ -107,6 +107,31 @@ def _lightning_progress(checkpoint: dict[str, Any], ranks: int) -> Progress:
     return progress
 
 
+def _back_up_weights(session: Session, hook: str) -> WeightBackup | None:
+    """None unless some rank has such a hook of the user's."""
+    may_write = session.strategy.mesh.world.any(session.hooks.is_written_by_user(hook), hook)
+    return WeightBackup(session.strategy) if may_write else None
+
+
+@contextmanager
+def repeating_train_start(session: Session) -> Iterator[None]:
+    """A resume runs `on_train_start` again. What it writes to weights stays, because the script may mean it to."""
+
+    def switches() -> list[bool]:
+        """An optimizer's `train()` changes one of these as it puts the training weights back, which is exact."""
+        groups = (group for optimizer in session.trainer.optimizers for group in optimizer.param_groups)
+        return [value for group in groups for value in group.values() if isinstance(value, bool)]
+
+    weights = _back_up_weights(session, "on_train_start")
+    switches_before = switches()
+    yield
+    if weights is not None and (changed := weights.changed_names()) and switches() == switches_before:
+        not_exact(
+            f"on_train_start has changed {changed[:5]} again. If that is for a new run only, write it under "
+            "`if trainer.global_step == 0`"
+        )
+
+
 @contextmanager
 def repeating_epoch_start(session: Session) -> Iterator[None]:
     """After a resume inside an epoch, `on_train_epoch_start` runs again, to set what no checkpoint holds.
@@ -118,7 +143,7 @@ def repeating_epoch_start(session: Session) -> Iterator[None]:
     owners = [*callbacks, *(config.scheduler for config in trainer.lr_scheduler_configs), trainer.datamodule]
     states = [(owner, copy.deepcopy(owner.state_dict())) for owner in owners if owner is not None]
     groups = [[(group, dict(group)) for group in optimizer.param_groups] for optimizer in trainer.optimizers]
-    buffers = [(buffer, buffer.clone()) for buffer in persistent_buffers(module)]
+    weights = _back_up_weights(session, "on_train_epoch_start")
     initial_flags = session.resume.initial_flags
     changed_flags = {name: flag for name, flag in train_flags(module).items() if initial_flags.get(name) != flag}
     for optimizer, count in zip(trainer.optimizers, session.resume.groups_at_epoch_start, strict=False):
@@ -136,6 +161,6 @@ def repeating_epoch_start(session: Session) -> Iterator[None]:
     for owner, state in states:
         if state:
             owner.load_state_dict(state)
-    for buffer, before in buffers:
-        buffer.data.copy_(before)
+    if weights is not None:
+        weights.restore()
     set_train_flags(module, changed_flags)

@@ -195,6 +195,7 @@ def _placed(session: Session) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         yield
     strategy.sync_weights()
+    strategy.weight_replicas.check()
     if shared_random_state:
         seeding.rejoin_ranks(strategy.mesh.data, strategy.device)
     strategy.teardown(failed=False)

@@ -125,6 +125,7 @@ class Updater:
         self._is_reduced_early = False
         # The strategy averages over the ranks, so each rank's share is multiplied by their number.
         strategy.backward(loss, weight * strategy.mesh.data.size / accumulation.divisor, hooks.backward, last)
+        strategy.weight_replicas.merge_announced()  # Not earlier: the backward pass needs this rank's own values.
         if "on_after_backward" in hooks.listeners:
             hooks.call("on_after_backward")
 
@@ -157,6 +158,7 @@ class Updater:
         """Tell the strategy what this rank's batch weighs in the backward passes that follow."""
         self._steps_before_batch = self.progress.global_step
         self.strategy.exchange(weight)
+        self.strategy.weight_replicas.merge_announced()
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """A backward pass from inside the user's step, with the arguments of `Tensor.backward`."""
@@ -169,6 +171,7 @@ class Updater:
 
         with filler_flag(self.strategy, False):
             self.hooks.call("on_before_backward", loss)
+            self.strategy.weight_replicas.announce_writes()
             self.strategy.manual_backward(loss, run_backward)
             self.hooks.call("on_after_backward")
 
@@ -248,8 +251,11 @@ class Updater:
 
     def _prepare_gradients(self, optimizer: Optimizer) -> None:
         """All that comes between the last backward pass and the step."""
-        hooks = self.hooks
+        hooks, replicas = self.hooks, self.strategy.weight_replicas
+        if self.strategy.manual:
+            replicas.announce_writes()
         self.strategy.finish_gradients(optimizer)
+        replicas.merge_announced()
         if "on_before_optimizer_step" in hooks.listeners:
             hooks.call("on_before_optimizer_step", optimizer)
         if hooks.clip_gradients is not None:
@@ -261,7 +267,12 @@ class Updater:
         """Returns whether the weights moved."""
         if self.guard is not None and self.guard.skips and self.guard.must_skip(optimizer):
             return False
-        stepped = self._strategy_step(optimizer, **options)
+        replicas = self.strategy.weight_replicas
+        replicas.begin_update()
+        try:
+            stepped = self._strategy_step(optimizer, **options)
+        finally:  # A loop under Fabric may catch the error and go on.
+            replicas.end_update()
         # With a closure, it may be known only now whether any batch weighed something.
         moved = stepped and (self.accumulation.weight > 0 or self.strategy.manual)
         if moved and "on_after_optimizer_step" in self.hooks.listeners:

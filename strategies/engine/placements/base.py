@@ -13,6 +13,7 @@ from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.torch_private import is_sharded, persistent_buffers
 from fulmen.strategies.engine import meta_init
 from fulmen.strategies.engine.buckets import Bucket
+from fulmen.strategies.engine.replicas.keeper import MergedReplicas, Replicas
 from fulmen.strategies.engine.run_state import RunState
 from fulmen.strategies.offloading.tensor import as_ordinary, bring_back
 
@@ -22,6 +23,7 @@ class Placement:
 
     def __init__(self, run: RunState) -> None:
         self.run = run
+        self.replicas = Replicas()
 
     # The start and the end of a run
 
@@ -152,6 +154,15 @@ class ReplicatedPlacement(Placement):
             self.run.uninitialised = world.broadcast(uninitialised, 0, "the start of the run")
         self.move_to_device()
         world.broadcast_tensors(self.replicated_tensors())
+        self.replicas = MergedReplicas(self.run)
+        self.run.cleanup.callback(self._stop_merging)
+
+    def _stop_merging(self) -> None:
+        self.replicas.close()
+        self.replicas = Replicas()
+
+    def sync_weights(self) -> None:
+        self.replicas.merge()
 
     def check_module(self) -> None:
         super().check_module()

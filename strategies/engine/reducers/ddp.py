@@ -19,7 +19,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fulmen.strategies.common.optimizers import requiring_gradients
-from fulmen.strategies.common.torch_private import disconnect_ddp, is_reducing
+from fulmen.strategies.common.torch_private import disconnect_ddp, gradient_edge, is_reducing
 from fulmen.strategies.engine.reducers.base import Reducer, RunBackward
 from fulmen.strategies.engine.run_state import RunState
 
@@ -54,6 +54,8 @@ class DDPReducer(Reducer):
         self._ddp: DistributedDataParallel | None = None
         self._reduction: _Reduction | None = None
         self._hooks: dict[Tensor, Any] = {}
+        #: The nodes of autograd to which DDP listens.
+        self._nodes: dict[Tensor, Any] = {}
 
         self._parameter_bit: dict[Tensor, int] = {}
         #: The parameters with a gradient that the other ranks have not seen.
@@ -92,15 +94,27 @@ class DDPReducer(Reducer):
         """Every rank's `value`. The parameters that have become trainable travel in the same message."""
         self._add_parameters(self.run.optimized_parameters())
         trainable = self._mask(parameter for parameter in self._parameter_bit if parameter.requires_grad)
-        messages = self._group.gather((value, trainable & ~self._trainable), "a training step")
-        for _, newly_trainable in messages:
+        messages = self._group.gather((value, trainable & ~self._trainable, self._renew_hooks()), "a training step")
+        for _, newly_trainable, needs_new_ddp in messages:
             self._trainable |= newly_trainable
-        return [received for received, _ in messages]
+            self._wrapped = 0 if needs_new_ddp else self._wrapped
+        return [received for received, _, _ in messages]
+
+    def _renew_hooks(self) -> bool:
+        """Whether any parameter has got another node, to which DDP does not listen."""
+        if not self.run.may_have_new_nodes:
+            return False
+        self.run.may_have_new_nodes = False
+        with requiring_gradients(list(self._nodes)):
+            moved = [parameter for parameter, node in self._nodes.items() if gradient_edge(parameter).node is not node]
+            self._hook_before_accumulation(moved)
+        return bool(moved)
 
     def close(self, failed: bool) -> None:
         for hook in self._hooks.values():
             hook.remove()
         self._hooks = {}
+        self._nodes = {}
         self._ddp = None
         self._reduction = None
         self._parameter_bit = {}
@@ -131,11 +145,12 @@ class DDPReducer(Reducer):
         return _Reduction(awaited=self._wrapped)
 
     def _hook_before_accumulation(self, parameters: list[Tensor]) -> None:
-        """A repeated gradient must be noticed before it reaches `grad`. DDP keeps these nodes alive."""
+        """A repeated gradient must be noticed before it reaches `grad`."""
         for parameter in parameters:
             self._hooks[parameter].remove()
             hook = partial(self._before_accumulation, parameter, self._parameter_bit[parameter])
-            self._hooks[parameter] = torch.autograd.graph.get_gradient_edge(parameter).node.register_prehook(hook)
+            node = self._nodes[parameter] = gradient_edge(parameter).node
+            self._hooks[parameter] = node.register_prehook(hook)
 
     def _before_accumulation(self, parameter: Tensor, bit: int, gradients: tuple[Tensor | None]) -> tuple[None] | None:
         reduction = self._reduction

@@ -1,0 +1,318 @@
+"""Keeping the ranks' copies of whole weights equal, wherever the user's code writes to them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import nn
+
+from fulmen.strategies.common import rng
+from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.engine.replicas import notices
+from fulmen.strategies.engine.replicas.habits import Habits
+from fulmen.strategies.engine.replicas.merge import Report, describe, overwrite, unite, writers_of
+from fulmen.strategies.engine.replicas.writes import Writer, WriteRecord
+from fulmen.strategies.engine.run_state import RunState
+
+_TAG = "merging weights"
+
+
+class Replicas:
+    """The loops say when the user's code and the optimizer run. This class is for one device, and does nothing."""
+
+    # These never communicate.
+
+    def begin_hook(self, is_rare: bool) -> None:
+        """Before hooks that the user has written. Around rare ones, all values are compared."""
+
+    def end_hook(self) -> None:
+        """After those hooks."""
+
+    def begin_step(self) -> None:
+        """Before a training step, or before all steps of an evaluation pass."""
+
+    def end_step(self) -> None:
+        """After that step or pass."""
+
+    def announce_writes(self) -> None:
+        """Have the next exchange, whatever it is for, tell all ranks if this one has written."""
+
+    def begin_update(self) -> None:
+        """Before an optimizer's step."""
+
+    def end_update(self) -> None:
+        """After an optimizer's step."""
+
+    def require_same_buffers(self) -> None:
+        """Raise if the last merge has found buffers that only some ranks have."""
+
+    def close(self) -> None:
+        """The run has ended."""
+
+    # Every rank must call these.
+
+    @contextmanager
+    def watching_bare_steps(self) -> Iterator[None]:
+        """For optimizers that the user steps directly. The other parts add their hooks to them inside."""
+        yield
+
+    def merge(self) -> None:
+        """Make all writes so far hold on all ranks. It costs an exchange."""
+
+    def merge_announced(self) -> None:
+        """`merge`, if an earlier exchange has told of a write."""
+
+    def check(self) -> None:
+        """After a merge: compare all parameters, and warn of those that differ."""
+
+
+class MergedReplicas(Replicas):
+    """The copies must be equal when this is built.
+
+    | Written by | and the ranks' values are             | Then                                            |
+    |------------|---------------------------------------|-------------------------------------------------|
+    | a step     | in different elements                 | they are united                                 |
+    | a step     | different in the same elements        | the lowest rank wins, with a warning            |
+    | a hook     | drawn at random, or rank 0's alone    | the lowest rank wins                            |
+    | a hook     | each rank's own, in an untrained one  | they stay, and `check` warns                    |
+    | a hook     | different in any other way            | the lowest rank that wrote wins, with a warning |
+    """
+
+    def __init__(self, run: RunState) -> None:
+        self._run = run
+        self._group = run.mesh.data
+        self._habits = Habits(run.device)
+        self._record = WriteRecord(run, self._habits)
+        self._notices = notices.Notices(run.module)
+        self._lone_buffers: set[str] = set()
+        #: Who is running, innermost last, with the tensors remembered for it and a rare hook's random state.
+        self._writers: list[tuple[Writer, list[str], object]] = [("other", [], None)]
+        self._is_updating = False
+        self._is_bare_step = False
+        #: The loop has asked for a merge since the last update, so it probably runs the user's hooks for each batch.
+        self._expects_hooks = False
+        self._group.lower_flag()
+        self._record.restart(uses_flags=True)
+        self._watch_renormalised_embeddings()
+
+    def _watch_renormalised_embeddings(self) -> None:
+        """They write only when they are used, which may be seldom."""
+        layers = list(self._run.module.modules())
+        embeddings = [layer for layer in layers if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
+        weights = {
+            weight for layer in embeddings if layer.max_norm is not None for weight in layer.parameters(recurse=False)
+        }
+        renormalised = {name: weight for name, weight in self._record.watch.parameters.items() if weight in weights}
+        self._record.rewritten_by_steps = list(renormalised)
+        for name in renormalised:
+            self._habits.note_different(name)
+        others = [layer for layer in layers if getattr(layer, "max_norm", None) is None]
+        shared = {weight for layer in others for weight in layer.parameters(recurse=False)}
+        self._notices.warn(notices.SHARED_MAX_NORM, (name for name in renormalised if renormalised[name] in shared))
+
+    # Who is writing
+
+    def begin_hook(self, is_rare: bool) -> None:
+        self._begin("rare hook" if is_rare else "batch hook", rng.host_fingerprint() if is_rare else None)
+        self._record.watch.use_flags()
+
+    def end_hook(self) -> None:
+        writer, remembered, random_state = self._writers.pop()
+        has_drawn = random_state is not None and random_state != rng.host_fingerprint()
+        self._record.collect(writer, self._unflagged(remembered) if writer == "batch hook" else remembered, has_drawn)
+
+    def begin_step(self) -> None:
+        record = self._record
+        if self._is_updating:  # The optimizer calls a closure, and has moved the weights for it.
+            record.restart(uses_flags=True)
+        self._begin("step", None)
+        for write in record.pending.values():
+            write.is_used |= all(writer != "step" for writer, _ in write.ways)
+
+    def end_step(self) -> None:
+        _, remembered, _ = self._writers.pop()
+        self._record.collect("step", self._unflagged(remembered))
+        self._announce()
+
+    def _begin(self, writer: Writer, random_state: object) -> None:
+        record = self._record
+        # Under automatic optimization, a merge has come between any of the user's code and a step.
+        if writer != "step" or self._run.manual or not self._run.optimizers:
+            record.collect(self._writers[-1][0])
+        remembered = record.likely_written(writer)
+        record.remember(remembered, with_snapshots=writer == "step")
+        self._writers.append((writer, remembered, random_state))
+
+    def _unflagged(self, names: list[str]) -> list[str]:
+        return [name for name in names if name not in self._record.watch.flagged]
+
+    def announce_writes(self) -> None:
+        self._record.collect(self._writers[-1][0])
+        self._announce()
+
+    def _announce(self) -> None:
+        if self._record.pending:
+            self._group.raise_flag()
+
+    def begin_update(self) -> None:
+        self._is_updating = True
+        self._habits.add_to_sums()
+
+    def end_update(self) -> None:
+        record, run = self._record, self._run
+        self._is_updating = False
+        record.updates += 1
+        # Without the flags, a step's first write through `.data` is left to `check`. An owner would hide it from that.
+        is_expected = self._expects_hooks or run.manual or bool(record.likely_written("step"))
+        record.restart(uses_flags=is_expected or run.layout.is_sharded)
+        self._expects_hooks = False
+        self._remember_for_rest_of_step()
+
+    def _remember_for_rest_of_step(self) -> None:
+        """Under manual optimization, updates and merges come in the middle of a step."""
+        if self._writers[-1][0] == "step":
+            self._record.remember(self._record.likely_written("step"), with_snapshots=True)
+
+    @contextmanager
+    def watching_bare_steps(self) -> Iterator[None]:
+        optimizers = self._run.optimizers if self._run.manual else []
+        for optimizer in optimizers:
+            self._run.hook_optimizer_step(optimizer, before=self._begin_bare_step)
+        yield
+        for optimizer in optimizers:
+            self._run.hook_optimizer_step(optimizer, before=lambda: None, after=self._end_bare_step)
+
+    def _begin_bare_step(self) -> None:
+        if not self._is_updating:
+            self._is_bare_step = True
+            self.announce_writes()
+            self.merge_announced()
+            self.begin_update()
+
+    def _end_bare_step(self) -> None:
+        if self._is_bare_step:
+            self._is_bare_step = False
+            self.end_update()
+
+    def close(self) -> None:
+        self._record.watch.close()
+        self._record.restart(uses_flags=False)
+
+    # Merging
+
+    def merge_announced(self) -> None:
+        if self._group.has_seen_flag:
+            self.merge()
+
+    def merge(self) -> None:
+        record = self._record
+        record.collect(self._writers[-1][0])
+        record.watch.use_flags()
+        self._expects_hooks = True
+        used = any(write.is_used for write in record.pending.values())
+        ways = {name: write.ways for name, write in record.pending.items()}
+        messages = self._group.gather((ways, record.has_drawn, used) if ways else None, _TAG)
+        self._group.lower_flag()
+        if not any(messages):
+            return
+        ways_by_rank, drawn, used_by_rank = zip(*(message or ({}, False, False) for message in messages), strict=True)
+        names = list(dict.fromkeys(name for ways in ways_by_rank for name in ways))
+        by_rank = self._group.gather([record.report(name) for name in names], _TAG)
+        different = self._find_different(dict(zip(names, zip(*by_rank, strict=True), strict=True)), any(drawn))
+        if different:
+            self._make_equal(different, drawn, any(used_by_rank))
+        habits = ((name, way) for ways in ways_by_rank for name in ways for way in ways[name] if way[0] != "rare hook")
+        self._start_summing(self._habits.note_equal(habits, record.updates))
+        record.clear(names)
+        self._remember_for_rest_of_step()
+
+    def _find_different(
+        self, reports_by_name: dict[str, tuple[Report | None, ...]], is_drawn: bool
+    ) -> dict[str, list[Report]]:
+        """The tensors whose copies were equal, and are not any more."""
+        buffer_names = self._record.watch.buffer_names
+        different, lone, drifted = {}, [], []
+        for name, of_all_ranks in reports_by_name.items():
+            reports = [report for report in of_all_ranks if report is not None]
+            self._lone_buffers.discard(name)
+            if len(reports) == self._group.size and len({report[:3] for report in reports}) == 1:
+                continue
+            self._habits.note_different(name)
+            were_apart = len({report.checksum_before for report in reports} - {None}) > 1
+            is_buffer = name in buffer_names  # Steps leave those apart until the next `sync_buffers`.
+            if len(reports) < self._group.size:
+                lone += [name] if reports else []
+            elif len({report[:2] for report in reports}) > 1 or (were_apart and not (is_buffer and is_drawn)):
+                drifted += [] if is_buffer else [name]
+            else:
+                different[name] = reports
+        if lone:
+            self._lone_buffers.update(*self._group.gather(buffer_names.intersection(lone), _TAG))
+        self._notices.warn(notices.NOT_ON_ALL_RANKS, lone)
+        self._notices.warn(notices.DRIFTED, drifted)
+        return different
+
+    def _make_equal(self, different: dict[str, list[Report]], drawn: tuple[bool, ...], is_late: bool) -> None:
+        """`drawn` says which ranks have drawn random numbers, and `is_late` that a step has used the writes."""
+        record, group = self._record, self._group
+        writers = {name: writers_of(reports) for name, reports in different.items()}
+        by_step = {name for name, reports in different.items() if any(report.by_step for report in reports)}
+        if not by_step and not any(drawn) and self._are_rank_local(writers):
+            return
+        # Under ZeRO, each owner may write to its own weights, since only it has their gradients and state.
+        has_first_rank_written = any(0 in ranks for ranks in writers.values())
+        inexact = defaultdict(list)
+        for name, reports in different.items():
+            tensor, ranks = record.watch.tensors[name], writers[name]
+            if name in by_step and all(report.has_snapshot for report in reports):
+                is_inexact = unite(tensor, record.snapshots[tensor], group)
+            else:
+                must_agree = name in by_step or not drawn[0]
+                is_inexact = overwrite(tensor, ranks[0], must_agree and group.rank in ranks, group)
+            if name in record.watch.buffer_names:
+                continue
+            if name in by_step:
+                inexact[notices.STEP_CONFLICT] += [name] if is_inexact else []
+            elif is_inexact or not (has_first_rank_written or drawn[0]):
+                inexact[notices.HOOK_CONFLICT].append(name)
+            elif is_late and (drawn[0] or len(ranks) < group.size):
+                inexact[notices.MERGED_LATE].append(name)
+        for of_rank in group.gather(dict(inexact), _TAG):
+            for message, names in of_rank.items():
+                self._notices.warn(message, names)
+
+    def _are_rank_local(self, writers: dict[str, list[int]]) -> bool:
+        """Whether the ranks have written values of their own, and only to tensors that are not trained."""
+        tensors, trained = self._record.watch.tensors, set(self._run.optimized_parameters())
+        are_local = all(
+            ranks != [0] and not tensors[name].requires_grad and tensors[name] not in trained
+            for name, ranks in writers.items()
+        )
+        return not self._group.any(not are_local, _TAG)
+
+    def _start_summing(self, names: list[str]) -> None:
+        parameters, layout = self._record.watch.parameters, self._run.layout
+        owned = [name for name in names if name in parameters and layout.owner(parameters[name]) is not None]
+        self._habits.start_summing({name: parameters[name] for name in owned})
+
+    def require_same_buffers(self) -> None:
+        if self._lone_buffers:
+            raise ConfigurationError(self._notices.fill(notices.NOT_ON_ALL_RANKS, sorted(self._lone_buffers)))
+
+    # The check
+
+    def check(self) -> None:
+        if self._group.size == 1:
+            return
+        record, sums = self._record, self._habits.sums()
+        parameters = record.watch.parameters
+        descriptions = {name: (*describe(parameter), sums.get(name)) for name, parameter in parameters.items()}
+        record.checksums.update({parameters[name]: description[2] for name, description in descriptions.items()})
+        # A string's hash differs between processes.
+        summary = hash(tuple((shape, checksum, total or 0) for shape, _, checksum, total in descriptions.values()))
+        if len(set(self._group.gather(summary, "comparing weights"))) == 1:
+            return
+        by_rank = self._group.gather(descriptions, "comparing weights")
+        on_all_ranks = [name for name in by_rank[0] if all(name in of_rank for of_rank in by_rank)]
+        drifted = [name for name in on_all_ranks if len({of_rank[name] for of_rank in by_rank}) > 1]
+        self._notices.warn(notices.DRIFTED, drifted)
