@@ -114,7 +114,9 @@ class TQDMProgressBar(Callback):
         self._draw_if_due(trainer, self._train)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._train.done += 1
+        done = trainer.progress.batches_done
+        self._train.initial += done - self._train.done - 1  # A resume with another batch size moves the count.
+        self._train.done = done
         if time.monotonic() >= self._next_draw:
             self._draw_if_due(trainer, self._train)
 

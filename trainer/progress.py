@@ -1,5 +1,6 @@
 """Where a fit stands. The loop updates it before any hook that may save, so a resume never has to infer its place."""
 
+import math
 from dataclasses import dataclass, field
 
 
@@ -33,6 +34,10 @@ class Progress:
     epoch_ended: bool = False
     #: Training stopped inside this epoch. As in Lightning it counts in `current_epoch`, but a resume finishes it.
     cut_short: bool = False
+
+    def move_to(self, position: int, ranks: int) -> None:
+        self.position = position
+        self.batches_done = math.ceil(position / ranks)
 
     def next_epoch(self) -> None:
         self.epoch += 1

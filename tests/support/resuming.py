@@ -131,3 +131,26 @@ def assert_identical(resumed, unbroken, message=""):
     assert resumed["counts"] == unbroken["counts"], message
     assert resumed["rows"] == unbroken["rows"][len(unbroken["rows"]) - len(resumed["rows"]) :], message
     assert resumed["metrics"] == unbroken["metrics"], message
+
+
+class Sees(L.Module):
+    """It keeps its batches. The gradient of its bias is always 1."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer, self.seen = nn.Linear(1, 1), []
+        nn.init.zeros_(self.layer.bias)
+
+    def training_step(self, batch, batch_idx):
+        if not self.trainer.is_filler_batch:
+            self.seen.append((self.trainer.progress.total_batches, self.global_rank, batch.tolist()))
+        return self.layer(torch.ones(1)).sum()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+def seen_by_all(trainer):
+    """The batches that the ranks' `Sees` got, in the loader's order."""
+    ranks = trainer.strategy.gather(trainer.lightning_module.seen)
+    return [batch for _, _, batch in sorted(entry for seen in ranks for entry in seen)]

@@ -6,7 +6,7 @@ indices, so all know without a message which ranks have a batch in each step.
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any
 
 import torch
@@ -18,10 +18,10 @@ from fulmen.data.iterable import (
     RankBatch,
     is_stateful,
     length_of,
-    not_exact,
     open_loader,
     samplers_of,
     set_epoch,
+    warn_of_stale_length,
 )
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common import rng
@@ -49,7 +49,7 @@ def make_source(loader: Any, group: Group, *, split: bool, is_training: bool, sa
             raise _cannot_split(loader)
         return MapStyleSource(loader, group, is_training, same_batches)
     if _iterates_as_usual(loader) and _has_length_of_sampler(loader):
-        return MapStyleSource(loader, Group(), is_training, same_batches)
+        return MapStyleSource(loader, Group(), is_training, same_batches, copies=group.size)
     return IterableSource(loader)
 
 
@@ -69,8 +69,12 @@ def _iterates_as_usual(loader: DataLoader[Any]) -> bool:
 class MapStyleSource(IterableSource):
     """A map-style DataLoader. It is left as it is; a copy of it fetches this rank's batches."""
 
-    def __init__(self, loader: DataLoader[Any], group: Group, is_training: bool, same_batches: bool) -> None:
+    def __init__(
+        self, loader: DataLoader[Any], group: Group, is_training: bool, same_batches: bool, copies: int = 1
+    ) -> None:
+        """`group` shares the batches. Where each rank has a loader of its own, `copies` is their number."""
         super().__init__(loader)
+        self._copies = copies
         self.group = group
         self.rank = group.rank
         self.ranks = group.size
@@ -84,23 +88,31 @@ class MapStyleSource(IterableSource):
         #: The random state from which this epoch's order was sampled, and the indices of its first batches.
         self._order_state: dict[str, Any] | None = None
         self._first_chunk: list[Any] = []
+        #: The sampler's length once its epoch has begun, which may be when it works that out.
+        self._length: int | None = None
 
     def count(self) -> int | None:
         count = length_of(_index_source(self.loader))
         return count - count % self.ranks if count is not None and self._drops_last else count
 
-    def batches(self, epoch: int, start: int, stop: int | None, cycle: bool = False) -> Iterator[RankBatch]:
+    def batches(
+        self, epoch: int, start: int, stop: int | None, is_whole: bool = False, cycle: bool = False
+    ) -> Iterator[RankBatch]:
         set_epoch(self.loader, epoch)
         if self._same_batches and not isinstance(self._sampler, list):
             self._sampler = list(itertools.islice(_unshuffled(self.loader), stop))
-        seed, order = self._sample_order(epoch, cycle)
-        numbered = enumerate(itertools.islice(order, start, stop), start)
+        saved = self._take_saved_state()
+        seed, order = self._sample_order(epoch, cycle, saved)
+        if is_whole and stop is not None:
+            order, stop = self._up_to_length(order, max(stop, self._length or 0)), None
+        order = self._skip_to_place(order, start, saved, cycle)
+        numbered = enumerate(itertools.islice(order, None if stop is None else max(0, stop - self.start)), self.start)
         # The loader's workers read ahead, so they need a second iterator.
         steps_for_loader, steps = itertools.tee(self._group_into_steps(numbered))
         self._rank_sampler.begin(steps_for_loader, self.rank, seed)
         self._rank_loader.collate_fn = self.loader.collate_fn  # A hook may have changed it.
         self._rank_loader.generator = torch.Generator().manual_seed(seeding.derive_seed(seed, self.rank))
-        return self._fetch(open_loader(self._rank_loader), steps, math.ceil(start / self.ranks))
+        return self._fetch(open_loader(self._rank_loader), steps, math.ceil(self.start / self.ranks))
 
     def endless_batches(self, epoch: int, start: int) -> Iterator[RankBatch]:
         if not self.count():
@@ -114,7 +126,9 @@ class MapStyleSource(IterableSource):
         dataset = self._stateful_dataset()
         return {
             "drawn_from": self._order_state,
-            "fingerprint": _fingerprint(self._first_chunk, length_of(self.loader)),
+            "fingerprint": _fingerprint(self._first_chunk, self._length),
+            "samples": self._samples_given * self._copies,
+            "copies": self._copies,
             "samplers": sampler_state.capture(self.loader),
             "dataset": None if dataset is None else dataset.state_dict(),
         }
@@ -123,7 +137,7 @@ class MapStyleSource(IterableSource):
         self.resume_before_epoch(saved)
         self._saved_state = saved
         if saved.get("drawn_from") is None:
-            not_exact("the loader is of another kind than when it was saved, so its order is drawn anew")
+            self.doubts.append("the loader is of another kind than when it was saved, so its order is drawn anew")
             self._saved_state = {}
 
     def resume_before_epoch(self, saved: dict[str, Any]) -> None:
@@ -138,6 +152,58 @@ class MapStyleSource(IterableSource):
     def _stateful_dataset(self) -> Any:
         return self.loader.dataset if is_stateful(self.loader.dataset) else None
 
+    def _up_to_length(self, order: Iterator[Any], length: int) -> Iterator[Any]:
+        """A sampler may be endless, and say with its length what an epoch is. So more batches are only a warning."""
+        yield from itertools.islice(order, length)
+        with sampler_state.keeping_generators(self.loader):
+            has_more = next(order, _END) is not _END
+        if has_more and self.rank == 0:
+            warn_of_stale_length(self._sampler)
+
+    def _skip_to_place(self, order: Iterator[Any], start: int, saved: dict[str, Any], cycle: bool) -> Iterator[Any]:
+        """`order` from batch `start` on or, if the batches are not those that were saved, from the saved sample on."""
+        is_same = not saved or (
+            saved["fingerprint"] == _fingerprint(self._first_chunk, self._length)
+            and saved.get("copies", self._copies) == self._copies
+        )
+        self.has_changed = not is_same and "samples" in saved
+        if not is_same:
+            place = f"{saved['samples']} samples" if self.has_changed else f"{start} batches"
+            self.doubts.append(
+                "the loader has another batch size, length or order than when it was saved. The epoch goes on after "
+                f"its first {place}"
+            )
+        if self.has_changed or saved.get("by_samples"):
+            # A batch sampler's own batches must stay apart, and so must the passes of a loader that starts over.
+            return self._skip_samples(
+                order, saved["samples"] // self._copies, None if cycle else self.loader.batch_size
+            )
+        self.start = start
+        self._samples_given = sum(map(self._size_of, itertools.islice(order, start)))
+        return order
+
+    def _skip_samples(self, order: Iterator[Any], count: int, batch_size: int | None) -> Iterator[Any]:
+        """If that cuts a batch, the rest is batched anew or, without `batch_size`, begins with a short batch."""
+        self.start = 0
+        self._samples_given = count
+        for indices in order:
+            if count == 0:
+                return itertools.chain([indices], order)
+            if count < self._size_of(indices):
+                rest = itertools.chain([(_as_list(indices, is_batched=True) or [])[count:]], order)
+                if batch_size is None:
+                    return rest
+                return iter(BatchSampler(itertools.chain.from_iterable(rest), batch_size, self._drops_last))
+            count -= self._size_of(indices)
+            self.start += 1
+        return order
+
+    def _size_of(self, indices: Any) -> int:
+        has_samples = (
+            type(indices) is list or getattr(indices, "ndim", 0) or (self._is_batched and isinstance(indices, Sized))
+        )
+        return len(indices) if has_samples else 1
+
     def _group_into_steps(self, numbered: Iterator[tuple[int, Any]]) -> Iterator[StepIndices]:
         """One batch for each rank at a time. The last step may have fewer."""
         while step := list(itertools.islice(numbered, self.ranks)):
@@ -149,7 +215,9 @@ class MapStyleSource(IterableSource):
         steps_with_next = itertools.pairwise(itertools.chain(steps, [[]]))
         for index, (step, next_step) in enumerate(steps_with_next, first_index):
             is_last = not next_step
+            samples = sum([self._size_of(indices) for _, indices in step])
             if self.rank >= len(step):
+                self._samples_given += samples
                 yield RankBatch.filler(index, is_last, global_batches=len(step))
                 continue
             data = next(batches, _END)
@@ -159,12 +227,12 @@ class MapStyleSource(IterableSource):
             if type(indices) is not list:
                 indices = _as_list(indices, self._is_batched)
             size = None if indices is None else len(indices)
+            self._samples_given += samples
             yield RankBatch(data, index, indices, size, is_last, len(step))
         next(batches, None)  # This lets the loader finish, and its workers end.
 
-    def _sample_order(self, epoch: int, cycle: bool) -> tuple[int, Iterator[Any]]:
+    def _sample_order(self, epoch: int, cycle: bool, saved: dict[str, Any]) -> tuple[int, Iterator[Any]]:
         """The epoch's seed and order, from rank 0's random state, just as a plain loop over the loader would get."""
-        saved = self._take_saved_state()
         state = saved.get("drawn_from") or self._random_state()
         state = self._order_state = self.group.broadcast(state, 0, "the start of an epoch")
         if self.rank == 0 and not saved:
@@ -175,8 +243,6 @@ class MapStyleSource(IterableSource):
                 rng.restore(state["random"])
                 sampler_state.restore(self.loader, state["samplers"])
                 seed, sampler = self._start_sampler(epoch, cycle)
-        if saved and saved["fingerprint"] != _fingerprint(self._first_chunk, length_of(self.loader)):
-            not_exact("the loader gives other batches than when it was saved. Keep its data, batch size and sampler")
         if self.ranks > 1:
             self._check_ranks_have_same_order()
         return seed, itertools.chain.from_iterable(_chunks(self._first_chunk, sampler, seed))
@@ -185,9 +251,22 @@ class MapStyleSource(IterableSource):
         """Read the first chunk. Returns the epoch's seed, and the iterator that has the rest."""
         # A DataLoader draws its workers' seed before it reads the sampler.
         base_seed = int(torch.empty((), dtype=torch.int64).random_(generator=self.loader.generator))
-        sampler = itertools.chain.from_iterable(itertools.repeat(self._sampler)) if cycle else iter(self._sampler)
+        sampler = self._repeat_sampler() if cycle else iter(self._sampler)
         self._first_chunk = _read_chunk(sampler)
+        self._length = self._measure()
         return seeding.derive_seed(epoch, base_seed), sampler
+
+    def _repeat_sampler(self) -> Iterator[Any]:
+        length = self._measure()
+        while True:
+            for number, indices in enumerate(self._sampler):
+                if number == length and self.rank == 0:
+                    warn_of_stale_length(self._sampler)
+                yield indices
+
+    def _measure(self) -> int | None:
+        with rng.isolated():  # A sampler may shuffle to count its batches.
+            return length_of(self.loader)
 
     def _check_ranks_have_same_order(self) -> None:
         fingerprints = self.group.gather(_fingerprint(self._first_chunk, self.count()), "the start of an epoch")

@@ -3,6 +3,8 @@
 import copy
 import json
 import random
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +19,15 @@ def capture(loader: DataLoader[Any]) -> list[Any]:
 
 def restore(loader: DataLoader[Any], states: list[Any]) -> None:
     for part, state in zip(_parts(loader), states, strict=False):
+        _set_state(part, state)
+
+
+@contextmanager
+def keeping_generators(loader: DataLoader[Any]) -> Iterator[None]:
+    """What the samplers draw from their own generators inside is forgotten afterwards."""
+    states = [(part, _state_of(part)) for part in _parts(loader) if _is_generator(part)]
+    yield
+    for part, state in states:
         _set_state(part, state)
 
 

@@ -48,9 +48,14 @@ def is_shared(group: Group, device: torch.device) -> bool:
 def separate_ranks(group: Group, device: torch.device) -> None:
     """Give each rank its own draws. Rank 0 goes on as a single process would."""
     if group.rank > 0:
-        seed = derive_seed(fingerprint(capture(device)), group.rank)
-        seed_host(seed)
-        torch.manual_seed(seed)
+        branch_from(capture(device), group.rank)
+
+
+def branch_from(state: RandomState, *labels: int) -> None:
+    """Seed the global generators with a new stream, which depends on `state` and `labels` alone."""
+    seed = derive_seed(fingerprint(state), *labels)
+    seed_host(seed)
+    torch.manual_seed(seed)
 
 
 def rejoin_ranks(group: Group, device: torch.device) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fulmen.data.iterable import IterableSource, RankBatch
+from fulmen.data.iterable import IterableSource, RankBatch, not_exact
 from fulmen.data.map_style import MapStyleSource, make_source
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.errors import ConfigurationError
@@ -43,6 +43,10 @@ class BatchStream:
         ]
         self.is_split = all(isinstance(source, MapStyleSource) for source in self.sources)
         self.length = self.measure()
+        #: Where the last call of `batches` began. A resume with other batches moves it.
+        self.position = 0
+        #: In this epoch they have, so that the position does not tell each loader's place.
+        self._goes_by_samples = False
 
     def measure(self) -> Any:
         """The number of steps, or infinity if it is not known. Every rank must call this."""
@@ -59,18 +63,54 @@ class BatchStream:
 
         Loading begins at once. Every rank must iterate to the end.
         """
-        first_index = math.ceil(position / self.group.size)
-        if _is_collection(self.loaders):
-            return self._sync_by_message(self._combined(epoch, position), first_index)
         source = self.sources[0]
-        stop = self._stop(source)
-        if at_most < math.inf:
-            cap = int(at_most) * source.ranks
-            stop = cap if stop is None else min(stop, cap)
-        batches = source.batches(epoch, self._start(source, position), stop)
-        if source.ranks == self.group.size:
+        if _is_collection(self.loaders):
+            batches = self._combined(epoch, position)
+        else:
+            stop = self._stop(source)
+            if at_most < math.inf:
+                cap = int(at_most) * source.ranks
+                stop = cap if stop is None else min(stop, cap)
+            is_whole = at_most == math.inf and isinstance(self.limit, float) and self.limit == 1
+            batches = source.batches(epoch, self._start(source, position), stop, is_whole)
+        self.position = position
+        if position:
+            self._agree_on_resumed_place()
+        else:
+            self._goes_by_samples = False
+        first_index = math.ceil(self.position / self.group.size)
+        if source.ranks == self.group.size and not _is_collection(self.loaders):
             return self._sync_by_count(batches, first_index)
         return self._sync_by_message(batches, first_index)
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        """This rank's place in each loader."""
+        return [{**source.state_dict(), "by_samples": self._goes_by_samples} for source in self.sources]
+
+    def load_state_dict(self, states: list[dict[str, Any]], is_inside_epoch: bool) -> None:
+        """The next call of `batches` goes on in the epoch in which `states` were taken, or begins the one after it."""
+        if len(states) != len(self.sources):
+            not_exact(f"the checkpoint has {len(states)} training loader(s), and this run has {len(self.sources)}")
+        self._goes_by_samples = any(state.get("by_samples") for state in states)
+        for source, state in zip(self.sources, states, strict=False):
+            if is_inside_epoch:
+                source.resume_epoch(state)
+            else:
+                source.resume_before_epoch(state)
+
+    def _agree_on_resumed_place(self) -> None:
+        """Each rank may have a loader of its own, which alone has changed or cannot find its place."""
+        place = max(source.start * self.group.size // source.ranks for source in self.sources)
+        has_changed = any(source.has_changed for source in self.sources)
+        doubts = [doubt for source in self.sources for doubt in source.doubts]
+        places, changes, all_doubts = zip(*self.group.gather((place, has_changed, doubts), "a resume"), strict=True)
+        if any(changes):
+            self.position = max(places)
+            self._goes_by_samples = True
+        for doubt in dict.fromkeys(itertools.chain(*all_doubts)):
+            not_exact(doubt)
+        for source in self.sources:
+            source.doubts.clear()
 
     def _sync_by_count(self, batches: Iterator[RankBatch], first_index: int) -> Iterator[RankBatch]:
         """All ranks share one loader, so each can count which of them have a batch. Rank 0 always has one."""
@@ -112,7 +152,7 @@ class BatchStream:
     def _combined(self, epoch: int, position: int) -> Iterator[RankBatch]:
         """A batch of each loader in every step. Shorter loaders start over. Loading begins at once."""
         iterators = [source.endless_batches(epoch, self._start(source, position)) for source in self.sources]
-        steps_left = [self._steps_from(self._start(source, position), source) for source in self.sources]
+        steps_left = [self._steps_from(source.start, source) for source in self.sources]
         return self._zip_batches(iterators, steps_left)
 
     def _zip_batches(self, iterators: list[Iterator[RankBatch]], steps_left: list[float]) -> Iterator[RankBatch]:

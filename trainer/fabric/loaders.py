@@ -56,6 +56,7 @@ class FabricLoader(Proxy):
         # A resumed pass must keep the random state that the checkpoint has brought.
         with rng.isolated(strategy.device) if progress.position else nullcontext():
             batches = self._stream.batches(epoch, progress.position)
+        progress.position = self._stream.position
         filler_vote = FillerVote(strategy.mesh.data, always=False, gathers_weights=bool(strategy.layout.blocks))
         try:
             for batch in batches:
@@ -74,7 +75,7 @@ class FabricLoader(Proxy):
         strategy = self._tracker.strategy
         local_state = {
             "random": rng.capture(strategy.device),
-            "feeds": [source.state_dict() for source in self._stream.sources],
+            "feeds": self._stream.state_dict(),
         }
         return {
             "epoch": progress.epochs_begun - 1 if progress.position else progress.epochs_begun,
@@ -94,10 +95,6 @@ class FabricLoader(Proxy):
         self._progress.epochs_begun = saved["epoch"]
         self._progress.position = 0
         self._progress.resume_at = saved["position"]
-        for source, source_state in zip(self._stream.sources, local_state["feeds"], strict=True):
-            if saved["position"]:
-                source.resume_epoch(source_state)
-            else:
-                source.resume_before_epoch(source_state)
+        self._stream.load_state_dict(local_state["feeds"], is_inside_epoch=saved["position"] > 0)
         rng.restore(local_state["random"], strategy.device)
         self._tracker.draws_alike = saved["draws_alike"] or not has_same_ranks

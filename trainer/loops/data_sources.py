@@ -119,13 +119,14 @@ class DataSources:
         if resumed is None:
             self._random_at_start = None if stream.is_split else rng.capture()
             return stream.batches(progress.epoch, progress.position)
-        for source, state in zip(stream.sources, resumed["feeds"], strict=False):
-            source.resume_epoch(state)
+        stream.load_state_dict(resumed["feeds"], is_inside_epoch=True)
         self._random_at_start = resumed["random_at_start"]
         with rng.isolated():
             if self._random_at_start is not None:  # A stream that is replayed must shuffle as it did before.
                 rng.restore(self._random_at_start)
-            return stream.batches(progress.epoch, progress.position)
+            batches = stream.batches(progress.epoch, progress.position)
+        progress.move_to(stream.position, stream.group.size)
+        return batches
 
     def enter_batch(self, batch: RankBatch, loader: int, number: int) -> None:
         """Put the batch on the device, and make it the one that `self.log` refers to."""
@@ -147,7 +148,7 @@ class DataSources:
         if self._resumed is not None or not self._streams.get("train"):
             return self._resumed
         return {
-            "feeds": [source.state_dict() for source in self.training().sources],
+            "feeds": self.training().state_dict(),
             "random_at_start": self._random_at_start,
             "loaded": {stage: (self._loaded_in_epoch[stage], state) for stage, state in self._loaded_from.items()},
         }
@@ -177,10 +178,9 @@ class DataSources:
     def restore_between_epochs(self) -> None:
         """After a resume at the start of an epoch, give the loaders the state in which the last one left them."""
         resumed = self._take_resumed()
-        sources = self.training().sources
+        stream = self.training()
         if resumed is not None:
-            for source, state in zip(sources, resumed["feeds"], strict=False):
-                source.resume_before_epoch(state)
+            stream.load_state_dict(resumed["feeds"], is_inside_epoch=False)
 
     def _take_resumed(self) -> dict[str, Any] | None:
         resumed = self._resumed

@@ -56,7 +56,8 @@ def fit_loop(session: Session) -> None:
 def train_epoch(session: Session, forward: TrainingForward) -> None:
     trainer, updater = session.trainer, session.updater
     is_automatic = session.module.automatic_optimization
-    for batch in begin_epoch(session):
+    batches = begin_epoch(session)
+    for batch in batches or ():
         ends_update = batch.is_last or updater.accumulation.micro_batches + 1 >= trainer.accumulate_grad_batches
         if not begin_batch(session, forward, batch, ends_update):
             break
@@ -77,6 +78,10 @@ def train_epoch(session: Session, forward: TrainingForward) -> None:
         outputs = batch.data = None  # They would stay on the device during the next step otherwise.
         if end_batch(session, ends_update):
             break
+    else:
+        if batches is not None:
+            end_without_last_batch(session, forward)
+    session.resume.leave_batches(session.progress.is_last_batch)
 
 
 def refresh_from_trainer(session: Session) -> None:
@@ -85,10 +90,11 @@ def refresh_from_trainer(session: Session) -> None:
     session.data.update_has_validation()
 
 
-def begin_epoch(session: Session) -> Iterator[RankBatch]:
-    """Returns the epoch's batches that are still to run."""
+def begin_epoch(session: Session) -> Iterator[RankBatch] | None:
+    """Returns the epoch's batches that are still to run, or None if it is to stop."""
     progress, data = session.progress, session.data
-    if progress.position == 0:
+    is_resumed = progress.position > 0
+    if not is_resumed:
         data.restore_between_epochs()
         session.resume.restore_random_state()
         session.resume.record_epoch_start(session.trainer.optimizers)
@@ -103,9 +109,9 @@ def begin_epoch(session: Session) -> Iterator[RankBatch]:
     enforce(check_validation_interval(session.trainer))
     session.resume.restore_random_state()
     # After a resume, what follows the last finished batch may still be outstanding.
-    if progress.batches_done and after_batch(session):
-        return iter(())
-    return batches
+    if is_resumed and after_batch(session):
+        return None
+    return session.resume.with_saved_streams(batches, progress)
 
 
 def begin_batch(session: Session, forward: TrainingForward, batch: RankBatch, ends_update: bool) -> bool:
@@ -147,6 +153,13 @@ def skip_rest_of_epoch(session: Session, forward: TrainingForward, batch: RankBa
             automatic_step(session, forward, batch, ends_update=True)
     session.schedulers.step("epoch")
     session.data.leave_batch()
+
+
+def end_without_last_batch(session: Session, forward: TrainingForward) -> None:
+    """The data has ended where no batch was known to be the last, as when a resumed epoch is shorter than it was."""
+    skip_rest_of_epoch(session, forward, RankBatch(None, session.progress.batches_done, None, None, True, 0))
+    session.progress.validation_due = session.data.validates and is_validation_batch(session)
+    after_batch(session)
 
 
 def end_batch(session: Session, ends_update: bool) -> bool:

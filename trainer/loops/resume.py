@@ -1,7 +1,6 @@
 """What a fit needs, beyond weights and optimizers, to go on exactly where it was: the states of the session's parts."""
 
 import copy
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -60,7 +59,7 @@ def restore(session: Session, checkpoint: dict[str, Any]) -> None:
     state = checkpoint.get("fulmen", {})
     saved = Progress(**state["progress"]) if "progress" in state else _lightning_progress(checkpoint, group.size)
     vars(progress).update(vars(saved))  # In place, because the Trainer holds the same object.
-    progress.batches_done = math.ceil(progress.position / group.size)
+    progress.move_to(progress.position, group.size)
     if "ranks" in state:
         _warn_if_not_exact(state, group.size)
         ranks = state["ranks"]
@@ -84,9 +83,11 @@ def _warn_if_not_exact(state: dict[str, Any], ranks: int) -> None:
             "of that update. Save during the fit, as ModelCheckpoint(save_last=True) does"
         )
     if len(state["ranks"]) != ranks:
+        saved_ranks = len(state["ranks"])
+        draws = "and random draws" if state.get("first_ranks", saved_ranks) % ranks == 0 else "but other random draws"
         rank_zero_info(
-            f"The checkpoint comes from {len(state['ranks'])} process(es) and this run has {ranks}. "
-            "It goes on with the same data, but with other random draws."
+            f"The checkpoint comes from {saved_ranks} process(es) and this run has {ranks}, so the resume is not "
+            f"exact to the last bit. It goes on with the same data, {draws}."
         )
 
 

@@ -7,7 +7,10 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from fulmen.data.iterable import RankBatch
+from fulmen.data.rank_streams import RankStreams
 from fulmen.optim.config import built_settings
+from fulmen.progress import Progress
 from fulmen.strategies import Strategy
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.names import plain_name
@@ -48,6 +51,8 @@ class ResumeState:
         self.groups_at_epoch_start: list[int] = []
         #: From a checkpoint, until training goes on.
         self._resumed_random_state: rng.RandomState | None = None
+        #: Only after a resume on another number of ranks.
+        self._streams: RankStreams | None = None
         #: Training's random state and flags, while a validation pass has different ones.
         self._before_validation: tuple[rng.RandomState, dict[str, bool]] | None = None
 
@@ -66,6 +71,15 @@ class ResumeState:
         if self._resumed_random_state is not None:
             rng.restore(self._resumed_random_state, self._strategy.device)
             self._resumed_random_state = None
+
+    def with_saved_streams(self, batches: Iterator[RankBatch], progress: Progress) -> Iterator[RankBatch]:
+        """Until `leave_batches`, the batches draw random numbers as on the number of ranks that the run began with."""
+        return batches if self._streams is None else self._streams.follow(batches, progress)
+
+    def leave_batches(self, ends_epoch: bool) -> None:
+        """Every rank must call this."""
+        if self._streams is not None:
+            self._streams.leave_batches(ends_epoch)
 
     @property
     def is_validating(self) -> bool:
@@ -86,19 +100,26 @@ class ResumeState:
             "switched": {name: flag for name, flag in flags.items() if self.initial_flags.get(name, flag) != flag},
             "initial_settings": self._initial_settings,
             "groups_at_epoch_start": self.groups_at_epoch_start,
+            **({} if self._streams is None else {"first_ranks": self._streams.first_ranks}),
         }
 
     def local_state_dict(self) -> dict[str, Any]:
         """What differs from rank to rank."""
         if self._resumed_random_state is not None:
-            return {"random": self._resumed_random_state}
-        if self._before_validation is not None:
-            return {"random": self._before_validation[0]}
-        return {"random": rng.capture(self._strategy.device)}
+            random_state = self._resumed_random_state
+        elif self._before_validation is not None:
+            random_state = self._before_validation[0]
+        else:
+            random_state = rng.capture(self._strategy.device)
+        return {"random": random_state} if self._streams is None else self._streams.local_state_dict(random_state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Take the keys of `state_dict`, and every saved rank's `local_state_dict` in the list `state["ranks"]`."""
-        rank, ranks = self._strategy.mesh.data.rank, state["ranks"]
-        self._resumed_random_state = ranks[rank]["random"] if rank < len(ranks) else None
+        group, ranks = self._strategy.mesh.data, state["ranks"]
+        if len(ranks) == group.size and "first_ranks" not in state:
+            self._resumed_random_state = ranks[group.rank]["random"]
+        else:
+            self._streams = RankStreams(state.get("first_ranks", len(ranks)), ranks, group, self._strategy.device)
+            self._resumed_random_state = self._streams.own_state
         set_train_flags(self._module, state["switched"])
         self.groups_at_epoch_start = state["groups_at_epoch_start"]
