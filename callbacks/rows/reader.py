@@ -1,55 +1,58 @@
 """Reads what SaveActivations and SaveLogits wrote."""
 
-import json
+import itertools
 import operator
 import os
 import warnings
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fulmen.callbacks.rows.writer import FORMAT_VERSION, chunk_path, log_path, pass_folders
+from fulmen.callbacks.rows.checksums import DamagedCaptureError, damaged, tensor_checksum
+from fulmen.callbacks.rows.passes import StoredBatch, has_begun, read_batches, read_facts
+from fulmen.callbacks.rows.table import RowTable, batch_starts
+from fulmen.callbacks.rows.writer import pass_folders
 from fulmen.strategies.common.errors import ConfigurationError, suggest
 
-#: The columns of a row table: the index in the data set, the step, the batch's number, and the row in that batch.
-_INDEX, _STEP, _BATCH, _ROW = range(4)
-
-
-class _StoredBatch(NamedTuple):
-    """A batch in a chunk."""
-
-    path: Path
-    number: int
-    rank: int
-    loader: int
-    place: int
-    step: int
-    size: int
-    indices: Tensor | None
-    columns: list[str]
+#: Rows are looked up this many at a time, so that the look-up takes little memory beside the rows.
+_ROWS_AT_ONCE = 2**16
+#: Pickles from the first release name the class so.
+_StoredBatch = StoredBatch
 
 
 class _Pass(NamedTuple):
     folder: Path
-    #: The content of its index.json.
+    #: The content of its index.json, which is empty if there is an `error`.
     facts: dict[str, Any]
+    error: DamagedCaptureError | None = None
 
 
 class Column:
     """The rows of one captured tensor, in the data set's order. They stay on disk until they are indexed."""
 
-    def __init__(self, name: str, batches: list[_StoredBatch], table: Tensor) -> None:
+    def __init__(self, name: str, table: RowTable) -> None:
         self.name = name
-        self._batches = batches
-        #: Each row's index in the data set, and the `global_step` at which it was captured.
-        self.indices = table[:, _INDEX]
-        self.steps = table[:, _STEP]
-        #: Each row's batch, and its row in that batch.
-        self._places = table[:, _BATCH : _ROW + 1]
+        self._table = table
+        #: Each row's index in the data set.
+        self.indices = table.indices
+        #: The numbers of the batches that have matched their checksums.
+        self._verified: set[int] = set()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_places" in state:  # The first release pickled each row's batch, and its row in that batch.
+            numbers, rows = state["_places"].T
+            positions = batch_starts(state["_batches"])[numbers] + rows
+            state = vars(Column(state["name"], RowTable(state["_batches"], state["indices"].contiguous(), positions)))
+        vars(self).update(state)
+
+    @cached_property
+    def steps(self) -> Tensor:
+        """The `global_step` at which each row was captured."""
+        return self._table.steps()
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -59,51 +62,108 @@ class Column:
         if isinstance(rows, tuple) or getattr(rows, "ndim", 0) > 1:
             raise IndexError("A column is indexed by its rows alone. Read them first, as in rows[name][:][:, 0].")
         if isinstance(rows, slice):
-            rows = list(range(len(self))[rows])
-        places = self._places[rows]
-        ordered = self._read(places.reshape(-1, 2).tolist())
-        if places.ndim == 1:
-            return ordered[0]
-        if not ordered:
+            return self._read(range(len(self))[rows])
+        samples = torch.searchsorted(self.indices, self.indices[rows])  # So any index means what it does for a tensor.
+        if samples.ndim:
+            return self._read(samples.flatten())
+        number, row = map(int, self._table.locate(samples))
+        [values] = self._tensors_of([number])
+        return values[row].clone()
+
+    def _read(self, samples: range | Tensor) -> Tensor | list[Tensor]:
+        if not len(samples):
             return self[0].unsqueeze(0)[:0] if len(self) else torch.empty(0)
-        return torch.stack(ordered) if len({row.shape for row in ordered}) == 1 else ordered
+        result: Any = None
+        for destinations, values in self._parts(samples):
+            if result is None:
+                result = values.new_empty(len(samples), *values.shape[1:])
+            if result.shape[1:] != values.shape[1:]:
+                del result
+                return self._read_as_list(samples)
+            if result.dtype != values.dtype:
+                result = result.to(torch.promote_types(result.dtype, values.dtype))
+            _put_rows(result, destinations, values.to(result.dtype))
+        return result
 
-    def _read(self, places: list[list[int]]) -> list[Tensor]:
-        """The rows at these places, in their order. Each chunk is opened once."""
-        from safetensors import safe_open
+    def _read_as_list(self, samples: range | Tensor) -> list[Tensor]:
+        result: list[Any] = [None] * len(samples)
+        for destinations, values in self._parts(samples):
+            for destination, row in zip(destinations.tolist(), values, strict=True):
+                result[destination] = row.clone()
+        return result
 
-        wanted_by_chunk = defaultdict(list)
-        for position, (batch_number, row) in enumerate(places):
-            batch = self._batches[batch_number]
-            wanted_by_chunk[batch.path].append((position, f"{batch.number}/{self.name}", row))
-        found = {}
-        for path, wanted in wanted_by_chunk.items():
-            with safe_open(path, "pt") as file:  # This maps the file, so only the rows that are touched are read.
-                tensors = {key: file.get_tensor(key) for key in {key for _, key, _ in wanted}}
-                for position, key, row in wanted:
-                    found[position] = tensors[key][row].clone()
-        return [found[position] for position in range(len(places))]
+    def _parts(self, samples: range | Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """The rows of these samples, batch by batch, with their places among `samples`."""
+        for first in range(0, len(samples), _ROWS_AT_ONCE):
+            part = samples[first : first + _ROWS_AT_ONCE]
+            numbers, rows = self._table.locate(
+                torch.arange(part.start, part.stop, part.step, device="cpu") if isinstance(part, range) else part
+            )
+            numbers, order = numbers.sort(stable=True)
+            needed, counts = (values.tolist() for values in numbers.unique_consecutive(return_counts=True))
+            destinations, rows = order + first, rows[order]
+            spans = dict(zip(needed, itertools.pairwise(itertools.accumulate(counts, initial=0)), strict=True))
+            needed.sort(key=lambda number: str(self._table.batches[number].path))
+            for number, values in zip(needed, self._tensors_of(needed), strict=True):
+                start, stop = spans[number]
+                yield destinations[start:stop], values.index_select(0, rows[start:stop])
+
+    def _tensors_of(self, numbers: list[int]) -> Iterator[Tensor]:
+        """This column's tensor in each of these batches. The chunks are mapped, so nothing else in them is read."""
+        from safetensors import SafetensorError, safe_open
+
+        batches = self._table.batches
+        for path, neighbours in itertools.groupby(numbers, key=lambda number: batches[number].path):
+            try:
+                with safe_open(path, "pt") as file:
+                    for number in neighbours:
+                        yield self._checked(number, file.get_tensor(f"{batches[number].number}/{self.name}"))
+            except DamagedCaptureError:
+                raise
+            except (SafetensorError, RuntimeError, ValueError) as error:
+                raise damaged(path, error) from error
+            except FileNotFoundError as error:
+                raise FileNotFoundError(f"{path} is missing, and it has rows of {self.name!r}.") from error
+
+    def _checked(self, number: int, values: Tensor) -> Tensor:
+        batch = self._table.batches[number]
+        if number not in self._verified:
+            if values.shape[:1] != (batch.size,):
+                raise damaged(batch.path, f"{batch.number}/{self.name} should have {batch.size} rows")
+            if batch.checksums and tensor_checksum(values) != batch.checksums[batch.columns.index(self.name)]:
+                raise damaged(batch.path, f"{batch.number}/{self.name} does not match its checksum")
+            self._verified.add(number)
+        return values
+
+
+def _put_rows(result: Tensor, destinations: Tensor, values: Tensor) -> None:
+    """The rows are moved as bytes, because torch cannot assign by index in every type."""
+    if values.numel():
+        as_bytes = [tensor.view(len(tensor), -1).view(torch.uint8) for tensor in (result, values)]
+        as_bytes[0].index_copy_(0, destinations, as_bytes[1])
 
 
 class Activations(Mapping[str, Column]):
     """One loader's share of one pass: a column for each captured tensor."""
 
-    def __init__(self, folder: Path, facts: dict[str, Any], batches: list[_StoredBatch], complete: bool) -> None:
+    def __init__(self, folder: Path, facts: dict[str, Any], batches: list[StoredBatch], complete: bool) -> None:
         self.folder = folder
         self.complete = complete
         self.stage = facts["stage"]
         self.epoch = facts["epoch"]
         self.step = facts["step"]
         batches = sorted(batches, key=operator.attrgetter("place", "rank"))
-        table = _row_table(batches)
-        unique_rows = _without_repeats(table)
-        self.indices = unique_rows[:, _INDEX]
-        self.steps = unique_rows[:, _STEP]
+        self._table = RowTable.of(batches)
+        self.indices = self._table.indices
         self._columns = {}
         for name in dict.fromkeys(name for batch in batches for name in batch.columns):
-            has_column = torch.tensor([name in batch.columns for batch in batches])
-            rows = unique_rows if has_column.all() else _without_repeats(table[has_column[table[:, _BATCH]]])
-            self._columns[name] = Column(name, batches, rows)
+            included = {number for number, batch in enumerate(batches) if name in batch.columns}
+            table = self._table if len(included) == len(batches) else RowTable.of(batches, included)
+            self._columns[name] = Column(name, table)
+
+    @cached_property
+    def steps(self) -> Tensor:
+        return self._table.steps()
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._columns:
@@ -131,21 +191,20 @@ def load_activations(
 ) -> Activations:
     """The newest pass in `dirpath` that has this stage, epoch and step, where they are given."""
     folders = reversed(pass_folders(Path(dirpath).expanduser().absolute()).values())
-    passes = [_Pass(folder, _read_facts(folder)) for folder in folders if (folder / "index.json").exists()]
+    passes = [_open_pass(folder) for folder in folders if has_begun(folder)]
     if not passes:
         raise FileNotFoundError(f"{dirpath} holds no capture. Give the dirpath of a SaveActivations or a SaveLogits.")
-    chosen = list(range(len(passes)))  # These are positions, as a resumed epoch also needs the passes before it.
-    for name, value in {"stage": stage, "epoch": epoch, "step": step}.items():
-        present = sorted({passes[position].facts[name] for position in chosen})
-        if value is not None and value not in present:
-            hint = suggest(value, present) if name == "stage" else f"Choose from {present}."
-            raise ConfigurationError(f"{dirpath} holds no such pass with {name}={value!r}. {hint}")
-        chosen = [position for position in chosen if value in (None, passes[position].facts[name])]
-    for position in chosen:
-        folder, facts = passes[position]
-        batches, complete = _read_with_predecessors(passes[position:])
+    wanted = {"stage": stage, "epoch": epoch, "step": step}
+    if passes[0].error and all(value is None for value in wanted.values()):
+        raise passes[0].error
+    for position in _matching(dirpath, passes, wanted):
+        folder, facts, _ = passes[position]
+        batches, complete, used = _read_with_predecessors(passes[position:])
         if batches or not complete or facts["stage"] != "train":  # An epoch may have had no step to capture.
             break
+    for _, _, error in passes[: position + used]:
+        if error:
+            warnings.warn(f"Passing over a pass that may have had newer rows. {error}", stacklevel=2)
     if dataloader_idx not in range(facts["loaders"]):
         raise ConfigurationError(f"dataloader_idx={dataloader_idx!r}, but the pass had {facts['loaders']} loader(s).")
     if not complete:
@@ -153,62 +212,45 @@ def load_activations(
     return Activations(folder, facts, [batch for batch in batches if batch.loader == dataloader_idx], complete)
 
 
-def _read_facts(folder: Path) -> dict[str, Any]:
-    facts = json.loads((folder / "index.json").read_text("utf-8"))
-    if facts.get("version") != FORMAT_VERSION:
-        raise ConfigurationError(
-            f"{folder} has format version {facts.get('version')}, and this Fulmen reads {FORMAT_VERSION}. Upgrade it."
-        )
-    return facts
+def _open_pass(folder: Path) -> _Pass:
+    try:
+        return _Pass(folder, read_facts(folder))
+    except DamagedCaptureError as error:
+        return _Pass(folder, {}, error)
 
 
-def _read_with_predecessors(passes: list[_Pass]) -> tuple[list[_StoredBatch], bool]:
-    """The first of `passes`. If it resumed an epoch halfway, the earlier batches come from the passes before it."""
-    folder, facts = passes[0]
-    batches, complete = _read_batches(folder, facts["world_size"])
-    start = facts["start"]
-    for folder, earlier in passes[1:]:
-        if (earlier["stage"], earlier["epoch"]) == (facts["stage"], facts["epoch"]) and earlier["start"] < start:
-            earlier_batches, _ = _read_batches(folder, earlier["world_size"])
-            batches += [batch for batch in earlier_batches if batch.place < start]
-            start = earlier["start"]
-    return batches, complete
+def _matching(dirpath: object, passes: list[_Pass], wanted: dict[str, Any]) -> list[int]:
+    """The passes that have the `wanted` facts. These are positions, as a resumed epoch also needs earlier passes."""
+    chosen = [position for position, found in enumerate(passes) if not found.error]
+    for name, value in wanted.items():
+        present = sorted({passes[position].facts[name] for position in chosen})
+        if value is not None and value not in present:
+            _raise_first_error(passes)  # That may be the one.
+            hint = suggest(value, present) if name == "stage" else f"Choose from {present}."
+            raise ConfigurationError(f"{dirpath} holds no such pass with {name}={value!r}. {hint}")
+        chosen = [position for position in chosen if value in (None, passes[position].facts[name])]
+    return chosen
 
 
-def _read_batches(folder: Path, world_size: int) -> tuple[list[_StoredBatch], bool]:
-    """The batches of a pass, and whether all ranks finished it."""
-    batches = []
-    finished = 0
-    for rank in range(world_size):
-        if not log_path(folder, rank).exists():
-            continue
-        with log_path(folder, rank).open(encoding="utf-8") as lines:
-            # A kill may have cut the last line short.
-            for entry in (json.loads(line) for line in lines if line.endswith("\n")):
-                if entry.get("complete"):
-                    finished += 1
-                for number, batch in enumerate(entry.get("batches", [])):
-                    if batch["indices"] is not None:
-                        batch["indices"] = torch.tensor(batch["indices"], dtype=torch.int64)
-                    batches.append(_StoredBatch(chunk_path(folder, rank, int(entry["chunk"])), number, rank, **batch))
-    return batches, finished == world_size
+def _raise_first_error(passes: list[_Pass]) -> None:
+    for found in passes:
+        if found.error:
+            raise found.error
 
 
-def _row_table(batches: list[_StoredBatch]) -> Tensor:
-    """For every stored row: its index, its step, the number of its batch, and its row in that batch."""
-    parts = [torch.empty(0, 4, dtype=torch.int64)]
-    count = 0
-    for number, batch in enumerate(batches):
-        rows = torch.arange(batch.size)
-        indices = rows + count if batch.indices is None else batch.indices
-        parts.append(torch.stack([indices, torch.full_like(rows, batch.step), torch.full_like(rows, number), rows], 1))
-        count += batch.size
-    return torch.cat(parts)
+def _read_with_predecessors(passes: list[_Pass]) -> tuple[list[StoredBatch], bool, int]:
+    """The first of `passes`. If it resumed an epoch halfway, the earlier batches come from the passes before it.
 
-
-def _without_repeats(table: Tensor) -> Tensor:
-    """Sorted by index. Of a sample that a sampler repeated, the first row stays."""
-    table = table[table[:, _INDEX].argsort(stable=True)]
-    is_first = torch.ones(len(table), dtype=torch.bool)
-    is_first[1:] = table[1:, _INDEX] != table[:-1, _INDEX]
-    return table[is_first]
+    Returns the batches, whether the pass is complete, and how far into `passes` they reach.
+    """
+    folder, facts, _ = passes[0]
+    batches, complete = read_batches(folder, facts)
+    start, used = facts["start"], 1
+    for count, (folder, earlier, error) in enumerate(passes, 1):
+        is_same_epoch = not error and (earlier["stage"], earlier["epoch"]) == (facts["stage"], facts["epoch"])
+        if is_same_epoch and earlier["start"] < start:
+            batches += [batch for batch in read_batches(folder, earlier)[0] if batch.place < start]
+            start, used = earlier["start"], count
+    if start:
+        _raise_first_error(passes)  # It may have had the epoch's first batches.
+    return batches, complete, used

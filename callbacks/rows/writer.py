@@ -1,7 +1,6 @@
 """Writes captured batches to disk in the background. docs/capture.md describes the format."""
 
 import itertools
-import json
 import mmap
 import re
 import shutil
@@ -12,6 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from fulmen.callbacks.rows.checksums import CHECKSUMS_VERSION, encode_line, tensor_checksum
 
 FORMAT_VERSION = 1
 #: Tiny batches make a chunk at this count, so that its header stays quick to read and a kill loses little.
@@ -45,7 +46,7 @@ def begin_pass(dirpath: Path, **facts: Any) -> str:
             continue
         break
     draft = folder / "index.tmp"
-    draft.write_text(json.dumps({"version": FORMAT_VERSION, **facts}) + "\n", "utf-8")
+    draft.write_bytes(encode_line({"version": FORMAT_VERSION, "checksums": CHECKSUMS_VERSION, **facts}))
     draft.rename(folder / "index.json")
     return folder.name
 
@@ -125,7 +126,7 @@ class PassWriter:
         try:
             self.flush()
             if complete:
-                self._log({"complete": True})
+                self._log({"complete": True, "chunks": self._chunks})
         finally:
             self._thread.shutdown()
 
@@ -148,12 +149,13 @@ class PassWriter:
                 copy.synchronize()
             for name, tensor in batch.columns.items():
                 tensors[f"{position}/{name}"] = tensor
+        checksums = [[tensor_checksum(tensor) for tensor in batch.columns.values()] for batch in batches]
         path = chunk_path(self.folder, self.rank, number)
         self._save_file(tensors, path)
         shutil.copymode(log_path(self.folder, self.rank), path)  # safetensors lets only the owner read its files.
         # A chunk counts once its line is whole, so a kill at any moment leaves a readable pass.
-        self._log({"chunk": number, "batches": [batch.describe() for batch in batches]})
+        self._log({"chunk": number, "batches": [batch.describe() for batch in batches], "checksums": checksums})
 
     def _log(self, entry: dict[str, Any]) -> None:
-        with log_path(self.folder, self.rank).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(entry, separators=(",", ":")) + "\n")
+        with log_path(self.folder, self.rank).open("ab") as file:
+            file.write(encode_line(entry))

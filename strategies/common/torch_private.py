@@ -280,10 +280,11 @@ def offset_in_checkpoint(tensor: Tensor) -> int | None:
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if tensor.layout is torch.strided else None
 
 
-def remote_checkpoint_writer() -> Any:
-    from torch.distributed.checkpoint._fsspec_filesystem import FsspecWriter
+def checkpoint_storage_info(file_name: str, offset: int, length: int) -> Any:
+    """Where a chunk lies, as torch.distributed.checkpoint's metadata records it."""
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
 
-    return FsspecWriter
+    return _StorageInfo(file_name, offset, length)
 
 
 # Tensors that are fetched when they are touched

@@ -10,6 +10,7 @@ from fulmen.callbacks.averages.reading import averaged_state_dict
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.io import PathLike, Snapshot, explaining_write_errors, open_checkpoint
 from fulmen.checkpoints.storage import StoragePath
+from fulmen.checkpoints.weights_file import safetensors_bytes
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.tree import map_leaves
 
@@ -23,12 +24,13 @@ def export_checkpoint(
 
     `ema=True`, or the name of an EMA callback, writes the averaged weights, and nothing to resume from.
     """
-    checkpoint = open_checkpoint(path, weights_only)
+    is_weights_file = os.fspath(out).endswith(".safetensors")
+    checkpoint = open_checkpoint(path, weights_only, loads=() if ema or is_weights_file else None)
     if ema:
         weights = averaged_state_dict(checkpoint, None if ema is True else ema)
         checkpoint = {key: checkpoint[key] for key in _KEYS_KEPT_WITH_AVERAGE if key in checkpoint}
         checkpoint["state_dict"] = weights
-    if os.fspath(out).endswith(".safetensors"):
+    if is_weights_file:
         _write_safetensors(checkpoint["state_dict"], storage.resolve(out))
     else:
         _write_one_file(checkpoint, out)
@@ -45,14 +47,12 @@ def _write_one_file(checkpoint: dict[str, Any], out: PathLike) -> None:
 
 
 def _write_safetensors(state_dict: dict[str, Any], destination: StoragePath) -> None:
-    from safetensors.torch import save
-
     # Every tensor is cloned, because safetensors cannot store tied weights.
     weights = {
         name: value.clone(memory_format=torch.contiguous_format)
         for name, value in state_dict.items()
         if isinstance(value, Tensor)
     }
-    data = save(weights, {"format": "pt"})
+    data = safetensors_bytes(weights)
     with explaining_write_errors(destination), destination.replacement() as temporary, temporary.writing() as file:
         file.write(data)

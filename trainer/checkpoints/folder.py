@@ -4,22 +4,29 @@ import io
 import math
 import pickle
 import warnings
+from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import torch
 import torch.distributed.checkpoint as dcp
+from isal.isal_zlib import crc32
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
+from torch.distributed.checkpoint.storage import WriteResult
 
+from fulmen.checkpoints.archive import read_archive
+from fulmen.checkpoints.checksums import CHECKSUMS_VERSION, Record, SummingWriter, require_known_version
+from fulmen.checkpoints.errors import explaining_damage, mismatch
 from fulmen.checkpoints.lazy import Region, StoredTensor
-from fulmen.checkpoints.storage import StoragePath, first_cause, is_remote, os_error
+from fulmen.checkpoints.storage import StoragePath, first_cause, os_error
 from fulmen.strategies.comm.group import Group
-from fulmen.strategies.common.torch_private import remote_checkpoint_writer
+from fulmen.strategies.common.torch_private import checkpoint_storage_info
 from fulmen.strategies.engine.shards import Shard
-from fulmen.strategies.offloading.tensor import Offloaded, as_ordinary
+from fulmen.strategies.offloading.tensor import as_ordinary
 
+_METADATA = ".metadata"
 #: All that the metadata may name. torch itself would unpickle anything.
 _ALLOWED_IN_METADATA = {
     "torch.distributed.checkpoint.metadata": (
@@ -41,13 +48,9 @@ _ALLOWED_IN_METADATA = {
 # Writing
 
 
-def write_tensors(shards: dict[str, Shard], folder: StoragePath, group: Group) -> None:
-    """Each rank writes its shards, and rank 0 the metadata."""
-    # The writer holds on to all tensors of a file, so offloaded ones get a file each.
-    one_file = not any(isinstance(shard.rows, Offloaded) for shard in shards.values())
-    is_local = not is_remote(folder.path)
-    writer_class = dcp.FileSystemWriter if is_local else remote_checkpoint_writer()
-    writer = writer_class(folder.path, single_file_per_rank=one_file, sync_files=is_local, per_thread_copy_ahead=0)
+def write_tensors(shards: dict[str, Shard], folder: StoragePath, group: Group) -> dict[str, Any]:
+    """Each rank writes its shards, and rank 0 the metadata. Rank 0 gets the checksums of all that, for the manifest."""
+    writer = _Writer(folder, group.rank)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
@@ -57,6 +60,68 @@ def write_tensors(shards: dict[str, Shard], folder: StoragePath, group: Group) -
         rank, (cause, _) = next(iter(error.failures.items()))
         cause = first_cause(cause)
         raise os_error(cause, f"on rank {rank}, {cause}") from None
+    return writer.checksums
+
+
+@dataclass(frozen=True)
+class _SummedResult(WriteResult):
+    checksum: int
+
+
+class _Writer(dcp.StorageWriter):
+    """Writes the files that torch's own writer would, with a checksum of each chunk, and holds one tensor at a time."""
+
+    def __init__(self, folder: StoragePath, rank: int) -> None:
+        self._folder = folder
+        self._file = folder / f"__{rank}_0.distcp"
+        self.checksums: dict[str, Any] = {}
+
+    def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
+        self._folder.make_folder()
+        return plan
+
+    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
+        return plans
+
+    def write_data(self, plan: SavePlan, planner: dcp.SavePlanner) -> torch.futures.Future[list[WriteResult]]:
+        with self._file.writing() as stream:
+            results = [self._write_chunk(item, planner.resolve_data(item), stream) for item in plan.items]
+        future: torch.futures.Future[list[WriteResult]] = torch.futures.Future()
+        future.set_result(results)
+        return future
+
+    def _write_chunk(self, item: WriteItem, values: Any, stream: IO[bytes]) -> WriteResult:
+        values = values.detach().cpu()
+        if values.untyped_storage().nbytes() != values.nbytes:  # A view would be saved with all that it is a view of.
+            values = values.clone()
+        offset = stream.tell()
+        summing: Any = SummingWriter(stream)
+        torch.save(values, summing)
+        length = stream.tell() - offset
+        place = checkpoint_storage_info(self._file.name, offset, length)
+        return _SummedResult(item.index, length, place, summing.checksum)
+
+    def finish(self, metadata: Metadata, results: list[list[Any]]) -> None:
+        written = [result for results_of_rank in results for result in results_of_rank]
+        metadata.storage_data = {result.index: result.storage_data for result in written}
+        metadata.version = dcp.filesystem.CURRENT_DCP_VERSION
+        data = pickle.dumps(metadata)
+        with (self._folder / _METADATA).writing() as stream:
+            stream.write(data)
+        chunks: dict[str, dict[int, int]] = {}
+        for result in written:
+            chunks.setdefault(result.storage_data.relative_path, {})[result.storage_data.offset] = result.checksum
+        self.checksums = {"version": CHECKSUMS_VERSION, "metadata": crc32(data), "chunks": chunks}
+
+    # torch requires these three, and there is nothing to set up.
+
+    def reset(self, checkpoint_id: Any = None) -> None: ...
+
+    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None: ...
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
+        return False
 
 
 class _ShardPlanner(dcp.DefaultSavePlanner):
@@ -94,18 +159,35 @@ class _MetadataUnpickler(pickle.Unpickler):
         return super().find_class(module, name)
 
 
+class _ArchiveRecord(Record):
+    """A chunk that was written without a checksum. It is an archive, so the checksums inside it are verified."""
+
+    def sum_range(self, stream: IO[bytes] | None, start: int, stop: int) -> int:
+        assert stream is not None
+        stream.seek(self.offset)
+        read_archive(io.BytesIO(stream.read(self.length)), self.file, weights_only=True)
+        return self.checksum
+
+    @property
+    def can_split(self) -> bool:
+        return False
+
+
 class _Chunk(NamedTuple):
     """The part of a tensor that one rank wrote, and where its bytes lie."""
 
     region: Region
-    file: StoragePath
-    offset: int
-    length: int
+    record: Record
 
     def read(self) -> Tensor:
-        with self.file.open("rb") as stream:
-            stream.seek(self.offset)
-            return torch.load(io.BytesIO(stream.read(self.length)), map_location="cpu", weights_only=True)
+        record = self.record
+        with explaining_damage(record.file), record.file.open("rb") as stream:
+            stream.seek(record.offset)
+            data = stream.read(record.length)
+        if isinstance(record, _ArchiveRecord):
+            return read_archive(io.BytesIO(data), record.file, weights_only=True)
+        record.require(crc32(data))
+        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True, mmap=False)
 
 
 class ChunkedTensor(NamedTuple):
@@ -121,10 +203,13 @@ class ChunkedTensor(NamedTuple):
         return all(_shape_of(chunk.region)[1:] == self.shape[1:] for chunk in self.chunks)
 
     def lazy(self) -> StoredTensor:
-        return StoredTensor.of(self.shape, self.dtype, self.read_region)
+        return StoredTensor.of(self.shape, self.dtype, self.read_region, [chunk.record for chunk in self.chunks])
 
     def read_region(self, region: Region) -> Tensor:
         """Only the chunks that overlap `region` are read."""
+        for chunk in self.chunks:
+            if chunk.region == region:  # This saves a copy.
+                return chunk.read().contiguous()
         values = torch.empty(_shape_of(region), dtype=self.dtype)
         for chunk in self.chunks:
             overlap = _overlap(region, chunk.region)
@@ -133,11 +218,22 @@ class ChunkedTensor(NamedTuple):
         return values
 
 
-def list_tensors(folder: StoragePath) -> dict[str, ChunkedTensor]:
-    """The folder's tensors by key, from its metadata alone. Raises if a file is missing or cut short."""
-    with (folder / ".metadata").open("rb") as file:
-        metadata = _MetadataUnpickler(io.BytesIO(file.read())).load()
+def list_tensors(folder: StoragePath, checksums: dict[str, Any] | None) -> dict[str, ChunkedTensor]:
+    """The folder's tensors by key, from its metadata alone. Raises if a file is missing or cut short.
+
+    `checksums` is what `write_tensors` gave. The first release wrote none.
+    """
     file_sizes = {child.name: child.size() for child in folder.children()}
+    if _METADATA not in file_sizes:
+        raise ValueError(f"its {_METADATA} is missing")
+    with explaining_damage(folder / _METADATA), (folder / _METADATA).open("rb") as file:
+        data = file.read()
+        if checksums is not None:
+            require_known_version(folder, checksums["version"])
+            if crc32(data) != checksums["metadata"]:
+                raise mismatch(folder / _METADATA, "its content")
+        metadata = _MetadataUnpickler(io.BytesIO(data)).load()
+    files = {name: folder / name for name in file_sizes}
     tensors = {}
     for key, entry in metadata.state_dict_metadata.items():
         chunks = []
@@ -146,7 +242,14 @@ def list_tensors(folder: StoragePath) -> dict[str, ChunkedTensor]:
             if stored.offset + stored.length > file_sizes.get(stored.relative_path, 0):
                 raise ValueError(f"{stored.relative_path} is missing or cut short")
             region = tuple(slice(start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
-            chunks.append(_Chunk(region, folder / stored.relative_path, stored.offset, stored.length))
+            place = (files[stored.relative_path], key, stored.offset, stored.length)
+            if checksums is None:
+                record: Record = _ArchiveRecord(*place, checksum=0)
+            else:
+                record = Record(*place, checksums["chunks"][stored.relative_path][stored.offset])
+            if chunk.sizes[:1] != entry.size[:1]:
+                record.position = (chunk.offsets[0] + chunk.sizes[0] / 2) / entry.size[0]
+            chunks.append(_Chunk(region, record))
         if sum(math.prod(chunk.sizes) for chunk in entry.chunks) != math.prod(entry.size):
             raise ValueError(f"some rows of {key} are missing")
         tensors[key] = ChunkedTensor(entry.size, entry.properties.dtype, chunks)

@@ -1,28 +1,28 @@
 """A checkpoint's containers, a file and a sharded folder: written whole or not at all, read without running code."""
 
 import errno
-import io
 import os
-import pickle
 import time
-import zipfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any, Literal
+from typing import IO, Any
 
 import torch
 from torch import Tensor
 
 from fulmen.callbacks.averages.reading import averages_in
 from fulmen.checkpoints import storage
-from fulmen.checkpoints.lazy import StoredTensor, open_safetensors, read_all, tensor_in_file
+from fulmen.checkpoints.archive import Opened, ReadMode, open_archive, read_archive, storage_address
+from fulmen.checkpoints.checksums import Record, on_every_rank, verify
+from fulmen.checkpoints.errors import CheckpointError, DamagedCheckpointError, explaining_damage
+from fulmen.checkpoints.lazy import StoredTensor, read_all, verified_when_used
 from fulmen.checkpoints.safe_types import KeyPath, from_safe_types, replace_at, to_safe_types
 from fulmen.checkpoints.storage import MANIFEST, StoragePath
+from fulmen.checkpoints.weights_file import open_safetensors
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm.failures import is_lost_peer
 from fulmen.strategies.comm.group import Group
-from fulmen.strategies.common.torch_private import offset_in_checkpoint
 from fulmen.strategies.common.tree import leaves, map_leaves
 from fulmen.strategies.engine.shards import Shard
 from fulmen.strategies.offloading.tensor import Offloaded
@@ -34,19 +34,8 @@ FORMAT_VERSION = 1
 ANY_SPLIT_FORMAT_VERSION = 2
 
 PathLike = str | os.PathLike[str]
-#: How tensors are read. "whole" reads all at once. The other two leave them on disk until they are used, so that a
-#: rank reads only its share: "mapped" maps a file into memory, and "streamed" does not even take the address space.
-ReadMode = Literal["whole", "mapped", "streamed"]
 #: In a folder, the tensors under these keys are kept in the large files even if every rank has them whole.
 _BULK_KEYS = ("state_dict", "optimizer_states")
-
-
-class CheckpointError(RuntimeError):
-    """A checkpoint cannot be read. The message gives its path and the cause."""
-
-
-class DamagedCheckpointError(CheckpointError):
-    """It is empty, cut short, or no checkpoint at all."""
 
 
 # Writing
@@ -100,14 +89,14 @@ class Snapshot:
             return
         with destination.replacement() as temporary:
             group.broadcast(temporary.path, 0, "save_checkpoint")
-            write_tensors(self.shards, temporary, group)
-            written = list_tensors(temporary)  # This fails if the ranks do not share a file system.
+            checksums = self.content["fulmen"]["checksums"] = write_tensors(self.shards, temporary, group)
+            written = list_tensors(temporary, checksums)  # This fails if the ranks do not share a file system.
             if not all(tensor.has_only_whole_rows for tensor in written.values()):
                 self.content["fulmen"]["version"] = ANY_SPLIT_FORMAT_VERSION
             self._write_content(temporary / MANIFEST)
 
     def _write_content(self, file: StoragePath) -> None:
-        with file.writing() as stream:
+        with file.writing() as stream, _writing_checksums():
             torch.save(self.content, stream)
 
     def _move_to_shards(self, where: KeyPath, tensor: Tensor | Shard) -> str:
@@ -124,6 +113,17 @@ def _belongs_in_large_files(where: KeyPath, tensor: Tensor | Shard) -> bool:
     if isinstance(tensor, Shard | Offloaded):
         return True
     return where[0] in _BULK_KEYS and tensor.dim() > 0 and tensor.numel() > 0 and not tensor.is_sparse
+
+
+@contextmanager
+def _writing_checksums() -> Iterator[None]:
+    """`torch.save` writes checksums inside, even if the script has switched them off for its own files."""
+    was_on = torch.serialization.get_crc32_options()
+    torch.serialization.set_crc32_options(True)
+    try:
+        yield
+    finally:
+        torch.serialization.set_crc32_options(was_on)
 
 
 @contextmanager
@@ -164,42 +164,56 @@ def mode_for(strategy: Strategy) -> ReadMode:
     return "streamed" if strategy.streams_checkpoints else "mapped"
 
 
-def open_checkpoint(path: PathLike | IO[bytes], weights_only: bool | None, mode: ReadMode = "mapped") -> dict[str, Any]:
-    """A checkpoint that has a `state_dict`. Its large tensors stay on disk, unless `mode` is "whole"."""
-    checkpoint = open_saved_dict(path, weights_only, mode)
+def open_checkpoint(
+    path: PathLike | IO[bytes], weights_only: bool | None, mode: ReadMode = "mapped", **verifying: Any
+) -> dict[str, Any]:
+    """A checkpoint that has a `state_dict`. The arguments are those of `open_saved_dict`."""
+    checkpoint = open_saved_dict(path, weights_only, mode, **verifying)
     if "state_dict" not in checkpoint:
-        raise _damaged(path, "it has no 'state_dict'; for bare weights, use module.load_state_dict")
+        raise DamagedCheckpointError(
+            f"{path} is no checkpoint: it has no 'state_dict'. For bare weights, use module.load_state_dict."
+        )
     return checkpoint
 
 
-def open_saved_dict(path: PathLike | IO[bytes], weights_only: bool | None, mode: ReadMode) -> dict[str, Any]:
-    """What a file or a folder holds, whatever its keys are."""
-    source = _find(path) if isinstance(path, str | os.PathLike) else path
-    folder = source if isinstance(source, StoragePath) and source.is_folder() else None
-    try:
-        if folder:
-            content = _open_file(folder / MANIFEST, weights_only, "whole" if mode == "whole" else "mapped")
-        else:
-            content = _open_file(source, weights_only, mode)
-        if not isinstance(content, dict):
-            raise ValueError(f"it holds a {type(content).__name__}, not a dict")
-        header = content.get("fulmen", {})
-        if header.get("version", 0) > ANY_SPLIT_FORMAT_VERSION:
-            raise CheckpointError(
-                f"{path} has format version {header['version']}, and this Fulmen reads up to "
-                f"{ANY_SPLIT_FORMAT_VERSION}. Upgrade it."
-            )
-        if folder:
-            content = _with_folder_tensors(content, folder, mode)
-        return from_safe_types(content, header.pop("conversions", []))
-    except (CheckpointError, PermissionError, MemoryError):
-        raise
-    except Exception as error:  # A damaged archive or pickle can raise nearly anything.
-        raise _damaged(path, str(error).split(". ")[0] or type(error).__name__) from error
+def open_saved_dict(
+    path: PathLike | IO[bytes],
+    weights_only: bool | None,
+    mode: ReadMode,
+    *,
+    loads: Collection[str] | None = None,
+    group: Group | None = None,
+    is_verified: bool = False,
+) -> dict[str, Any]:
+    """What a file or a folder holds, whatever its keys are. Its large tensors stay on disk, unless `mode` is "whole".
 
+    It is verified now, unless that has just been done and it `is_verified`. If `loads` lists the keys that the caller
+    needs, the large tensors under the other keys are verified only when they are used.
 
-def _damaged(path: object, cause: str) -> DamagedCheckpointError:
-    return DamagedCheckpointError(f"{path} is empty, cut short or no checkpoint: {cause}.")
+    Every rank of `group` must call this. They share the work of verifying, and if one fails, all raise.
+    """
+    group = group or Group()
+    content: dict[str, Any] = {}
+    due: list[Record] = []
+
+    def open_on_this_rank() -> object:
+        nonlocal content, due
+        source = _find(path) if isinstance(path, str | os.PathLike) else path
+        with explaining_damage(path):
+            opened = _open(source, weights_only, mode)
+            if is_verified:
+                for record in opened.records:
+                    record.is_verified = True
+            content, due = _postpone_unneeded(opened, loads)
+        identity = source.identity() if isinstance(source, StoragePath) and due else None
+        return identity, hash(tuple((record.checksum, record.length, record.is_verified) for record in due))
+
+    # Each node may have its own copy of the file.
+    identities = on_every_rank(group, open_on_this_rank)
+    verify(due, group, [rank for rank, identity in enumerate(identities) if identity == identities[group.rank]])
+    with explaining_damage(path):
+        conversions = content.get("fulmen", {}).pop("conversions", [])
+        return from_safe_types(content if mode == "whole" else _read_all_but_bulk(content), conversions)
 
 
 def _find(path: PathLike) -> StoragePath:
@@ -211,74 +225,88 @@ def _find(path: PathLike) -> StoragePath:
     raise FileNotFoundError(f"There is no checkpoint at {source}.")
 
 
-def _open_file(file: StoragePath | IO[bytes], weights_only: bool | None, mode: ReadMode) -> Any:
-    if not isinstance(file, StoragePath):
-        return _load(file, weights_only)
-    if file.path.endswith(".safetensors"):
-        weights = open_safetensors(file)
-        return {"state_dict": read_all(weights) if mode == "whole" else weights}
-    if mode == "whole" or storage.is_remote(file.path) or not zipfile.is_zipfile(file.path):
-        return _load(file, weights_only)
-    # A pickled object may hide its tensors, so only a file that is opened with `weights_only` can be streamed.
-    if mode == "streamed" and weights_only is not False:
-        streamed = _open_streamed(file)
-        if streamed is not None:
-            return streamed
-    return _load(file, weights_only, mmap=True)
+def _open(source: StoragePath | IO[bytes], weights_only: bool | None, mode: ReadMode) -> Opened:
+    if not isinstance(source, StoragePath):
+        return _require_readable(Opened(read_archive(source, source, weights_only), [], {}), source)
+    if source.is_folder():
+        manifest = open_archive(source / MANIFEST, weights_only, "whole" if mode == "whole" else "mapped")
+        return _with_folder_tensors(_require_readable(manifest, source), source, mode)
+    if source.path.endswith(".safetensors"):
+        weights, records = open_safetensors(source)
+        return Opened({"state_dict": read_all(weights) if mode == "whole" else weights}, records, {})
+    return _require_readable(open_archive(source, weights_only, mode), source)
 
 
-def _open_streamed(file: StoragePath) -> dict[str, Any] | None:
-    """The file's dict with lazy tensors, or None if torch does not tell where all of them lie."""
-    content = _load(file, weights_only=True, device="meta")
-    if not isinstance(content, dict) or None in map(offset_in_checkpoint, leaves(content, Tensor)):
-        return None
-
-    def lazy(template: Tensor) -> Tensor:
-        return tensor_in_file(file, offset_in_checkpoint(template) or 0, template)
-
-    return _read_all_but_bulk(map_leaves(content, Tensor, lazy))
-
-
-def _load(file: StoragePath | IO[bytes], weights_only: bool | None, device: str = "cpu", mmap: bool = False) -> Any:
-    source: Any = file.path if isinstance(file, StoragePath) else file
-    if isinstance(file, StoragePath) and storage.is_remote(file.path):
-        with file.open("rb") as stream:
-            source = io.BytesIO(stream.read())
-    try:
-        return torch.load(source, map_location=device, weights_only=weights_only is not False, mmap=mmap)
-    except pickle.UnpicklingError as error:
-        if "GLOBAL" not in str(error):
-            raise ValueError("it is not in torch's format") from error
-        name = str(error).partition("GLOBAL ")[2].split()[0]
+def _require_readable(opened: Opened, source: object) -> Opened:
+    if not isinstance(opened.content, dict):
+        raise ValueError(f"it holds a {type(opened.content).__name__}, not a dict")
+    version = opened.content.get("fulmen", {}).get("version", 0)
+    if version > ANY_SPLIT_FORMAT_VERSION:
         raise CheckpointError(
-            f"{file} holds Python objects, such as {name}, whose loading would run code. "
-            "If you trust the file, pass weights_only=False."
-        ) from error
+            f"{source} has format version {version}, and this Fulmen reads up to {ANY_SPLIT_FORMAT_VERSION}. "
+            "Upgrade it."
+        )
+    return opened
 
 
-def _with_folder_tensors(manifest: dict[str, Any], folder: StoragePath, mode: ReadMode) -> dict[str, Any]:
+def _with_folder_tensors(manifest: Opened, folder: StoragePath, mode: ReadMode) -> Opened:
     """The manifest, with the tensors of the folder's large files in their places."""
     from fulmen.checkpoints.folder import list_tensors
 
-    tensors = list_tensors(folder)
-    for where, key in manifest.get("fulmen", {}).pop("tensors", []):
+    header = manifest.content.get("fulmen", {})
+    tensors = list_tensors(folder, header.pop("checksums", None))
+    for where, key in header.pop("tensors", []):
         stored = tensors[key].lazy()
         tensor = stored.read() if mode == "whole" else stored
-        replace_at(manifest, where, lambda _, tensor=tensor: tensor)
-    return manifest if mode == "whole" else _read_all_but_bulk(manifest)
+        replace_at(manifest.content, where, lambda _, tensor=tensor: tensor)
+        manifest.records.extend([] if mode == "whole" else stored.records)
+    return manifest
+
+
+def _postpone_unneeded(opened: Opened, loads: Collection[str] | None) -> tuple[dict[str, Any], list[Record]]:
+    """The content, in which the large tensors outside `loads` verify themselves; and the records of all the rest."""
+    content, records, by_address = opened
+    if loads is None:
+        return content, records
+
+    def mapped_record(tensor: Tensor) -> Record | None:
+        return by_address.get(storage_address(tensor) or 0)
+
+    def records_in(tree: Any) -> set[Record | None]:
+        found: set[Record | None] = set()
+        for tensor in leaves(tree, Tensor):
+            found.update(tensor.records if isinstance(tensor, StoredTensor) else [mapped_record(tensor)])
+        return found
+
+    postponed = records_in([part for key, part in _bulk(content).items() if key not in loads])
+    postponed -= records_in([content.get(key) for key in loads])
+
+    def verifying_itself(tensor: Tensor) -> Tensor:
+        record = mapped_record(tensor)
+        if record is None or record.is_verified or record not in postponed:
+            return tensor
+        if type(tensor) is Tensor and tensor.dim() and not tensor.is_quantized:
+            return verified_when_used(tensor, record)
+        postponed.remove(record)  # A StoredTensor could not stand for it.
+        return tensor
+
+    if by_address:
+        content = map_leaves(content, Tensor, verifying_itself)
+    return content, [record for record in records if record not in postponed]
+
+
+def _bulk(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """What a strategy loads shard by shard, by the key that it is under."""
+    header = checkpoint.get("fulmen", {})
+    bulk = {"callbacks": averages_in(checkpoint), "fulmen": header.get("window")}  # A window holds gradients.
+    return bulk | {key: checkpoint.get(key) for key in (*_BULK_KEYS, *header.get("fabric", {}).get("keys", ()))}
 
 
 def _read_all_but_bulk(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """Leave on disk only what a strategy loads shard by shard. The rest goes to code that may keep it."""
     if "state_dict" not in checkpoint:  # Only Fabric takes such a dict, and it copies what it passes on.
         return checkpoint
-    header = checkpoint.get("fulmen", {})
-    fabric_keys = header.get("fabric", {}).get("keys", ())
-    bulk = [checkpoint.get(key) for key in (*_BULK_KEYS, *fabric_keys)]
-    bulk.append(header.get("window"))  # This holds the gradients of an unfinished accumulation.
-    if isinstance(checkpoint.get("callbacks"), dict):
-        bulk.append(averages_in(checkpoint))
-    bulk_ids = {id(tensor) for tensor in leaves(bulk, StoredTensor)}
+    bulk_ids = {id(tensor) for tensor in leaves(_bulk(checkpoint), StoredTensor)}
     return map_leaves(checkpoint, StoredTensor, lambda tensor: tensor if id(tensor) in bulk_ids else tensor.read())
 
 

@@ -1,14 +1,14 @@
 """Tensors that stay in a checkpoint until they are used, so that a model need not fit in memory to be loaded."""
 
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from fulmen.checkpoints.checksums import Record, read_summed, verify
+from fulmen.checkpoints.errors import explaining_damage
 from fulmen.checkpoints.storage import StoragePath
 from fulmen.strategies.common.tree import map_leaves
 
@@ -19,40 +19,28 @@ Region = tuple[slice, ...]
 _SHAPE_METHODS = {Tensor.dim, Tensor.size, Tensor.numel, Tensor.is_floating_point, Tensor.is_complex, Tensor.__len__}
 _SHAPE_PROPERTIES = ("shape", "dtype", "device", "ndim", "is_meta", "is_cpu", "is_sparse", "requires_grad")
 _IN_PLACE_OPERATORS = ("__setitem__", "__iadd__", "__isub__", "__imul__")
-_SAFETENSORS_TYPES = {
-    "F64": torch.float64,
-    "F32": torch.float32,
-    "F16": torch.float16,
-    "BF16": torch.bfloat16,
-    "F8_E4M3": torch.float8_e4m3fn,
-    "F8_E5M2": torch.float8_e5m2,
-    "C64": torch.complex64,
-    "I64": torch.int64,
-    "I32": torch.int32,
-    "I16": torch.int16,
-    "I8": torch.int8,
-    "U8": torch.uint8,
-    "BOOL": torch.bool,
-}
-#: A safetensors file begins with the length of its JSON header, in this many bytes.
-_SAFETENSORS_PREFIX = 8
 
 
 class StoredTensor(Tensor):
     """A tensor that is read from its checkpoint for each operation. Indexing it with slices reads only that region."""
 
     read_region: Callable[[Region], Tensor]
+    #: The ranges of files that hold it. Each is verified before any of its values is given out.
+    records: Sequence[Record]
     #: Its value, once something may have changed it in place.
     cached: Tensor | None = None
     #: True inside `editable`.
     caches_on_read: ClassVar[bool] = False
 
     @classmethod
-    def of(cls, shape: torch.Size, dtype: torch.dtype, read_region: Callable[[Region], Tensor]) -> "StoredTensor":
+    def of(
+        cls, shape: torch.Size, dtype: torch.dtype, read_region: Callable[[Region], Tensor], records: Sequence[Record]
+    ) -> "StoredTensor":
         # `other.data = tensor` bypasses __torch_function__ and takes this value, so it must not look like a weight.
         placeholder = torch.tensor(float("nan") if dtype.is_floating_point else 0).to(dtype)
         tensor = placeholder.expand(shape).as_subclass(cls)
         tensor.read_region = read_region
+        tensor.records = records
         return tensor
 
     def read(self) -> Tensor:
@@ -108,48 +96,41 @@ def read_all(tree: Any) -> Any:
     return map_leaves(tree, StoredTensor, StoredTensor.read)
 
 
-def tensor_in_file(file: StoragePath, offset: int, template: Tensor) -> Tensor:
-    """The tensor whose storage starts at byte `offset`, with the type, shape and strides of the meta `template`."""
+def verified_when_used(mapped: Tensor, record: Record) -> Tensor:
+    """A tensor of a mapped file, whose `record` is verified only if its values are needed."""
+
+    def read_region(region: Region) -> Tensor:
+        verify([record])
+        return mapped[region] if region else mapped
+
+    return StoredTensor.of(mapped.shape, mapped.dtype, read_region, [record])
+
+
+def tensor_in_file(file: StoragePath, offset: int, template: Tensor, record: Record | None) -> Tensor:
+    """The tensor whose storage starts at byte `offset`, with the type, shape and strides of the meta `template`.
+
+    `record` is that storage, unless the file has no checksums.
+    """
     if template.dim() == 0 or template.numel() == 0:
-        return _read(file, offset, template)
-    return StoredTensor.of(template.shape, template.dtype, partial(_read_region, file, offset, template))
+        return _read(file, offset, template, record)
+
+    def read_region(region: Region) -> Tensor:
+        return _read(file, offset, template[region], record)
+
+    return StoredTensor.of(template.shape, template.dtype, read_region, [record] if record else [])
 
 
-def _read_region(file: StoragePath, offset: int, template: Tensor, region: Region) -> Tensor:
-    return _read(file, offset, template[region])
-
-
-def _read(file: StoragePath, offset: int, template: Tensor) -> Tensor:
+def _read(file: StoragePath, offset: int, template: Tensor, record: Record | None) -> Tensor:
     """Read from the template's first element to its last, in one piece."""
     if template.numel() == 0:
         return torch.empty_like(template, device="cpu")
     span = 1 + sum((size - 1) * stride for size, stride in zip(template.shape, template.stride(), strict=True))
     data = bytearray(span * template.itemsize)
-    with file.open("rb") as stream:
+    with explaining_damage(file), file.open("rb") as stream:
         stream.seek(offset + int(template.storage_offset()) * template.itemsize)
-        if stream.readinto(data) != len(data):  # type: ignore[attr-defined]
-            raise OSError(f"{file} is cut short.")
+        checksum = read_summed(stream, memoryview(data))
+    if record is not None and record.length == len(data):
+        record.require(checksum)
+    elif record is not None:
+        verify([record])
     return torch.frombuffer(data, dtype=template.dtype).as_strided(template.shape, template.stride())
-
-
-def open_safetensors(file: StoragePath) -> dict[str, Tensor]:
-    """Each tensor of a safetensors file, to be read when it is used.
-
-    The library's `safe_open` cannot do this. It opens no URL. By default it maps the whole file, which counts toward
-    the memory limits that offload must keep, and with `backend="pread"` it reads a whole tensor for each slice.
-    """
-    file_size = file.size()
-    with file.open("rb") as stream:
-        header_length = int.from_bytes(stream.read(_SAFETENSORS_PREFIX), "little")
-        if header_length > file_size:
-            raise ValueError("its header is longer than it is")
-        header = json.loads(stream.read(header_length))
-    header.pop("__metadata__", None)
-    tensors = {}
-    for name, entry in header.items():
-        template = torch.empty(entry["shape"], dtype=_SAFETENSORS_TYPES[entry["dtype"]], device="meta")
-        start, end = (_SAFETENSORS_PREFIX + header_length + offset for offset in entry["data_offsets"])
-        if end - start != template.nbytes or end > file_size:
-            raise ValueError(f"{name} is not whole")
-        tensors[name] = tensor_in_file(file, start, template)
-    return tensors

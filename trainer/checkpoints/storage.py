@@ -90,6 +90,11 @@ class StoragePath:
     def modified(self) -> float:
         return os.lstat(self.path).st_mtime
 
+    def identity(self) -> object:
+        """A value on which machines agree if they share this file, and not if each has a copy."""
+        status = os.stat(self.path)
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
     def open(self, mode: str) -> IO[bytes]:
         return open(self.path, mode)
 
@@ -229,6 +234,9 @@ class _RemotePath(StoragePath):
         if self.is_folder():
             return max((child.modified() for child in self.children()), default=0.0)
         return self._file_system.modified(self._inner_path).timestamp()
+
+    def identity(self) -> object:
+        return self.path
 
     def open(self, mode: str) -> IO[bytes]:
         return self._file_system.open(self._inner_path, mode)

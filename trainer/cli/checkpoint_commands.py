@@ -38,7 +38,7 @@ def add_subcommands(subcommands: Any) -> None:
 
 
 def inspect(checkpoint: str, weights_only: str) -> None:
-    content = open_checkpoint(checkpoint, weights_only == "true")
+    content = open_checkpoint(checkpoint, weights_only == "true", loads=())
     rows = list(_describe(storage.resolve(checkpoint).readable(), content))
     width = max(len(label) for label, _ in rows)
     for label, text in rows:

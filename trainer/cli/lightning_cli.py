@@ -191,7 +191,7 @@ class LightningCLI:
 
     def _default_to_checkpoint(self, parse: Callable[[Namespace], Namespace], subcommand: str, path: str) -> None:
         """Parse again, with the checkpoint's hyperparameters for the module's defaults. What is given still wins."""
-        checkpoint = open_checkpoint(path, self.config[subcommand].get("weights_only"))
+        checkpoint = open_checkpoint(path, self.config[subcommand].get("weights_only"), loads=())
         key = f"{subcommand}.model.init_args" if self.subclass_mode_model else f"{subcommand}.model"
         present = vars(self.config.get(key) or Namespace())
         saved = {

@@ -5,7 +5,7 @@ import os
 import sys
 
 import fulmen
-from fulmen.checkpoints.io import CheckpointError
+from fulmen.checkpoints.errors import CheckpointError
 from fulmen.cli import checkpoint_commands
 from fulmen.strategies.common.errors import ConfigurationError
 

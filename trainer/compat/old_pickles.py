@@ -61,7 +61,7 @@ MOVED = {
     "fulmen.callbacks.capture_reader": {
         "Activations": "fulmen.callbacks.rows.reader:Activations",
         "Column": "fulmen.callbacks.rows.reader:Column",
-        "_Stored": "fulmen.callbacks.rows.reader:_StoredBatch",
+        "_Stored": "fulmen.callbacks.rows.passes:StoredBatch",
     },
     "fulmen.plan_report": {"Plan": "fulmen.planner.report:Plan"},
     "fulmen.strategies.footprint": {"Footprint": "fulmen.planner.simulate:Footprint"},

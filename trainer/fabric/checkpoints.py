@@ -4,7 +4,7 @@ For those readers the first model is also the `state_dict`, and the averages are
 `["fulmen"]["fabric"]` records which keys are the script's, and under which of them the `state_dict` belongs.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,8 @@ from fulmen.checkpoints.saver import save_now
 from fulmen.data.iterable import is_stateful
 from fulmen.fabric.models import Models
 from fulmen.fabric.state import load_state, local_state
+from fulmen.optim.proxy import unwrap
+from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.errors import ConfigurationError, require_choice, suggest
 from fulmen.strategies.common.names import clone_state
 from fulmen.strategies.engine.shards import consolidate
@@ -59,7 +61,7 @@ def _build_checkpoint(models: Models, state: Mapping[str, Any], filters: Filters
 
 def load(models: Models, path: PathLike, state: dict[str, Any], strict: bool, weights_only: bool | None) -> Any:
     """Returns the entries that `state` does not name."""
-    saved = open_saved_dict(path, weights_only, mode_for(models.strategy))
+    saved = open_saved_dict(path, weights_only, mode_for(models.strategy), group=_readers(models, state.values()))
     record = saved.pop("fulmen", {}).get("fabric", {})
     if "state_dict" in record:  # `save` has added it.
         weights = saved.pop("state_dict")
@@ -75,8 +77,16 @@ def load(models: Models, path: PathLike, state: dict[str, Any], strict: bool, we
 
 
 def load_raw(models: Models, path: PathLike, target: Any, strict: bool, weights_only: bool | None) -> None:
-    saved = open_saved_dict(path, weights_only, mode_for(models.strategy))
+    group = _readers(models, [target])
+    saved = open_saved_dict(path, weights_only, mode_for(models.strategy), loads=["state_dict"], group=group)
     _restore(models, {"": target}, {"": saved.get("state_dict", saved)}, strict)
+
+
+def _readers(models: Models, targets: Collection[Any]) -> Group | None:
+    """The ranks that verify a checkpoint together. A rank that loads only whole weights needs no other."""
+    has_split_weights = any(models.strategy.layout.is_split(parameter) for parameter in models.root.parameters())
+    has_optimizer = any(unwrap(target) is optimizer for target in targets for optimizer in models.optimizers)
+    return models.strategy.mesh.world if has_optimizer or (targets and has_split_weights) else None
 
 
 def _keys_without_averages(models: Models, state: Mapping[str, Any]) -> list[str]:

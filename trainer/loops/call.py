@@ -38,6 +38,8 @@ class CallArguments:
     compiler: Callable[..., Any] | None
     #: The parts of the checkpoint that are restored, if not all.
     restore: list[str] | None
+    #: Whether `ckpt_path` was verified when it was chosen.
+    is_verified: bool = False
 
 
 def read_call(

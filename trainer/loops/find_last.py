@@ -10,7 +10,9 @@ from weakref import WeakKeyDictionary
 
 from fulmen.callbacks.model_checkpoint import ModelCheckpoint, default_folder
 from fulmen.checkpoints import storage
-from fulmen.checkpoints.io import DamagedCheckpointError, open_checkpoint
+from fulmen.checkpoints.checksums import on_every_rank
+from fulmen.checkpoints.errors import DamagedCheckpointError
+from fulmen.checkpoints.io import mode_for, open_checkpoint
 from fulmen.checkpoints.storage import StoragePath
 from fulmen.loggers.base import FolderLogger
 from fulmen.loops.call import CallArguments
@@ -59,25 +61,41 @@ def resolve_last(trainer: Trainer, call: CallArguments) -> None:
 
 
 def _agree_on_newest(trainer: Trainer, call: CallArguments, job: str | None) -> str | None:
-    found = _newest(trainer, call, job) if trainer.is_global_zero else None
-    if found is not None:
-        _continue_logs(trainer, found)
-    return trainer.strategy.broadcast(found and found.path)
+    """Rank 0 proposes the newest checkpoint, and all ranks verify it, until one is whole."""
+    group = trainer.strategy.mesh.world
+    candidates = _newest_first(trainer, call, job) if trainer.is_global_zero else iter(())
+    while path := on_every_rank(group, lambda: next(candidates, None))[0]:
+        try:
+            # Opening a remote file has downloaded it, and verified all of it.
+            if not storage.is_remote(path) or storage.resolve(path).is_folder():
+                open_checkpoint(path, call.weights_only, mode_for(trainer.strategy), group=group)
+        except DamagedCheckpointError as error:
+            _warn_of_damage(error)
+            continue
+        if trainer.is_global_zero:
+            _continue_logs(trainer, storage.resolve(path))
+        call.is_verified = True
+        break
+    return path
 
 
-def _newest(trainer: Trainer, call: CallArguments, job: str | None) -> StoragePath | None:
-    """With a `job`, only among the checkpoints that it wrote."""
+def _warn_of_damage(error: DamagedCheckpointError) -> None:
+    rank_zero_warn(f"Passing over a damaged checkpoint. {error}")
+
+
+def _newest_first(trainer: Trainer, call: CallArguments, job: str | None) -> Iterator[str]:
+    """The checkpoints that would do, if their large tensors are whole. With a `job`, only those that it wrote."""
     endings = tuple({".ckpt", *(callback.FILE_EXTENSION for callback in trainer.checkpoint_callbacks)})
     tidies = call.name == "fit"  # An evaluation may run beside the fit that writes there.
     found = {stored.path: stored for folder in _folders(trainer) for stored in _checkpoints_in(folder, endings, tidies)}
-    newest: tuple[tuple[int, float], StoragePath] | None = None
+    ranked: list[tuple[tuple[int, float], str]] = []
     number = _fit_numbers.get(trainer, 0)
     weights_alone = None
     for candidate in sorted(found.values(), key=lambda stored: -stored.modified()):
         try:
-            checkpoint = open_checkpoint(candidate.path, call.weights_only)
+            checkpoint = open_checkpoint(candidate.path, call.weights_only, loads=())
         except DamagedCheckpointError as error:
-            rank_zero_warn(f"Passing over a damaged checkpoint. {error}")
+            _warn_of_damage(error)
             continue
         metadata = checkpoint.get("fulmen", {})
         # A later fit's will do if this one has none: the script may now leave out fits that it has finished.
@@ -88,13 +106,13 @@ def _newest(trainer: Trainer, call: CallArguments, job: str | None) -> StoragePa
             weights_alone = weights_alone or candidate
             continue
         if storage.is_remote(candidate.path) and not fits_later:  # Opening them all would download them all.
-            return candidate
+            yield candidate.path
+            continue
         saved_at = metadata.get("saved_at", candidate.modified() * 1e9)  # A copied folder has other file times.
-        if newest is None or (-fits_later, saved_at) > newest[0]:
-            newest = (-fits_later, saved_at), candidate
-    if newest is None and weights_alone is not None:
+        ranked.append(((-fits_later, saved_at), candidate.path))
+    yield from (path for _, path in sorted(ranked, key=lambda entry: entry[0], reverse=True))
+    if weights_alone is not None:
         rank_zero_warn(f"{weights_alone} holds weights alone. To resume, keep one without save_weights_only too.")
-    return None if newest is None else newest[1]
 
 
 def _folders(trainer: Trainer) -> Iterator[StoragePath]:

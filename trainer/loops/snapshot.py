@@ -117,7 +117,15 @@ def load(trainer: Trainer, call: CallArguments) -> dict[str, Any] | None:
     if path is None:
         return None
     rank_zero_info(f"Loading {trainer.ckpt_path}")
-    saved = open_checkpoint(path, call.weights_only, mode_for(trainer.strategy))
+    loads_optimizers = call.name == "fit" and "optimizer" in (call.restore or CHECKPOINT_PARTS)
+    saved = open_checkpoint(
+        path,
+        call.weights_only,
+        mode_for(trainer.strategy),
+        loads=None if loads_optimizers else ("state_dict", "callbacks", "fulmen"),
+        group=trainer.strategy.mesh.world,
+        is_verified=call.is_verified,
+    )
     with editable():
         trainer.lightning_module.on_load_checkpoint(saved)
     return saved

@@ -120,7 +120,7 @@ def test_a_file_that_needs_pickle_loads_only_on_request():
 
 
 def test_a_folders_metadata_runs_no_code():
-    fitted().save_checkpoint("folder.ckpt", sharded=True)
+    shutil.copytree(FIXTURES / "version_1_sharded.ckpt", "folder.ckpt")  # No checksum covers this one's metadata.
     Path("folder.ckpt/.metadata").write_bytes(pickle.dumps(RunsCode()))
     with pytest.raises(RuntimeError, match=r"folder\.ckpt.*mkdir, which is not allowed"):
         L.load_checkpoint("folder.ckpt")

@@ -1,0 +1,186 @@
+"""Opening what `torch.save` wrote. That is a zip archive, whose CRC-32 of each entry `torch.load` does not verify."""
+
+import ctypes
+import io
+import mmap
+import pickle
+import struct
+import zipfile
+from typing import IO, Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fulmen.checkpoints.checksums import Record, read_summed
+from fulmen.checkpoints.errors import CheckpointError, explaining_damage
+from fulmen.checkpoints.lazy import tensor_in_file
+from fulmen.checkpoints.storage import StoragePath, is_remote
+from fulmen.strategies.common.torch_private import offset_in_checkpoint
+from fulmen.strategies.common.tree import leaves, map_leaves
+
+#: How tensors are read. "whole" reads all at once. The other two leave them on disk until they are used, so that a
+#: rank reads only its share: "mapped" maps a file into memory, and "streamed" does not even take the address space.
+ReadMode = Literal["whole", "mapped", "streamed"]
+
+#: What comes before an entry's name and bytes: a signature, and at the end the lengths of the name and of some padding.
+_ENTRY_HEADER = struct.Struct("<4s22xHH")
+_SIGNATURE = b"PK\x03\x04"
+#: torch skips an entry that has this attribute, and leaves the tensor's memory as it finds it.
+_FOLDER_ATTRIBUTE = 0x10
+
+
+class Opened(NamedTuple):
+    """What a file holds, with the records of its tensors that are still to be verified."""
+
+    content: Any
+    records: list[Record]
+    #: Those of the records that are mapped into memory, by their storage's address.
+    by_address: dict[int, Record]
+
+
+def open_archive(file: StoragePath, weights_only: bool | None, mode: ReadMode) -> Opened:
+    with explaining_damage(file), file.open("rb") as stream:
+        if is_remote(file.path):
+            return Opened(read_archive(io.BytesIO(stream.read()), file, weights_only), [], {})
+        records = None if mode == "whole" else _storage_records(stream, file)
+        if records is None:
+            return Opened(read_archive(stream, file, weights_only), [], {})
+        # A pickled object may hide its tensors, so only a file that is opened with `weights_only` can be streamed.
+        streamed = _open_streamed(file, records) if mode == "streamed" and weights_only is not False else None
+        return streamed or _open_mapped(file, records, weights_only)
+
+
+def read_archive(stream: IO[bytes], file: object, weights_only: bool | None) -> Any:
+    """All that `stream` holds, verified. Errors call it `file`."""
+    with explaining_damage(file):
+        if not hasattr(stream, "readinto"):
+            stream = io.BytesIO(stream.read())
+        records = _storage_records(stream, file)
+        if not records:
+            return _load(stream, file, weights_only)
+        reader = _SummingReader(stream, records)
+        content = _load(reader, file, weights_only)
+        for record in records:
+            checksum = reader.checksums.get(record)  # It is missing if torch has read the record in parts.
+            record.require(record.sum_range(stream, 0, record.length) if checksum is None else checksum)
+        return content
+
+
+def _storage_records(stream: IO[bytes], file: object) -> list[Record] | None:
+    """Verify all entries but the tensors' storages, and list those. None if they cannot be read in place.
+
+    The directory has no checksum. If it is damaged, an entry is missing, or some bytes do not match their checksum.
+    """
+    start = stream.tell()
+    try:
+        if stream.read(len(_SIGNATURE)) != _SIGNATURE:  # torch's oldest format has no checksums.
+            return None
+        with zipfile.ZipFile(stream) as archive:
+            entries = [entry for entry in archive.infolist() if entry.file_size or entry.CRC]
+            if not any(entry.CRC for entry in entries):  # `torch.serialization.set_crc32_options` can leave them out.
+                return []
+            if any(entry.external_attr & _FOLDER_ATTRIBUTE for entry in entries):
+                raise ValueError("its directory marks a file as a folder")
+            is_compressed = any(entry.compress_type != zipfile.ZIP_STORED for entry in entries)
+            records = []
+            for entry in entries:
+                if not is_compressed and entry.filename.split("/")[-2:-1] == ["data"] and entry.filename[-1].isdigit():
+                    records.append(_record_of(entry, stream, file))
+                else:
+                    archive.read(entry)  # This verifies it.
+            return None if is_compressed else records
+    finally:
+        stream.seek(start)
+
+
+def _record_of(entry: zipfile.ZipInfo, stream: IO[bytes], file: object) -> Record:
+    stream.seek(entry.header_offset)
+    signature, name_length, padding = _ENTRY_HEADER.unpack(stream.read(_ENTRY_HEADER.size))
+    name = stream.read(name_length)
+    # torch finds a storage by the directory's name, so that name must be the one that it was written with.
+    if signature != _SIGNATURE or name.rpartition(b"/")[2] != entry.filename.rpartition("/")[2].encode():
+        raise ValueError(f"the header of {entry.filename} does not match the directory")
+    offset = entry.header_offset + _ENTRY_HEADER.size + name_length + padding
+    return Record(file, f"the tensor in {entry.filename}", offset, entry.file_size, entry.CRC)
+
+
+class _SummingReader:
+    """A stream that sums each record while torch reads it into its tensor."""
+
+    def __init__(self, stream: Any, records: list[Record]) -> None:
+        self._stream = stream
+        self._records = {(record.offset, record.length): record for record in records}
+        self.seek, self.tell, self.read, self.readline = stream.seek, stream.tell, stream.read, stream.readline
+        self.checksums: dict[Record, int] = {}
+
+    def readinto(self, buffer: memoryview) -> int:
+        record = self._records.get((self._stream.tell(), len(buffer)))
+        if record is None:
+            return self._stream.readinto(buffer)
+        self.checksums[record] = read_summed(self._stream, buffer)
+        return len(buffer)
+
+
+def _open_streamed(file: StoragePath, records: list[Record]) -> Opened | None:
+    """The file's dict with lazy tensors, or None if torch does not tell where all of them lie."""
+    content = _load(file.path, file, weights_only=True, device="meta")
+    by_offset = {record.offset: record for record in records}
+    offsets = [offset_in_checkpoint(template) for template in leaves(content, Tensor) if not _is_empty(template)]
+    if not isinstance(content, dict) or None in offsets or (records and not by_offset.keys() >= set(offsets)):
+        return None
+
+    def lazy(template: Tensor) -> Tensor:
+        offset = offset_in_checkpoint(template) or 0
+        return tensor_in_file(file, offset, template, by_offset.get(offset))
+
+    return Opened(map_leaves(content, Tensor, lazy), records, {})
+
+
+def _is_empty(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and tensor.numel() == 0
+
+
+def _open_mapped(file: StoragePath, records: list[Record], weights_only: bool | None) -> Opened:
+    content = _load(file.path, file, weights_only, maps=True)
+    base = _address_of_mapping(content, records)
+    if base is None:
+        return Opened(content, records, {})
+    # This view does not keep the mapping alive. The tensors do, and a record is used only through one of them.
+    end = max(record.offset + record.length for record in records)
+    memory = memoryview((ctypes.c_char * min(end, file.size())).from_address(base))
+    for record in records:
+        record.mapped = memory[record.offset : record.offset + record.length]
+    return Opened(content, records, {base + record.offset: record for record in records})
+
+
+def storage_address(tensor: Tensor) -> int | None:
+    """Where an ordinary tensor's storage starts in memory."""
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided and not tensor.is_nested
+    return tensor.untyped_storage().data_ptr() if is_ordinary and tensor.numel() else None
+
+
+def _address_of_mapping(content: Any, records: list[Record]) -> int | None:
+    """Where torch has mapped the file: the one address that puts each of its tensors on a record of the same size."""
+    found = ((storage_address(tensor), tensor) for tensor in leaves(content, Tensor))
+    sizes = {address: tensor.untyped_storage().nbytes() for address, tensor in found if address}
+    lengths = {record.offset: record.length for record in records}
+    first = min(sizes, default=0)
+    bases = [
+        base
+        for base in (first - offset for offset in lengths if sizes)
+        if base % mmap.PAGESIZE == 0 and all(lengths.get(address - base) == size for address, size in sizes.items())
+    ]
+    return bases[0] if len(bases) == 1 else None
+
+
+def _load(source: Any, file: object, weights_only: bool | None, device: str = "cpu", maps: bool = False) -> Any:
+    try:
+        return torch.load(source, map_location=device, weights_only=weights_only is not False, mmap=maps)
+    except pickle.UnpicklingError as error:
+        if "GLOBAL" not in str(error):
+            raise ValueError("it is not in torch's format") from error
+        name = str(error).partition("GLOBAL ")[2].split()[0]
+        raise CheckpointError(
+            f"{file} holds Python objects, such as {name}, whose loading would run code. "
+            "If you trust the file, pass weights_only=False."
+        ) from error

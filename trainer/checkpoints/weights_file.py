@@ -1,0 +1,65 @@
+"""A `.safetensors` file of weights. Fulmen's exports have a checksum of each tensor in the file's metadata."""
+
+import json
+
+import torch
+from isal.isal_zlib import crc32
+from torch import Tensor
+
+from fulmen.checkpoints.checksums import CHECKSUMS_VERSION, Record
+from fulmen.checkpoints.lazy import tensor_in_file
+from fulmen.checkpoints.storage import StoragePath
+
+_TYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "C64": torch.complex64,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+#: The file begins with the length of its JSON header, in this many bytes.
+_PREFIX_BYTES = 8
+_CHECKSUMS_KEY = f"fulmen_checksums_{CHECKSUMS_VERSION}"
+
+
+def safetensors_bytes(weights: dict[str, Tensor]) -> bytes:
+    """The content of a file with these contiguous tensors."""
+    from safetensors.torch import save
+
+    checksums = {name: crc32(tensor.detach().view(-1).view(torch.uint8).numpy()) for name, tensor in weights.items()}
+    return save(weights, {"format": "pt", _CHECKSUMS_KEY: json.dumps(checksums)})
+
+
+def open_safetensors(file: StoragePath) -> tuple[dict[str, Tensor], list[Record]]:
+    """Each tensor of the file, to be read when it is used, and their records if it has checksums.
+
+    The library's `safe_open` cannot do this. It opens no URL. By default it maps the whole file, which counts toward
+    the memory limits that offload must keep, and with `backend="pread"` it reads a whole tensor for each slice.
+    """
+    file_size = file.size()
+    with file.open("rb") as stream:
+        header_length = int.from_bytes(stream.read(_PREFIX_BYTES), "little")
+        if header_length > file_size:
+            raise ValueError("its header is longer than it is")
+        header = json.loads(stream.read(header_length))
+    checksums = json.loads((header.pop("__metadata__", None) or {}).get(_CHECKSUMS_KEY, "{}"))
+    if checksums and checksums.keys() != header.keys():
+        raise ValueError(f"its tensors and its checksums differ in {sorted(checksums.keys() ^ header.keys())[:5]}")
+    tensors, records = {}, {}
+    for name, entry in header.items():
+        template = torch.empty(entry["shape"], dtype=_TYPES[entry["dtype"]], device="meta")
+        start, end = (_PREFIX_BYTES + header_length + offset for offset in entry["data_offsets"])
+        if end - start != template.nbytes or end > file_size:
+            raise ValueError(f"{name} is not whole")
+        if checksums:
+            records[name] = Record(file, name, start, end - start, checksums[name])
+        tensors[name] = tensor_in_file(file, start, template, records.get(name))
+    return tensors, list(records.values())
