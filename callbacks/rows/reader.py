@@ -20,6 +20,7 @@ from fulmen.strategies.common.errors import ConfigurationError, suggest
 
 #: Rows are looked up this many at a time, so that the look-up takes little memory beside the rows.
 _ROWS_AT_ONCE = 2**16
+_WORD_TYPES = {1: torch.uint8, 2: torch.int16, 4: torch.int32}
 #: Pickles from the first release name the class so.
 _StoredBatch = StoredBatch
 
@@ -63,10 +64,10 @@ class Column:
             raise IndexError("A column is indexed by its rows alone. Read them first, as in rows[name][:][:, 0].")
         if isinstance(rows, slice):
             return self._read(range(len(self))[rows])
-        samples = torch.searchsorted(self.indices, self.indices[rows])  # So any index means what it does for a tensor.
-        if samples.ndim:
-            return self._read(samples.flatten())
-        number, row = map(int, self._table.locate(samples))
+        indices = self.indices[rows]  # Thus any kind of index means what it does for a tensor.
+        if indices.ndim:
+            return self._read(torch.searchsorted(self.indices, indices.flatten()))
+        number, row = self._table.locate_one(operator.index(rows) % len(self))
         [values] = self._tensors_of([number])
         return values[row].clone()
 
@@ -74,7 +75,7 @@ class Column:
         if not len(samples):
             return self[0].unsqueeze(0)[:0] if len(self) else torch.empty(0)
         result: Any = None
-        for destinations, values in self._parts(samples):
+        for destinations, values, rows in self._parts(samples):
             if result is None:
                 result = values.new_empty(len(samples), *values.shape[1:])
             if result.shape[1:] != values.shape[1:]:
@@ -82,18 +83,18 @@ class Column:
                 return self._read_as_list(samples)
             if result.dtype != values.dtype:
                 result = result.to(torch.promote_types(result.dtype, values.dtype))
-            _put_rows(result, destinations, values.to(result.dtype))
+            _copy_rows(values.to(result.dtype), rows, result, destinations)
         return result
 
     def _read_as_list(self, samples: range | Tensor) -> list[Tensor]:
         result: list[Any] = [None] * len(samples)
-        for destinations, values in self._parts(samples):
-            for destination, row in zip(destinations.tolist(), values, strict=True):
-                result[destination] = row.clone()
+        for destinations, values, rows in self._parts(samples):
+            for destination, row in zip(destinations.tolist(), rows.tolist(), strict=True):
+                result[destination] = values[row].clone()
         return result
 
-    def _parts(self, samples: range | Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """The rows of these samples, batch by batch, with their places among `samples`."""
+    def _parts(self, samples: range | Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Batch by batch: some places among `samples`, the batch's tensor, and those samples' rows in it."""
         for first in range(0, len(samples), _ROWS_AT_ONCE):
             part = samples[first : first + _ROWS_AT_ONCE]
             numbers, rows = self._table.locate(
@@ -106,7 +107,7 @@ class Column:
             needed.sort(key=lambda number: str(self._table.batches[number].path))
             for number, values in zip(needed, self._tensors_of(needed), strict=True):
                 start, stop = spans[number]
-                yield destinations[start:stop], values.index_select(0, rows[start:stop])
+                yield destinations[start:stop], values, rows[start:stop]
 
     def _tensors_of(self, numbers: list[int]) -> Iterator[Tensor]:
         """This column's tensor in each of these batches. The chunks are mapped, so nothing else in them is read."""
@@ -136,11 +137,17 @@ class Column:
         return values
 
 
-def _put_rows(result: Tensor, destinations: Tensor, values: Tensor) -> None:
-    """The rows are moved as bytes, because torch cannot assign by index in every type."""
-    if values.numel():
-        as_bytes = [tensor.view(len(tensor), -1).view(torch.uint8) for tensor in (result, values)]
-        as_bytes[0].index_copy_(0, destinations, as_bytes[1])
+def _copy_rows(source: Tensor, rows: Tensor, target: Tensor, destinations: Tensor) -> None:
+    """`target[destinations] = source[rows]`, where `destinations` ascend."""
+    if not source.numel():
+        return
+    word = _WORD_TYPES.get(source.itemsize, torch.int64)  # torch cannot index every type.
+    source, target = (tensor.view(len(tensor), -1).view(word) for tensor in (source, target))
+    first, last = int(destinations[0]), int(destinations[-1])
+    if last - first + 1 == len(rows):
+        torch.index_select(source, 0, rows, out=target[first : last + 1])
+    else:
+        target[destinations] = source.index_select(0, rows)
 
 
 class Activations(Mapping[str, Column]):

@@ -1,5 +1,6 @@
 """Which stored row holds which sample. It keeps at most two numbers for each row."""
 
+import bisect
 import itertools
 from array import array
 from collections.abc import Container
@@ -45,6 +46,13 @@ class RowTable:
         positions = samples if self._positions is None else self._positions[samples]
         numbers = torch.searchsorted(self._starts, positions, right=True) - 1
         return numbers, positions - self._starts[numbers]
+
+    def locate_one(self, sample: int) -> tuple[int, int]:
+        """The same for one sample, without the cost of tensor operations."""
+        position = sample if self._positions is None else int(self._positions[sample])
+        starts = self._starts.numpy()
+        number = bisect.bisect_right(starts, position) - 1
+        return number, position - int(starts[number])
 
     def steps(self) -> Tensor:
         """The `global_step` at which each sample was captured."""
