@@ -11,11 +11,12 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
+import fulmen as L
 from fulmen.callbacks import SaveLogits, load_activations
 from fulmen.callbacks.rows.checksums import DamagedCaptureError
 from fulmen.callbacks.rows.writer import Batch, PassWriter, begin_pass
 from support.flips import assert_no_flip_is_silent, flip, flip_counts, flip_in_values
-from support.models.capture import Net, Runs, loader, trainer
+from support.models.capture import Net, loader, trainer
 from support.paths import FIXTURES
 from support.proc import needs_proc, peak_resident_mib
 from support.ranks import run_ranks
@@ -25,11 +26,17 @@ LOGITS = torch.arange(5.0)[:, None] * torch.tensor([1.0, 0.5])
 PASS = Path("out/pass-00000")
 
 
+class Scales(L.Module):
+    def predict_step(self, batch, batch_idx):
+        return batch[:, None] * torch.tensor([1.0, 0.5])
+
+    validation_step = predict_step
+
+
 def capture(dirpath="out", stage="validate"):
     """Three chunks."""
-    model = Runs(lambda self, batch: batch[:, None] * torch.tensor([1.0, 0.5]))
     callback = SaveLogits(dirpath, labels=lambda batch: batch % 2, chunk_bytes=1)
-    getattr(trainer(callbacks=[callback]), stage)(model, DataLoader(range(5), 2, sampler=ORDER))
+    getattr(trainer(callbacks=[callback]), stage)(Scales(), DataLoader(range(5), 2, sampler=ORDER))
 
 
 def assert_whole(dirpath="out", stage="validate"):
