@@ -78,6 +78,16 @@ def _fill(template: str, metrics: Mapping[str, Any], equals: str | None, clean: 
     return _FIELD.sub(replace, template)
 
 
+def default_folder(trainer: Trainer) -> str:
+    """Where checkpoints go without a `dirpath`: beside the first logger's files."""
+    logger = trainer.logger
+    if logger is None:
+        return os.path.join(trainer.default_root_dir, "checkpoints")
+    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
+    root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
+    return os.path.join(root, logger.name or "", version, "checkpoints")
+
+
 def require_short_name(folder: str | None, name: str) -> None:
     """The system's own error would come only with the first save."""
     length = len(os.fsencode(os.path.basename(name)))

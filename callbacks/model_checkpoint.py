@@ -18,6 +18,7 @@ from torch import Tensor
 from fulmen.callbacks.base import Callback
 from fulmen.callbacks.checkpoint_paths import (
     absolute,
+    default_folder,
     fill_template,
     mark_as_in_use,
     replace_with_link,
@@ -27,7 +28,7 @@ from fulmen.callbacks.checkpoint_paths import (
     template_fields,
     write_text,
 )
-from fulmen.callbacks.monitor import NameCheck, acts_at_epoch_end
+from fulmen.callbacks.monitor import NameCheck, acts_at_epoch_end, loaded_scores, stored_scores
 from fulmen.strategies.common.errors import ConfigurationError, require_choice, require_int
 
 if TYPE_CHECKING:
@@ -35,8 +36,6 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 _COUNTERS = ("epoch", "step")
-#: Each tensor is an entry of its own in a checkpoint, so a longer ranking is stored as numbers.
-_MAX_SCORE_TENSORS = 16
 _RECORDS = (
     "best_model_score",
     "best_model_path",
@@ -153,8 +152,7 @@ class ModelCheckpoint(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         state = {key: getattr(self, key) for key in ("monitor", "dirpath", *_RECORDS)}
-        if len(self.best_k_models) > _MAX_SCORE_TENSORS:
-            state["best_k_models"] = {path: score.item() for path, score in self.best_k_models.items()}
+        state["best_k_models"] = stored_scores(self.best_k_models)
         return {**state, "waiting_for_score": True} if self._waiting else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -163,7 +161,7 @@ class ModelCheckpoint(Callback):
         self._waiting = state_dict.get("waiting_for_score", False)
         if absolute(folder or "") == absolute(self.dirpath or ""):
             vars(self).update({key: state_dict[key] for key in _RECORDS if key in state_dict})
-            self.best_k_models = {path: _as_tensor(score) for path, score in self.best_k_models.items()}
+            self.best_k_models = loaded_scores(self.best_k_models)
         else:  # The ranking starts afresh, so that no file of the other folder is ever replaced.
             self.best_model_path = self._inherited = state_dict["best_model_path"]
 
@@ -408,19 +406,3 @@ class ModelCheckpoint(Callback):
         scores = {path: score.item() for path, score in self.best_k_models.items()}
         path = os.fspath(filepath or os.path.join(self.dirpath or "", "best_k_models.yaml"))
         write_text(path, yaml.safe_dump(scores, allow_unicode=True))
-
-
-def _as_tensor(score: Tensor | float) -> Tensor:
-    """A stored number as a tensor of the default type, unless that would round it."""
-    tensor = torch.as_tensor(score)
-    return tensor if isinstance(score, Tensor) or tensor.item() == score else torch.tensor(score, dtype=torch.float64)
-
-
-def default_folder(trainer: Trainer) -> str:
-    """Where checkpoints go without a `dirpath`: beside the first logger's files."""
-    logger = trainer.logger
-    if logger is None:
-        return os.path.join(trainer.default_root_dir, "checkpoints")
-    version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-    root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
-    return os.path.join(root, logger.name or "", version, "checkpoints")

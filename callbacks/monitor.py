@@ -1,4 +1,4 @@
-"""What the callbacks that follow a metric share: when to look at it, and whether its name is wrong."""
+"""What the callbacks that follow a metric share: when to look at it, whether its name is wrong, and storing scores."""
 
 from __future__ import annotations
 
@@ -9,6 +9,9 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
 
 from fulmen.strategies.common.errors import ConfigurationError, suggest
 from fulmen.strategies.common.user_code import is_user_code
@@ -21,6 +24,7 @@ _SUFFIXES = r"(_step|_epoch)?(/dataloader_idx_\d+)?"
 _ANY_NAME = ".*"
 #: The usual names of the objects through which a function can log.
 _LOGGING_OBJECTS = {"self", "pl_module", "module", "model", "trainer"}
+_MAX_SCORE_TENSORS = 16
 
 
 def acts_at_epoch_end(trainer: Trainer, choice: bool | None) -> bool:
@@ -136,3 +140,18 @@ def _pattern(node: ast.AST | None) -> str:
     if isinstance(node, ast.JoinedStr):
         return "".join(map(_pattern, node.values))
     return re.escape(str(node.value)) if isinstance(node, ast.Constant) else _ANY_NAME
+
+
+def stored_scores(scores: dict[str, Tensor]) -> dict[str, Any]:
+    """Each tensor is an entry of its own in a checkpoint's archive, so a long ranking is stored as numbers."""
+    return scores if len(scores) <= _MAX_SCORE_TENSORS else {path: score.item() for path, score in scores.items()}
+
+
+def loaded_scores(scores: dict[str, Any]) -> dict[str, Tensor]:
+    return {path: score if isinstance(score, Tensor) else _exact_tensor(score) for path, score in scores.items()}
+
+
+def _exact_tensor(number: float) -> Tensor:
+    """In the default type, unless that would round it."""
+    tensor = torch.tensor(number)
+    return tensor if tensor.item() == number else torch.tensor(number, dtype=torch.float64)

@@ -91,8 +91,8 @@ def leave() -> None:
     """Close the connections, which also wakes any rank that still waits for this one."""
     if _membership is None or _membership.connections.control is None:
         return
-    if hasattr(sys, "last_value"):  # Python sets that after an uncaught exception, which may be from outside a run.
-        failures.record_exception(_membership.world.rank, sys.last_value)
+    if (uncaught := getattr(sys, "last_value", None)) is not None:  # It may have come from outside a run.
+        failures.record_exception(_membership.world.rank, uncaught)
     elif not has_failed():
         for callback in list(before_leaving):
             with suppress(RuntimeError):  # a rank that has gone needs nothing more

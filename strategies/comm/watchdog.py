@@ -5,6 +5,7 @@ Ranks that provably wait for each other are ended within seconds, and any other 
 
 import faulthandler
 import json
+import math
 import os
 import sys
 import threading
@@ -24,13 +25,16 @@ _ANSWER_SECONDS = 3.0
 
 
 @contextmanager
-def watching(group: Group, seconds: float | None, pulse: Callable[[], object]) -> Iterator[None]:
-    """End the process if `pulse()` and the group's traffic stay the same for `seconds`, here or on another rank."""
-    if seconds is None:
+def watching(group: Group, seconds: float | None = None, pulse: Callable[[], object] = lambda: None) -> Iterator[None]:
+    """End the process if `pulse()` and the group's traffic stay the same for `seconds`, here or on another rank.
+
+    Without `seconds`, only a deadlock ends it.
+    """
+    if seconds is None and group.size == 1:
         yield
         return
     done = threading.Event()
-    watchdog = _Watchdog(group, seconds, pulse, threading.get_ident())
+    watchdog = _Watchdog(group, math.inf if seconds is None else seconds, pulse, threading.get_ident())
     thread = threading.Thread(target=watchdog.watch, args=(done,), name="fulmen-watchdog", daemon=True)
     thread.start()
     try:
@@ -49,6 +53,8 @@ class _Watchdog:
         # The ranks talk through the store, which works while their process groups wait.
         self._store = torch_private.default_store() if group.size > 1 else None
         self._detector = DeadlockDetector(group, self._store, watched_thread) if group.size > 1 else None
+        #: Stuck code may never let the watchdog's thread run again. Then faulthandler prints the stack.
+        self._has_fallback = group.size > 1 and seconds < math.inf
         self._interval = min(1.0, seconds / 4)
 
     def watch(self, done: threading.Event) -> None:
@@ -56,7 +62,7 @@ class _Watchdog:
         idle_seconds = 0.0
         try:
             while not done.wait(self._interval):
-                if self._store is not None:  # Stuck code may never let this thread run again.
+                if self._has_fallback:
                     faulthandler.dump_traceback_later(self._seconds + 2 * self._interval + 1, file=2)
                 pulse = (self._pulse(), self._group.exchange_count)
                 # This counts intervals and reads no clock, so a run that was suspended as a whole is not stuck.
@@ -66,7 +72,7 @@ class _Watchdog:
                 if is_stuck and not done.is_set():
                     self._end_run()
         finally:
-            if self._store is not None:
+            if self._has_fallback:
                 faulthandler.cancel_dump_traceback_later()
 
     def _finds_deadlock(self) -> bool:

@@ -47,10 +47,10 @@ def collectives_issued() -> int:
 
 def collectives_by_group() -> dict[str, int]:
     """How many collectives this process has issued on each of its process groups, by the group's name."""
-    counts = {}
+    counts: dict[str, int] = {}
     for group in list(dist.distributed_c10d._world.pg_names):
         with suppress(RuntimeError, AttributeError):  # Not every backend counts.
-            backends = {group._get_backend(device) for device in group._device_types}
+            backends: set[Any] = {group._get_backend(device) for device in group._device_types}
             counts[group.group_name] = sum(backend._get_sequence_number_for_group() for backend in backends)
     return counts
 

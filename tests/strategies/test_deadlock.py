@@ -85,7 +85,7 @@ def sample_on_rank_zero(setup):
 
 
 class GathersOnRankZero(Net):
-    def on_train_epoch_end(self):
+    def on_fit_end(self):
         if self.global_rank == 0:
             dist.all_gather_object([None] * self.trainer.world_size, "text")
 
@@ -116,7 +116,9 @@ def thorough(*values):
         (Setup("fsdp", 2), validate_without_the_barrier, ["0 waits in torch.distributed.all_reduce", "in communicate"]),
         thorough(Setup("fsdp", 2), run_different_layers, ["work.wait()", "1 waits for the other ranks to help it"]),
         thorough(Setup("fsdp", 3), sample_on_rank_zero, ["Ranks 1, 2 wait in torch.distributed.barrier"]),
-        thorough(Setup("ddp", 2), gather_on_rank_zero, ["all_gather_object", "Rank 1 waits for all ranks at"]),
+        thorough(
+            Setup("ddp", 2), gather_on_rank_zero, ["all_gather_object", "Rank 1 waits for all ranks at the end of fit"]
+        ),
         thorough(Setup("zero2", 2), wait_in_fabric, ["Rank 1 waits for all ranks at a barrier"]),
     ],
     ids=lambda value: getattr(value, "__name__", str(value) if isinstance(value, Setup) else ""),

@@ -142,7 +142,7 @@ class _Loader(Composer, SafeConstructor, quoting.Resolver):
         node = super().compose_mapping_node(anchor)
         merges = [(key, value) for key, value in node.value if key.tag == MERGE]
         if len(merges) > 1:
-            sources = []
+            sources: list[yaml.Node] = []
             for _, value in merges:
                 sources += value.value if isinstance(value, yaml.SequenceNode) else [value]
             first_key = merges[0][0]

@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from fulmen.callbacks.model_checkpoint import ModelCheckpoint, default_folder
+from fulmen.callbacks.checkpoint_paths import default_folder
+from fulmen.callbacks.model_checkpoint import ModelCheckpoint
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.checksums import on_every_rank
 from fulmen.checkpoints.errors import DamagedCheckpointError

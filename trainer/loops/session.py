@@ -66,7 +66,8 @@ def open_session(trainer: Trainer, call: CallArguments) -> Iterator[Session]:
     try:
         session.data.require(_MAIN_STAGE[name])
         _connect(trainer, call)
-        _prepare_data(session)
+        with watching(trainer.strategy.mesh.world):  # No timeout applies here, or to the last hooks.
+            _prepare_data(session)
         with _watched(session):
             _set_up_module(session, name)
             checkpoint = snapshot.load(trainer, call)
@@ -76,7 +77,8 @@ def open_session(trainer: Trainer, call: CallArguments) -> Iterator[Session]:
                 del checkpoint  # It would stay in memory for the whole run otherwise.
                 with _training(session) if name == "fit" else nullcontext():
                     yield session
-        _finish(session, name)
+        with watching(trainer.strategy.mesh.world):
+            _finish(session, name)
     except BaseException as exception:
         _fail(session, name, exception)
         raise
