@@ -126,7 +126,7 @@ class DDPReducer(Reducer):
         self._share = 1 / self._group.size  # the weight is in the loss already
         self._reduction = reduction = self._prepare_reduction() if last else None
         if loss is not None:
-            with self._ignoring_nan() if is_weightless else nullcontext():
+            with self._without_weight() if is_weightless else nullcontext():
                 run_backward(loss)
         if reduction is not None:
             self._finish_reduction(reduction)
@@ -253,15 +253,32 @@ class DDPReducer(Reducer):
         return ddp
 
     @contextmanager
-    def _ignoring_nan(self) -> Iterator[None]:
-        """A loss of weight 0 may be a mean over nothing, and 0 times NaN would spoil every rank's gradient."""
+    def _without_weight(self) -> Iterator[None]:
+        """For a loss of weight 0. What only it has reached must have no gradient, and so no weight decay."""
         dense = [parameter for parameter in self._select(~self._sparse) if parameter.requires_grad]
-        hooks = [parameter.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0)) for parameter in dense]
+        had_no_grad = self._mask(parameter for parameter in dense if parameter.grad is None)
+        nonzero = 0
+
+        def clean(bit: int, gradient: Tensor) -> Tensor:
+            nonlocal nonzero
+            gradient = gradient.nan_to_num(0, 0, 0)  # the loss may be a mean over nothing, and 0 times NaN is NaN
+            if gradient.any():  # other ranks' losses reach it through all_gather
+                nonzero |= bit
+            return gradient
+
+        hooks = [parameter.register_hook(partial(clean, self._parameter_bit[parameter])) for parameter in dense]
         try:
             yield
         finally:
             for hook in hooks:
                 hook.remove()
+        unused = had_no_grad & ~nonzero
+        self._has_local_grad &= ~unused
+        if self._reduction is not None:
+            self._reduction.had_no_grad |= unused
+        else:
+            for parameter in self._select(unused):
+                parameter.grad = None
 
     # Manual optimization: gradients are reduced after the backward pass, and only the new ones
 

@@ -1,4 +1,4 @@
-"""Models drawn at random from the habits of real code equal their plain loop, under any strategy and across a resume."""
+"""Models drawn from the habits of real code equal their plain loop, under any strategy and across a resume."""
 
 import os
 import random

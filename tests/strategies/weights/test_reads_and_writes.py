@@ -54,11 +54,20 @@ def reparametrizes(setup):
     same_as_by_hand(setup, partial(Habits, chosen, reads=[("step", habits.squares)]))
 
 
+class Communicates(Habits):
+    """Then every rank runs its backward pass, also for a loss of weight 0."""
+
+    def training_step(self, batch, batch_idx):
+        self.all_gather(batch)
+        return super().training_step(batch, batch_idx)
+
+
 def weightless_batches(setup):
-    make = partial(Habits, optimizer=partial(optim.AdamW, lr=0.1, weight_decay=0.5), weighs_nothing=True)
     assert any(batch[0, 0] > 0.5 for batch in habit_loader(2 * setup.world))
-    module = same_as_by_hand(setup, make)
-    assert_close(module.more[1].state_dict(), make().more[1].state_dict(), 0)
+    for cls in (Habits, Communicates):
+        make = partial(cls, optimizer=partial(optim.AdamW, lr=0.1, weight_decay=0.5), weighs_nothing=True)
+        module = same_as_by_hand(setup, make)
+        assert_close(module.more[1].state_dict(), make().more[1].state_dict(), 0)
 
 
 class Binary(nn.Linear):
