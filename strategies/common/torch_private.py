@@ -307,7 +307,7 @@ def gradient_edge(leaf: Tensor) -> Any:
 
 def use_count(tensor: Tensor) -> int:
     """It grows with each view of the tensor, and each autograd node that has saved it."""
-    return tensor._use_count()
+    return tensor._use_count()  # type: ignore[attr-defined]
 
 
 def tensors_sharing_memory(tensor: Tensor) -> int:

@@ -109,7 +109,7 @@ class FSDPBlock(Bucket):
         self._shard_group = shard_group
         self._pool = pool
 
-    def _shard(self) -> nn.Module:
+    def _shard(self) -> Any:
         for parameter in self.parameters:
             parameter.grad = None
         holder = _Holder(self.parameters)

@@ -172,7 +172,7 @@ class _AtRest(_Managed):
         return _run_uncompiled(function, args, kwargs or {})
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         """So that code which asks `isinstance(weight, DTensor)` still learns that it is sharded."""
         return torch_dtensor.DTensor
 
