@@ -63,6 +63,26 @@ def isolated(device: torch.device = _CPU) -> Iterator[RandomState]:
         restore(state, device)
 
 
+def state_of(generator: Any) -> Any:
+    """The state of a generator of Python's, NumPy's or torch's. None for any other object."""
+    if isinstance(generator, torch.Generator):
+        return generator.get_state()
+    if type(generator) is random.Random:
+        return generator.getstate()
+    if (numpy_random := _numpy_random()) and isinstance(generator, numpy_random.RandomState):
+        return generator.get_state()
+    return generator.bit_generator.state if numpy_random and isinstance(generator, numpy_random.Generator) else None
+
+
+def set_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, random.Random):
+        generator.setstate(state)
+    elif hasattr(generator, "set_state"):
+        generator.set_state(state)
+    else:
+        generator.bit_generator.state = state
+
+
 @functools.cache
 def _numpy_random() -> Any:
     return importlib.import_module("numpy.random") if importlib.util.find_spec("numpy") else None

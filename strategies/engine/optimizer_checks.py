@@ -2,11 +2,13 @@
 
 import inspect
 
+from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import nn
 from torch.optim import Optimizer, SparseAdam
 
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.optimizer_contents import OptimizerContents, describe
 from fulmen.strategies.common.user_code import names_in, user_methods
 
 
@@ -29,6 +31,31 @@ def compare_settings(optimizer: Optimizer, group: Group) -> None:
                     "share. Give all ranks the same settings. If it looks at all parameters at once, use "
                     "strategy='ddp'."
                 )
+
+
+def warn_of_unshared_state(optimizer: Optimizer, group: Group) -> None:
+    """For what an optimizer has begun to do only after the steps of its trial. Every rank must call this."""
+    contents = OptimizerContents(optimizer)
+    numbers = {describe(path): repr(value) for path, value in contents.other_values().items() if type(value) is float}
+    by_rank = group.gather((numbers, list(map(describe, contents.loose_paths()))), "save_checkpoint")
+    unshared = [name for _, loose in by_rank for name in loose]
+    unshared += [name for other, _ in by_rank for name in numbers if other.get(name) != numbers[name]]
+    if unshared:
+        rank_zero_warn(
+            f"{type(optimizer).__name__}.{unshared[0]} is not keyed by parameter, and here each rank has computed it "
+            "from its own share of them. So the run or its resume is not exact. Use strategy='ddp'."
+        )
+
+
+def warn_of_gradient_hooks(optimizer: Optimizer) -> None:
+    for _, name, method in user_methods(type(optimizer)):
+        used = set(names_in(getattr(inspect.unwrap(method), "__code__", ())))
+        if used & {"register_hook", "register_post_accumulate_grad_hook"}:
+            rank_zero_warn(
+                f"{type(optimizer).__name__}.{name} registers gradient hooks, which run before the ranks' gradients "
+                "are combined. If it steps there, the result is not that of one device. Use devices=1."
+            )
+            return
 
 
 def refuse_local_clipping(module: nn.Module) -> None:

@@ -9,8 +9,10 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen.strategies.common import names, rng
+from fulmen.strategies.common.optimizer_contents import OptimizerContents
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.user_code import is_user_code
+from fulmen.strategies.engine.optimizer_checks import warn_of_gradient_hooks
 from fulmen.strategies.engine.run_state import RunState
 from fulmen.strategies.engine.scaler import LossScaler
 from fulmen.strategies.engine.steppers.methods import call_inside, intercepted
@@ -24,18 +26,21 @@ class Stepper:
 
     def check_optimizers(self) -> None:
         """Refuse optimizers that this stepper would step wrongly."""
+        for optimizer in filter(self._may_differ_by_rank, self.run.optimizers):
+            warn_of_gradient_hooks(optimizer)
 
     def setup_optimizers(self) -> None:
         """The reducer has been set up."""
-        for optimizer in self.run.optimizers:
-            if self.run.manual and self._may_draw_apart(optimizer):
+        for optimizer in filter(self._may_differ_by_rank, self.run.optimizers):
+            self._share_generators(optimizer)
+            if self.run.manual:
                 self._intercept(optimizer, "step", partial(call_inside, self._same_draws))
 
     def make_scaler(self) -> LossScaler | None:
         return LossScaler() if self.run.precision.name == "16-mixed" else None
 
     def step(self, optimizer: Optimizer, options: dict[str, Any]) -> None:
-        if self._may_draw_apart(optimizer):
+        if self._may_differ_by_rank(optimizer):
             call_inside(self._same_draws, optimizer.step, **options)
         else:
             optimizer.step(**options)
@@ -54,9 +59,17 @@ class Stepper:
     def close(self, failed: bool) -> None:
         """Free what only the run has needed."""
 
-    def _may_draw_apart(self, optimizer: Optimizer) -> bool:
+    def _may_differ_by_rank(self, optimizer: Optimizer) -> bool:
         """torch's optimizers draw no random numbers. Another may do so at any step."""
         return self.run.mesh.data.size > 1 and is_user_code(type(optimizer))
+
+    def _share_generators(self, optimizer: Optimizer) -> None:
+        """An optimizer's own generators go on from the state of rank 0's."""
+        group = self.run.mesh.data
+        values = OptimizerContents(optimizer).other_values()
+        states = {path: state for path, value in values.items() if (state := rng.state_of(value)) is not None}
+        for path, state in group.broadcast(states, 0, "the start of the run").items():
+            rng.set_state(values[path], state)
 
     @contextmanager
     def _same_draws(self) -> Iterator[None]:

@@ -194,10 +194,10 @@ class LocalTensors:
             return [parameter for parameter in parameters if parameter.grad is not None]
         used = {position for position, parameter in enumerate(parameters) if parameter.grad is not None}
         if is_user_code(type(optimizer)) or self.steps_whole_model(optimizer):  # it may not wait for a gradient
-            contents = OptimizerContents(optimizer)
-            for position, parameter in enumerate(parameters):
-                if parameter.requires_grad or leaves(contents.state_of(parameter), Tensor):
-                    used.add(position)
+            used |= {position for position, parameter in enumerate(parameters) if parameter.requires_grad}
+            if len(used) < len(parameters):
+                state_of = OptimizerContents(optimizer).state_of
+                used |= {position for position, weight in enumerate(parameters) if leaves(state_of(weight), Tensor)}
         if self._layout.blocks or tag != STEP:  # a method that one rank calls alone fails here
             used = set().union(*self._group.gather(used, tag))
         return [parameters[position] for position in sorted(used)]

@@ -13,7 +13,6 @@ from torch.optim import Optimizer
 from fulmen.strategies.common import names
 from fulmen.strategies.common.errors import rank_zero_info
 from fulmen.strategies.common.memory import size_text, state_copies
-from fulmen.strategies.common.optimizer_contents import OptimizerContents, describe
 from fulmen.strategies.common.optimizers import Behaviour, is_elementwise, parameters_of
 from fulmen.strategies.common.tree import map_leaves
 from fulmen.strategies.common.user_code import accepts, is_user_code
@@ -57,6 +56,7 @@ class ShardedStepper(Stepper):
     # Setting up
 
     def check_optimizers(self) -> None:
+        super().check_optimizers()
         optimizer_checks.refuse_sparse_optimizers(self.run.optimizers)
         if self._group.size > 1 and not self._options.keeps_whole_gradients:
             optimizer_checks.refuse_local_clipping(self.run.module)
@@ -66,8 +66,8 @@ class ShardedStepper(Stepper):
             if behaviour.needs_whole_model and self._group.size > 1:
                 rank_zero_warn(
                     f"{type(optimizer).__name__} {behaviour.needs_whole_model}, so every rank keeps its whole state "
-                    "and steps all its tensors. The result is exact, but the step takes as much memory as under "
-                    "strategy='ddp'. To save memory, use an optimizer that treats each tensor alone."
+                    "and steps all its tensors, and the step takes as much memory as under strategy='ddp'. To save "
+                    "memory, use an optimizer that treats each tensor alone."
                 )
 
     def _find_behaviour(self, optimizer: Optimizer) -> Behaviour:
@@ -100,6 +100,7 @@ class ShardedStepper(Stepper):
                 self._tensors.keep_local_state(optimizer, split)
             if self._tensors.steps_whole_model(optimizer):
                 self._tensors.match_masters(optimizer)
+                self._share_generators(optimizer)
             self._intercept_methods(optimizer)
 
     def _intercept_methods(self, optimizer: Optimizer) -> None:
@@ -207,7 +208,7 @@ class ShardedStepper(Stepper):
         if self._tensors.steps_whole_model(optimizer):
             return super().optimizer_state(optimizer)
         if is_user_code(type(optimizer)):
-            self._warn_of_loose_tensors(optimizer)
+            optimizer_checks.warn_of_unshared_state(optimizer, self._group)
             drop_state_of_others(optimizer, self.run.state_owners, self._group.rank)  # a `reset` may have made some
             if not self._tensors.behaviour(optimizer).has_plain_state:
                 return self._state_in_own_layout(optimizer)
@@ -228,14 +229,6 @@ class ShardedStepper(Stepper):
         """Only the optimizer knows its layout, so it gets all the state, on the host."""
         with with_complete_state(optimizer, self.run.state_owners, self._group):
             return super().optimizer_state(optimizer)
-
-    def _warn_of_loose_tensors(self, optimizer: Optimizer) -> None:
-        if loose := OptimizerContents(optimizer).loose_paths():
-            rank_zero_warn(
-                f"{type(optimizer).__name__} has come to keep tensors in {describe(loose[0])!r}, which is not keyed by "
-                "parameter. The checkpoint has only rank 0's, so a resume is not exact. Keep them in the optimizer's "
-                "state, or use strategy='ddp'."
-            )
 
     def load_optimizer_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
         behaviour = self._tensors.behaviour(optimizer)

@@ -2,8 +2,10 @@
 
 import copy
 import random
+from contextlib import nullcontext
 from functools import partial
 
+import numpy as np
 import pytest
 import pytorch_optimizer
 import schedulefree
@@ -31,7 +33,7 @@ from support.models.optimizers import (
     switch,
     training_loader,
 )
-from support.sharding import SHARDED, Net, compare, run_checks, samples
+from support.sharding import SHARDED, Net, compare, loader, refused, run_checks, samples
 
 CPU = torch.device("cpu")
 SPLIT = {
@@ -175,6 +177,59 @@ def test_switches_keep_the_state_sharded_and_work_after_fit(setup):
     run_checks(setup, [switches_in_a_save_and_after_fit, switch_alone])
 
 
+class DrawsFromItsOwnGenerators(optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, lr=0.05)
+        self.generators = [random.Random(), np.random.default_rng(), torch.Generator()]
+        self.generators[2].seed()
+
+    def step(self, closure=None):
+        python, numpy, generator = self.generators
+        self.param_groups[0]["lr"] = (
+            python.random() + numpy.random() + torch.rand((), generator=generator).item()
+        ) / 30
+        super().step()
+
+
+def own_generators(setup):
+    module = Net(DrawsFromItsOwnGenerators)
+    module.on_train_batch_end = lambda *_: rates.append(module.trainer.optimizers[0].param_groups[0]["lr"])
+    rates = []
+    setup.trainer().fit(module, loader(setup))
+    return rates
+
+
+@setups(2, strategies=["ddp", "zero2"], thorough=["zero2-2"])
+def test_an_optimizers_own_generators_agree_between_ranks(setup):
+    first, second = setup.run(own_generators)
+    assert first == second and len(set(first)) == 3
+
+
+class AdaptsLate(optim.SGD):
+    """Only after more steps than the trial takes does it look at all gradients."""
+
+    count, scale = 0, 1.0
+
+    def step(self, closure=None):
+        self.count += 1
+        if self.count > 8:
+            self.scale = sum(weight.grad.norm().item() for weight in self.param_groups[0]["params"])
+        super().step()
+
+
+def what_the_trial_misses(setup):
+    trainer = setup.trainer()
+    trainer.fit(Net(AdaptsLate), loader(setup, 9))
+    with pytest.warns(match="AdaptsLate.scale.*not exact") if trainer.is_global_zero else nullcontext():
+        trainer.save_checkpoint("late.ckpt")
+    refused(setup, Net(optim.SGD, lr=0.1 + trainer.global_rank), "another 'lr' on each rank")
+
+
+@pytest.mark.thorough
+def test_what_the_trial_misses_is_reported_later():
+    Setup("zero2", 2).run(what_the_trial_misses)
+
+
 def with_masters(setup):
     for name in ("schedulefree", "by id", "by position", "in lists", "clips"):
         reference, ends = Switches(OPTIMIZERS[name]).by_hand(), []
@@ -222,6 +277,37 @@ def in_fabric(setup):
 @setups(1, 2, strategies=["disk", "ddp", *SHARDED], thorough=["auto-1", "disk-1", "ddp-2", "zero1-2", "fsdp-2"])
 def test_fabric_saves_and_resumes_them(setup):
     setup.run(in_fabric)
+
+
+class SavesInEvaluationMode(Switches):
+    def on_train_start(self):
+        pass
+
+    def on_train_epoch_start(self):
+        self.optimizer.train()
+
+    def on_validation_end(self):
+        if self.global_step == 4:
+            self.trainer.save_checkpoint("evaluating.ckpt")
+        self.optimizer.train()
+
+
+def resume_from_evaluation_mode(setup):
+    reference = Switches(SPLIT["schedulefree"]).by_hand()
+    for ckpt_path in (None, "evaluating.ckpt"):
+        module = SavesInEvaluationMode(SPLIT["schedulefree"])
+        assert_same_run(fit(setup, module, ckpt_path)[0], module, reference)
+
+
+@setups(1, 2, strategies=SHARDED, thorough=["zero1-2", "zero2-2", "fsdp-2"])
+def test_a_checkpoint_from_evaluation_mode_resumes(setup):
+    setup.run(resume_from_evaluation_mode)
+
+
+@pytest.mark.parametrize("name", ["schedulefree", "by id", "clips"])
+def test_the_planner_shards_what_the_run_would(name):
+    plan = Setup("ddp", 2).trainer().plan(Switches(OPTIMIZERS[name]), training_loader(2))
+    assert ("zero2" in plan.strategies) == (name in SPLIT), str(plan)
 
 
 def test_a_changed_rate_takes_effect_in_a_layout_of_its_own():
