@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fulmen.strategies.common import names
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.optimizer_contents import OptimizerContents
 from fulmen.strategies.common.torch_private import is_sharded, persistent_buffers
 from fulmen.strategies.engine import meta_init
 from fulmen.strategies.engine.buckets import Bucket
@@ -57,8 +58,7 @@ class Placement:
             return
         self.run.module.cpu()
         for optimizer in self.run.optimizers:
-            for state in getattr(optimizer, "state", {}).values():
-                state.update({key: value.cpu() for key, value in state.items() if isinstance(value, Tensor)})
+            OptimizerContents(optimizer).map_tensors(lambda tensor: tensor.cpu())
 
     # Only a placement that splits or offloads weights has work to do here
 

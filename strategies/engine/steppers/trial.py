@@ -206,7 +206,10 @@ def _small_copy(optimizer: Optimizer, weights: dict[Tensor, Any], device: torch.
     def substitute(value: Any) -> None:
         if id(value) in copies:
             return
-        if isinstance(value, Tensor):
+        if isinstance(value, Tensor) and value.untyped_storage().device.type == "meta":  # as in the planner
+            shape = [min(length, _MAX_LENGTH) for length in value.shape]
+            copies[id(value)] = torch.zeros(shape, dtype=value.dtype, device=device)
+        elif isinstance(value, Tensor):
             corner = value.detach()[tuple(slice(_MAX_LENGTH) for _ in value.shape)]
             copies[id(value)] = corner.to(device if value.dim() else value.device, copy=True)
         elif isinstance(value, dict | list | tuple | deque):

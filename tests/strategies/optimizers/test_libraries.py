@@ -52,6 +52,8 @@ def build(cls, module):
         parameters = [{"params": matrices, "use_muon": True}, {"params": vectors, "use_muon": False}]
     elif cls is pytorch_optimizer.SpectralSphere:
         parameters = matrices
+    elif cls is pytorch_optimizer.LoRARite:  # it takes pairs of factors
+        parameters = matrices[1:]
     known = {"params": parameters, "model": module, "base_optimizer": optim.SGD, "num_data": 9, "num_iterations": 20}
     options = {"lr": 0.01} if "lr" in arguments or "base_optimizer" in arguments else {}
     return cls(**{name: value for name, value in known.items() if name in arguments}, **options)
