@@ -223,6 +223,14 @@ class Strategy(Collectives):
         """Take up parameters that were unfrozen or added, without waiting for `exchange`. Call it on every rank."""
         self._parts.reducer.track_parameters()
 
+    def reduction_state(self) -> dict[str, Any]:
+        """What a resume on as many ranks needs, to add up this rank's gradients in the same order."""
+        return self._parts.reducer.state_dict()
+
+    def load_reduction_state(self, state: dict[str, Any]) -> None:
+        """Call it on every rank, before the optimizers get their state."""
+        self._parts.reducer.load_state_dict(state)
+
     def manual_backward(self, loss: Tensor, run: Callable[[Tensor], None]) -> None:
         """A backward pass from inside a step. Afterwards the gradients are the weighted mean over the ranks."""
         is_mixed = self.precision.autocast_dtype is not None

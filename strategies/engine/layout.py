@@ -153,9 +153,10 @@ class Layout:
         self.blocks[block] = parameters
         self.split(parameters, ROWS)
 
-    def assign_owner(self, parameters: list[Tensor]) -> int:
-        """Give `parameters` to the data rank that owns least so far."""
-        owner = self.owned_bytes.index(min(self.owned_bytes))
+    def assign_owner(self, parameters: list[Tensor], owner: int | None = None) -> int:
+        """Give `parameters` to `owner`, by default the data rank that owns least so far."""
+        if owner is None:
+            owner = self.owned_bytes.index(min(self.owned_bytes))
         self.owned_bytes[owner] += _nbytes(parameters)
         self._owners.update(dict.fromkeys(parameters, owner))
         return owner

@@ -36,6 +36,7 @@ def _capture_locally(session: Session) -> dict[str, Any]:
         "this_rank": {
             **session.resume.local_state_dict(),
             "data": session.data.state_dict(),
+            "reductions": session.strategy.reduction_state(),
             **session.metrics.local_state_dict(),
         },
         **session.metrics.state_dict(),
@@ -51,6 +52,13 @@ def with_all_ranks(state: dict[str, Any], group: Group) -> dict[str, Any]:
     shared = dict(state)
     ranks = [dict(local) for local in group.gather(shared.pop("this_rank"), "save_checkpoint")]
     return {**shared, "sums": merge_sums([local.pop("sums") for local in ranks]), "ranks": ranks}
+
+
+def restore_reductions(session: Session, checkpoint: dict[str, Any]) -> None:
+    """This comes before the optimizers get their state, which would otherwise choose the parameters' owners anew."""
+    group, ranks = session.strategy.mesh.data, checkpoint.get("fulmen", {}).get("ranks", [])
+    if len(ranks) == group.size:
+        session.strategy.load_reduction_state(ranks[group.rank].get("reductions", {}))
 
 
 def restore(session: Session, checkpoint: dict[str, Any]) -> None:

@@ -164,6 +164,8 @@ def load_callbacks(callbacks: list[Callback], checkpoint: dict[str, Any]) -> Non
 
 def restore_training(session: Session, checkpoint: dict[str, Any], parts: Collection[str]) -> None:
     trainer = session.trainer
+    if "progress" in parts:
+        resume.restore_reductions(session, checkpoint)
     if "optimizer" in parts or "schedule" in parts:
         saved = _matching(trainer, checkpoint, "optimizer_states", trainer.optimizers, "weights")
         earlier = checkpoint.get("fulmen", {}).get("initial_settings") or [[] for _ in saved]

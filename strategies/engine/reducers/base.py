@@ -1,6 +1,7 @@
 """The reducer of one process, which has nothing to reduce. The other reducers derive from it."""
 
 from collections.abc import Callable
+from typing import Any
 
 from torch import Tensor
 
@@ -24,6 +25,13 @@ class Reducer:
 
     def track_parameters(self) -> None:
         """Take up the parameters that were unfrozen or added to an optimizer on any rank."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What earlier steps have decided about the order in which this rank's gradients are added up."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """`state` comes from the same rank of as many ranks, but maybe from another strategy."""
 
     def before_forward(self) -> None:
         """A step is about to run."""

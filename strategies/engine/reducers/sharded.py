@@ -6,8 +6,9 @@ from typing import Any
 from torch import Tensor
 
 from fulmen.strategies.comm.requests import RequestChannel
+from fulmen.strategies.common.names import plain_name
 from fulmen.strategies.common.torch_private import after_backward
-from fulmen.strategies.engine.buckets import BucketQueue, BufferPool
+from fulmen.strategies.engine.buckets import Bucket, BucketQueue, BufferPool
 from fulmen.strategies.engine.options import ShardingOptions
 from fulmen.strategies.engine.owned_bucket import OwnedBucket
 from fulmen.strategies.engine.placements.base import Placement
@@ -31,6 +32,8 @@ class ShardedReducer(Reducer):
         self.bucket_of: dict[Tensor, OwnedBucket] = {}
         #: Called with the whole parameters that have just got an owner. The stepper sets it.
         self.on_owners_assigned: Callable[[list[Tensor]], None] = lambda parameters: None
+        #: From a checkpoint: the buckets that do not exist yet, each with its parameters, owner and `expected`.
+        self._saved_buckets: list[tuple[list[Tensor], int, set[int]]] = []
         #: This rank's share of the batch weights, under manual optimization.
         self._share = 1 / self._group.size
 
@@ -133,22 +136,73 @@ class ShardedReducer(Reducer):
 
     def assign_owners(self, positions: list[int]) -> None:
         """Every rank must pass the same positions."""
+        if self._saved_buckets:
+            self._add_saved_buckets()
         if not positions:
             return
         optimized, layout = self.run.optimized_parameters(), self.run.layout
-        new = list(dict.fromkeys(optimized[position] for position in positions))
+        new = list(filter(self.needs_owner, dict.fromkeys(optimized[position] for position in positions)))
         for parameters in layout.assign_buckets(new, self._options.bucket_bytes):
-            owner = layout.owner(parameters[0])
-            assert owner is not None
-            bucket = OwnedBucket(
-                parameters,
-                owner,
-                all_ranks_keep=self._options.keeps_whole_gradients,
-                reduce_dtype=self._options.reduce_dtype,
-                pool=self._pool,
-                channel=self._group.channel(),
-            )
-            self.bucket_of.update(dict.fromkeys(parameters, bucket))
-            number = self._queue.watch(bucket)
-            self._move_into_buckets([(number, index) for index in range(len(parameters))])
+            self._add_bucket(parameters)
         self.on_owners_assigned(new)
+
+    def _add_bucket(self, parameters: list[Tensor]) -> Bucket:
+        owner = self.run.layout.owner(parameters[0])
+        assert owner is not None
+        bucket = OwnedBucket(
+            parameters,
+            owner,
+            all_ranks_keep=self._options.keeps_whole_gradients,
+            reduce_dtype=self._options.reduce_dtype,
+            pool=self._pool,
+            channel=self._group.channel(),
+        )
+        self.bucket_of.update(dict.fromkeys(parameters, bucket))
+        number = self._queue.watch(bucket)
+        self._move_into_buckets([(number, index) for index in range(len(parameters))])
+        return bucket
+
+    # Checkpoints. A sum's rounding depends on the bucket's owner, and on the gradient after which the bucket is sent.
+
+    def state_dict(self) -> dict[str, Any]:
+        names: dict[Tensor, str] = {value: plain_name(name) for name, value in self.run.module.named_parameters()}
+        present = [
+            (bucket.parameters, bucket.owner if isinstance(bucket, OwnedBucket) else None, bucket.expected)
+            for bucket in self._queue.buckets
+        ]
+        return {
+            "buckets": [
+                ([names.get(parameter) for parameter in parameters], owner, sorted(expected))
+                for parameters, owner, expected in (*present, *self._saved_buckets)
+            ]
+        }
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        by_name = {plain_name(name): parameter for name, parameter in self.run.module.named_parameters()}
+        present = {tuple(map(id, bucket.parameters)): bucket for bucket in self._queue.buckets}
+        for names, owner, expected in state.get("buckets", []):
+            parameters: list[Tensor] = [by_name[name] for name in names if name in by_name]
+            if len(parameters) < len(names):
+                continue
+            if (bucket := present.get(tuple(map(id, parameters)))) is not None:
+                bucket.expected = set(expected)
+            elif owner is not None and len({(parameter.dtype, parameter.device) for parameter in parameters}) == 1:
+                self._saved_buckets.append((parameters, owner, set(expected)))
+
+    def _add_saved_buckets(self) -> None:
+        """Those of layers that the saved run had unfrozen, once a resume has put the layers into their optimizers."""
+        optimized, layout = set(self.run.optimized_parameters()), self.run.layout
+        saved, self._saved_buckets = self._saved_buckets, []
+        new = []
+        for parameters, owner, expected in saved:
+            if not all(map(self.needs_owner, parameters)):
+                continue
+            if not optimized.issuperset(parameters):
+                self._saved_buckets.append((parameters, owner, expected))
+                continue
+            layout.assign_owner(parameters, owner)
+            layout.buckets.append(parameters)
+            self._add_bucket(parameters).expected = expected
+            new += parameters
+        if new:
+            self.on_owners_assigned(new)
