@@ -122,10 +122,14 @@ class _SummingReader:
 
 
 def _open_streamed(file: StoragePath, records: list[Record]) -> Opened | None:
-    """The file's dict with lazy tensors, or None if torch does not tell where all of them lie."""
-    content = _load(file.path, file, weights_only=True, device="meta")
+    """The file's dict with lazy tensors, or None unless each tensor is just some bytes whose place torch tells."""
+    try:
+        content = _load(file.path, file, weights_only=True, device="meta")
+    except NotImplementedError:  # A quantized tensor cannot be on the meta device.
+        return None
     by_offset = {record.offset: record for record in records}
-    offsets = [offset_in_checkpoint(template) for template in leaves(content, Tensor) if not _is_empty(template)]
+    templates = [template for template in leaves(content, Tensor) if not _is_empty(template)]
+    offsets = [None if tensor.is_conj() or tensor.is_neg() else offset_in_checkpoint(tensor) for tensor in templates]
     if not isinstance(content, dict) or None in offsets or (records and not by_offset.keys() >= set(offsets)):
         return None
 

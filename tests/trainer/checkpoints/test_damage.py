@@ -1,5 +1,6 @@
 """A damaged checkpoint never loads a wrong value, however it is read."""
 
+import itertools
 import os
 import shutil
 import warnings
@@ -143,6 +144,28 @@ def test_a_tensor_inside_a_pickled_object_is_verified():
     for mode in MODES:
         with pytest.raises(DamagedCheckpointError, match=r"a\.ckpt is damaged"):
             open_checkpoint("a.ckpt", False, mode, loads=())
+
+
+@pytest.mark.parametrize("sharded", [False, True], ids=["file", "folder"])
+def test_tensors_of_any_kind_load_in_every_mode(sharded):
+    matrix = torch.randn(6, 4)
+    views = {"tied": matrix, "rows": matrix[2:4], "transposed": matrix.T, "empty": matrix[:0], "scalar": matrix[0, 0]}
+    for other in (matrix > 0, torch.randn(3, dtype=torch.complex64).conj(), nn.Parameter(matrix + 1)):
+        state = {"matrix": matrix, **views, "other": other}
+        save_now({"state_dict": state}, "a.ckpt", sharded, Group())
+        for mode, loads in itertools.product(MODES, (None, ())):
+            assert plain(open_checkpoint("a.ckpt", True, mode, loads=loads)["state_dict"]) == plain(state)
+
+
+def test_a_tensor_that_several_threads_verify_is_refused_also_when_only_other_rows_are_read():
+    large = torch.randn(5000, 1000)
+    torch.save({"state_dict": {"large": large}}, "a.ckpt")
+    for mode in MODES:
+        assert torch.equal(open_checkpoint("a.ckpt", True, mode)["state_dict"]["large"], large)
+    flip_in_values("a.ckpt", large[:2500])
+    for mode in MODES:
+        with pytest.raises(DamagedCheckpointError, match=r"a\.ckpt is damaged"):
+            open_checkpoint("a.ckpt", True, mode, loads=())["state_dict"]["large"][:1]
 
 
 def rezip(path, compression):
