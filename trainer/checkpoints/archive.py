@@ -6,12 +6,14 @@ import mmap
 import pickle
 import struct
 import zipfile
+from collections.abc import Callable
+from functools import partial
 from typing import IO, Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from fulmen.checkpoints.checksums import Record, read_summed
+from fulmen.checkpoints.checksums import Record, read_summed, read_summed_in_parts, thread_pool
 from fulmen.checkpoints.errors import CheckpointError, explaining_damage
 from fulmen.checkpoints.lazy import tensor_in_file
 from fulmen.checkpoints.storage import StoragePath, is_remote
@@ -27,6 +29,8 @@ _ENTRY_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"
 #: torch skips an entry that has this attribute, and leaves the tensor's memory as it finds it.
 _FOLDER_ATTRIBUTE = 0x10
+#: Fills a buffer from a stream, and returns the checksum of those bytes.
+_Fill = Callable[[IO[bytes], memoryview], int]
 
 
 class Opened(NamedTuple):
@@ -44,13 +48,15 @@ def open_archive(file: StoragePath, weights_only: bool | None, mode: ReadMode) -
             return Opened(read_archive(io.BytesIO(stream.read()), file, weights_only), [], {})
         records = None if mode == "whole" else _storage_records(stream, file)
         if records is None:
-            return Opened(read_archive(stream, file, weights_only), [], {})
+            with thread_pool() as threads:
+                fill = partial(read_summed_in_parts, threads=threads)
+                return Opened(read_archive(stream, file, weights_only, fill), [], {})
         # A pickled object may hide its tensors, so only a file that is opened with `weights_only` can be streamed.
         streamed = _open_streamed(file, records) if mode == "streamed" and weights_only is not False else None
         return streamed or _open_mapped(file, records, weights_only)
 
 
-def read_archive(stream: IO[bytes], file: object, weights_only: bool | None) -> Any:
+def read_archive(stream: IO[bytes], file: object, weights_only: bool | None, fill: _Fill = read_summed) -> Any:
     """All that `stream` holds, verified. Errors call it `file`."""
     with explaining_damage(file):
         if not hasattr(stream, "readinto"):
@@ -58,8 +64,12 @@ def read_archive(stream: IO[bytes], file: object, weights_only: bool | None) -> 
         records = _storage_records(stream, file)
         if not records:
             return _load(stream, file, weights_only)
-        reader = _SummingReader(stream, records)
-        content = _load(reader, file, weights_only)
+        reader = _SummingReader(stream, records, fill)
+        try:
+            content = _load(reader, file, weights_only)
+        finally:
+            if reader.error is not None:
+                raise reader.error
         for record in records:
             checksum = reader.checksums.get(record)  # It is missing if torch has read the record in parts.
             record.require(record.sum_range(stream, 0, record.length) if checksum is None else checksum)
@@ -107,17 +117,24 @@ def _record_of(entry: zipfile.ZipInfo, stream: IO[bytes], file: object) -> Recor
 class _SummingReader:
     """A stream that sums each record while torch reads it into its tensor."""
 
-    def __init__(self, stream: Any, records: list[Record]) -> None:
+    def __init__(self, stream: Any, records: list[Record], fill: _Fill) -> None:
         self._stream = stream
+        self._fill = fill
         self._records = {(record.offset, record.length): record for record in records}
         self.seek, self.tell, self.read, self.readline = stream.seek, stream.tell, stream.read, stream.readline
         self.checksums: dict[Record, int] = {}
+        #: torch would turn what `readinto` raises, such as Ctrl-C, into another error. So it waits here.
+        self.error: BaseException | None = None
 
     def readinto(self, buffer: memoryview) -> int:
         record = self._records.get((self._stream.tell(), len(buffer)))
         if record is None:
             return self._stream.readinto(buffer)
-        self.checksums[record] = read_summed(self._stream, buffer)
+        try:
+            if self.error is None:
+                self.checksums[record] = self._fill(self._stream, buffer)
+        except BaseException as error:
+            self.error = error
         return len(buffer)
 
 

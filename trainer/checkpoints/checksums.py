@@ -1,9 +1,10 @@
 """Byte ranges that have a CRC-32, and verifying them: as they are read, or beforehand with the work shared out."""
 
+import itertools
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, TypeVar
@@ -20,7 +21,9 @@ CHECKSUMS_VERSION = 1
 _BLOCK_BYTES = 2**18
 #: The most that one thread verifies at a time.
 _TASK_BYTES = 2**23
-_MAX_THREADS = 4
+_THREADS = min(4, os.cpu_count() or 1)
+#: The least that is worth handing to another thread.
+_THREAD_BYTES = 2**19
 #: A smaller record is not split among the ranks.
 _SPLIT_BYTES = 2**16
 
@@ -80,6 +83,45 @@ def read_summed(stream: Any, buffer: memoryview, checksum: int = 0) -> int:
             raise ValueError("it ends too early")
         checksum = crc32(block, checksum)
     return checksum
+
+
+def thread_pool() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(_THREADS, "fulmen-verify")
+
+
+def read_summed_in_parts(file: IO[bytes], buffer: memoryview, threads: ThreadPoolExecutor) -> int:
+    """`read_summed` for a local file. Several threads fill a large buffer, which makes up for the time of the sums."""
+    count = min(_THREADS, len(buffer) // _THREAD_BYTES)
+    if count < 2 or not hasattr(os, "preadv"):
+        return read_summed(file, buffer)
+    offset = file.tell()
+    spans = list(itertools.pairwise(len(buffer) * number // count for number in range(count + 1)))
+
+    def read_part(start: int, stop: int) -> int:
+        return read_summed(_Cursor(file.fileno(), offset + start), buffer[start:stop])
+
+    others = [threads.submit(read_part, *span) for span in spans[1:]]
+    try:
+        checksum = read_part(*spans[0])
+        for (start, stop), other in zip(spans[1:], others, strict=True):
+            checksum = crc32_combine(checksum, other.result(), stop - start)
+    finally:
+        wait(others)  # After a failure the buffer is freed.
+    file.seek(offset + len(buffer))
+    return checksum
+
+
+@dataclass
+class _Cursor:
+    """A position of one thread's own in an open file."""
+
+    descriptor: int
+    offset: int
+
+    def readinto(self, buffer: memoryview) -> int:
+        count = os.preadv(self.descriptor, [buffer], self.offset)
+        self.offset += count
+        return count
 
 
 class SummingWriter:
@@ -187,5 +229,5 @@ def _sum_pieces(records: list[Record], pieces: Iterable[_Piece]) -> list[tuple[i
 
     if len(tasks) == 1:
         return run(tasks[0])
-    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1), "fulmen-verify") as threads:
+    with thread_pool() as threads:
         return [entry for sums in threads.map(run, tasks) for entry in sums]

@@ -1,5 +1,6 @@
 """A damaged checkpoint never loads a wrong value, however it is read."""
 
+import io
 import itertools
 import os
 import shutil
@@ -166,6 +167,20 @@ def test_a_tensor_that_several_threads_verify_is_refused_also_when_only_other_ro
     for mode in MODES:
         with pytest.raises(DamagedCheckpointError, match=r"a\.ckpt is damaged"):
             open_checkpoint("a.ckpt", True, mode, loads=())["state_dict"]["large"][:1]
+
+
+def test_an_interrupted_read_is_not_taken_for_damage():
+    class Interrupts(io.BytesIO):
+        def readinto(self, buffer):
+            if len(buffer) == 40_000:
+                raise KeyboardInterrupt
+            return super().readinto(buffer)
+
+    stream = Interrupts()
+    torch.save({"state_dict": {"a": torch.ones(100, 100), "b": torch.ones(3)}}, stream)
+    stream.seek(0)
+    with pytest.raises(KeyboardInterrupt):
+        L.load_checkpoint(stream)
 
 
 def rezip(path, compression):
