@@ -275,6 +275,11 @@ class Strategy(Collectives):
         """Make what the user's code has written to weights, on any rank, hold on all ranks. Call it on every rank."""
         self._parts.placement.sync_weights()
 
+    def sync_announced_weights(self) -> None:
+        """The same for writes that `weight_replicas` has announced. Whole weights cost an exchange only if written."""
+        self._parts.placement.sync_split_tensors()
+        self.weight_replicas.merge_announced()
+
     @property
     def weight_replicas(self) -> Replicas:
         """What keeps the copies of whole weights equal. The loops tell it when the user's code runs."""

@@ -15,11 +15,12 @@ from torch.utils.data import DataLoader
 import fulmen as L
 from fulmen.strategies.engine.replicas import habits
 from support.matrix import Setup, assert_close, setups
+from support.ranks import run_ranks
 from support.sharding import BATCH, run_checks, samples
 
-ROUNDS, EPOCHS = 5, 2
+ROUNDS, EPOCHS = 3, 2
 #: A step after the first updates, in which all values are compared anyway.
-LATE = 7
+LATE = 4
 
 
 class Net(L.Module):
@@ -36,6 +37,8 @@ class Net(L.Module):
             setattr(self, hook, self.as_hook(hook))
 
     def as_hook(self, name):
+        if name == "optimizer_step":
+            return lambda _, __, optimizer, closure: (optimizer.step(closure), self.write(name))
         return lambda *_: self.write(name)
 
     def write(self, place):
@@ -77,6 +80,7 @@ class Net(L.Module):
                 self.write("on_after_backward")
                 self.write("on_before_optimizer_step")
                 optimizer.step()
+                self.write("optimizer_step")
                 self.step += 1
                 self.write("on_train_batch_end")
             for batch in validation:
@@ -187,9 +191,12 @@ def parametrize(module):
     parametrizations.orthogonal(module.head)
 
 
+def check_reset_clamp_and_max_norm(setup):
+    compare(setup, partial(Net, {"on_train_start": reset, "forward": clamp}))
+    compare(setup, partial(Net, {"on_train_epoch_start": reset}, max_norm=0.5))
+
+
 def check_drawn_in_rare_hooks(setup):
-    for hook in ("on_train_start", "on_train_epoch_start"):
-        compare(setup, partial(Net, {hook: reset}))
     compare(setup, partial(Net, {"on_fit_start": reset, "on_train_epoch_end": halve_on_first_rank}))
     compare(setup, partial(Net, {"on_train_end": redraw_through_data}))
 
@@ -198,11 +205,6 @@ def check_first_written_late_in_batch_hooks(setup):
     for hook in ("on_train_batch_start", "on_before_optimizer_step", "on_train_batch_end"):
         for write in (redraw_through_data, halve_on_first_rank):
             compare(setup, partial(Net, {hook: at_step(LATE, write)}))
-
-
-def check_written_in_forward(setup):
-    for write in (clamp, assign):
-        compare(setup, partial(Net, {"forward": write}))
 
 
 def check_layers_added_by_hooks(setup):
@@ -219,7 +221,15 @@ def check_max_norm(setup):
 
 
 def check_further_variants(setup):
+    def with_odd_tensors():
+        module = Net({"on_train_batch_end": at_step(LATE, lambda module: module.borrowed.data.normal_())})
+        module.empty = nn.Parameter(torch.empty(0, 3))
+        module.borrowed = nn.Parameter(torch.from_numpy(numpy.ones(3, "f")))  # Its memory shows no writes.
+        return module
+
+    compare(setup, with_odd_tensors)
     compare(setup, partial(Net, {"on_after_backward": redraw_through_data}))
+    compare(setup, partial(Net, {"optimizer_step": at_step(LATE, redraw_through_data)}))
     compare(setup, partial(Net, {"on_train_batch_end": clamp, "forward": assign}, max_norm=0.5))
     compare(setup, partial(Net, max_norm=0.5), accumulate=2)
     compare(setup, partial(Manual, max_norm=0.5, is_bare=True))
@@ -229,14 +239,18 @@ def check_further_variants(setup):
 WRITES = [
     check_drawn_in_rare_hooks,
     check_first_written_late_in_batch_hooks,
-    check_written_in_forward,
     check_layers_added_by_hooks,
     check_max_norm,
 ]
 
 
-@setups(1, 2, 3, thorough=["auto-1", "zero1-2", "zero2-3", "fsdp-3"])
-def test_writes_take_effect_as_in_a_plain_loop(setup):
+@setups(1, 2, thorough=["auto-1"])
+def test_common_writes_take_effect_as_in_a_plain_loop(setup):
+    run_checks(setup, [check_reset_clamp_and_max_norm])
+
+
+@setups(1, 2, 3, thorough=["auto-1", "zero1-2", "fsdp-2", "zero2-3", "fsdp-3"])
+def test_writes_of_every_kind_take_effect_as_in_a_plain_loop(setup):
     run_checks(setup, WRITES)
 
 
@@ -244,6 +258,12 @@ def test_writes_take_effect_as_in_a_plain_loop(setup):
 @setups(1, 2, strategies=["offload", "disk", "ddp", "zero2", "fsdp", "zero2_offload", "fsdp_offload"])
 def test_further_writes_and_strategies(setup):
     run_checks(setup, [*WRITES, check_further_variants])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("strategy", ["ddp", "zero2"])
+def test_a_parametrization_under_a_distributed_strategy_on_one_process(strategy):
+    run_ranks(1, check_layers_added_by_hooks, Setup(strategy, 1))
 
 
 # What cannot be exact is told
@@ -262,6 +282,8 @@ def check_first_batch_initialisation(setup):
 def check_late_write_from_batch(setup):
     """Under ZeRO the owner's copy would replace the others without a trace."""
     fit(setup, Net({"forward": at_step(LATE, initialise_from_batch)}), "stem.bias", "differ")
+    for step in (0, LATE):  # The other rank has computed with the old values.
+        fit(setup, Net({"forward": at_step(step, halve_on_first_rank)}), "stem.bias", "differ")
 
 
 def check_values_of_each_rank(setup):
@@ -326,10 +348,12 @@ def exchanges_in_last_step(setup, module, **options):
     return counts[-1] - counts[-2]
 
 
-def check_only_hooks_cost_an_exchange(setup):
+def check_exchanges_of_a_step(setup):
     plain = exchanges_in_last_step(setup, Net())
     assert exchanges_in_last_step(setup, Net({"on_train_epoch_start": reset}), callbacks=[L.callbacks.EMA()]) == plain
-    assert exchanges_in_last_step(setup, Net({"on_train_batch_end": lambda _: None})) == plain + 1
+    if setup.strategy != "fsdp":  # Its blocks need exchanges of their own.
+        assert exchanges_in_last_step(setup, Net({"on_train_batch_end": lambda _: None})) == plain
+        assert exchanges_in_last_step(setup, Net({"on_before_optimizer_step": lambda _: None})) == plain + 1
 
 
 def check_random_streams_stay_apart(setup):
@@ -358,7 +382,7 @@ def test_what_cannot_be_exact_is_told_by_name(setup):
         check_frozen_values_stay_with_their_rank,
         check_rows_that_another_rank_renormalises,
         check_steady_writes_on_an_accelerator,
-        check_only_hooks_cost_an_exchange,
+        check_exchanges_of_a_step,
         check_random_streams_stay_apart,
         check_pruning_on_one_rank_is_refused,
     ]

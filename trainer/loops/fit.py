@@ -125,7 +125,7 @@ def begin_batch(session: Session, forward: TrainingForward, batch: RankBatch, en
     answer = None
     if "on_train_batch_start" in session.hooks.listeners and batch.data is not None:
         answer = call_batch_hook(session, "on_train_batch_start", batch)
-    if session.hooks.may_write_per_batch:
+    if session.hooks.may_write_before_forward:
         session.strategy.sync_weights()
     if forward.may_skip_epoch and session.strategy.mesh.world.any(answer == -1, "on_train_batch_start"):
         skip_rest_of_epoch(session, forward, batch)
@@ -166,7 +166,11 @@ def end_batch(session: Session, ends_update: bool) -> bool:
     """Write the logs, then validate or stop if that is due. True if the epoch is to stop."""
     trainer = session.trainer
     session.data.leave_batch()
+    if session.hooks.may_write_after_forward:
+        session.hooks.announce_writes()
     stops = session.stop.agree_to_stop()
+    if session.hooks.may_write_after_forward:  # That exchange has told the ranks whether there is work to do.
+        session.strategy.sync_announced_weights()
     if ends_update and (trainer.is_logging_step or trainer.should_stop or trainer.fast_dev_run):
         log_step(session)
     trainer.is_logging_step = False

@@ -25,17 +25,17 @@ _PER_LOADER = {
     for stage in ("validation", "test", "predict")
     for edge, count in (("start", 2), ("end", 3))
 }
-#: The hooks that run between a training batch's forward pass and its optimizer step.
-_INSIDE_UPDATE = (
+#: The hooks of a training batch: before its forward pass, between that and its optimizer step, and from there on.
+_BEFORE_FORWARD = {
+    *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer"),
+    "on_train_batch_start",
+}
+_INSIDE_UPDATE = {
     *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
     *("on_before_optimizer_step", "configure_gradient_clipping"),
-)
-#: The other hooks that run for every training batch.
-_AROUND_UPDATE = (
-    *("on_before_batch_transfer", "transfer_batch_to_device", "on_after_batch_transfer", "on_train_batch_start"),
-    *("optimizer_step", "on_after_optimizer_step", "lr_scheduler_step", "on_train_batch_end"),
-)
-_PER_BATCH = {*_INSIDE_UPDATE, *_AROUND_UPDATE}
+}
+_AFTER_UPDATE = {"optimizer_step", "on_after_optimizer_step", "lr_scheduler_step", "on_train_batch_end"}
+_PER_BATCH = _BEFORE_FORWARD | _INSIDE_UPDATE | _AFTER_UPDATE
 
 
 class Hooks:
@@ -57,8 +57,9 @@ class Hooks:
         self.clip_gradients: Callable[[Optimizer], None] | None = None
         #: A hook expects the gradients to be cleared after the forward pass, as in Lightning.
         self.clears_late = False
-        #: On some rank the user's hooks may write to weights: for every training batch, and inside every update.
-        self.may_write_per_batch = False
+        #: On some rank the user's hooks may write to weights at these points of every training batch.
+        self.may_write_before_forward = False
+        self.may_write_after_forward = False
         self.may_write_inside_update = False
         self.collect()
 
@@ -109,10 +110,18 @@ class Hooks:
 
     def agree_on_writers(self) -> None:
         """Every rank must call this, since one may have a callback that the others lack."""
-        local = any(map(self.is_written_by_user, _INSIDE_UPDATE)), any(map(self.is_written_by_user, _AROUND_UPDATE))
-        inside, around = zip(*self._trainer.strategy.mesh.world.gather(local, "the start of an epoch"), strict=True)
-        self.may_write_inside_update = any(inside)
-        self.may_write_per_batch = any(inside + around)
+        groups = _BEFORE_FORWARD, _INSIDE_UPDATE, _AFTER_UPDATE
+        local = [any(map(self.is_written_by_user, names)) for names in groups]
+        by_rank = self._trainer.strategy.mesh.world.gather(local, "the start of an epoch")
+        before, inside, after = map(any, zip(*by_rank, strict=True))
+        self.may_write_before_forward = before
+        self.may_write_inside_update = inside
+        self.may_write_after_forward = inside or after  # A batch need not end an update.
+
+    def announce_writes(self) -> None:
+        """At the end of a training batch. After a user's `on_train_batch_end`, `call` has done it."""
+        if "on_train_batch_end" not in self._watched_events:
+            self._trainer.strategy.weight_replicas.announce_writes()
 
     def is_written_by_user(self, name: str) -> bool:
         hooks = (getattr(owner, name, None) for owner in (*self._trainer.callbacks, self._module))

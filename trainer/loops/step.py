@@ -46,7 +46,7 @@ def closure_step(session: Session, forward: TrainingForward, batch: RankBatch) -
         if all_outputs and has_earlier_batches:
             raise ConfigurationError("The optimizer evaluates the loss repeatedly. Use accumulate_grad_batches=1.")
         rewind()
-        if session.hooks.may_write_per_batch:  # `optimizer_step` may have, before it called for this.
+        if session.hooks.may_write_after_forward:  # That covers `optimizer_step`, which runs before this too.
             session.strategy.sync_weights()
         all_outputs.append(automatic_step(session, forward, batch, ends_update=True, in_closure=True))
         loss, _ = forward.loss_and_weight(batch, all_outputs[-1])

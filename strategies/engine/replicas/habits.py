@@ -54,10 +54,9 @@ class Habits:
             device = next(iter(parameters.values())).device
             self._sums.append((parameters, torch.zeros(len(parameters), dtype=torch.int64, device=device)))
 
-    @torch.no_grad()
     def add_to_sums(self) -> None:
         for parameters, total in self._sums:
-            total += norms(list(parameters.values())).view(torch.int32)
+            total += norms([parameter.detach() for parameter in parameters.values()]).view(torch.int32)
 
     def sums(self) -> dict[str, int]:
         return {name: value for names, total in self._sums for name, value in zip(names, total.tolist(), strict=True)}

@@ -11,7 +11,7 @@ from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.engine.replicas import notices
 from fulmen.strategies.engine.replicas.habits import Habits
 from fulmen.strategies.engine.replicas.merge import Report, describe, overwrite, unite, writers_of
-from fulmen.strategies.engine.replicas.writes import Writer, WriteRecord
+from fulmen.strategies.engine.replicas.writes import Turn, Writer, WriteRecord
 from fulmen.strategies.engine.run_state import RunState
 
 _TAG = "merging weights"
@@ -85,11 +85,11 @@ class MergedReplicas(Replicas):
         self._record = WriteRecord(run, self._habits)
         self._notices = notices.Notices(run.module)
         self._lone_buffers: set[str] = set()
-        #: Who is running, innermost last, with the tensors remembered for it and a rare hook's random state.
-        self._writers: list[tuple[Writer, list[str], object]] = [("other", [], None)]
+        #: The user's code that is running, innermost last.
+        self._turns = [Turn("other", [], None)]
         self._is_updating = False
         self._is_bare_step = False
-        #: The loop has asked for a merge since the last update, so it probably runs the user's hooks for each batch.
+        #: The loop has asked for writes since the last update, so it probably runs the user's hooks for each batch.
         self._expects_hooks = False
         self._group.lower_flag()
         self._record.restart(uses_flags=True)
@@ -113,41 +113,42 @@ class MergedReplicas(Replicas):
     # Who is writing
 
     def begin_hook(self, is_rare: bool) -> None:
-        self._begin("rare hook" if is_rare else "batch hook", rng.host_fingerprint() if is_rare else None)
+        self._collect()
+        self._begin("rare hook" if is_rare else "batch hook")
         self._record.watch.use_flags()
 
     def end_hook(self) -> None:
-        writer, remembered, random_state = self._writers.pop()
-        has_drawn = random_state is not None and random_state != rng.host_fingerprint()
-        self._record.collect(writer, self._unflagged(remembered) if writer == "batch hook" else remembered, has_drawn)
+        self._end()
 
     def begin_step(self) -> None:
         record = self._record
         if self._is_updating:  # The optimizer calls a closure, and has moved the weights for it.
             record.restart(uses_flags=True)
-        self._begin("step", None)
+        elif self._run.manual or not self._run.optimizers:  # Otherwise the loop has just merged what hooks wrote.
+            self._collect()
+        self._begin("step")
         for write in record.pending.values():
             write.is_used |= all(writer != "step" for writer, _ in write.ways)
 
     def end_step(self) -> None:
-        _, remembered, _ = self._writers.pop()
-        self._record.collect("step", self._unflagged(remembered))
+        self._end()
+
+    def _begin(self, writer: Writer) -> None:
+        remembered = self._record.likely_written(writer)
+        self._record.remember(remembered, with_snapshots=writer == "step")
+        self._turns.append(Turn(writer, remembered, rng.host_fingerprint() if writer == "rare hook" else None))
+
+    def _end(self) -> None:
+        self._collect()
+        self._turns.pop()
         self._announce()
 
-    def _begin(self, writer: Writer, random_state: object) -> None:
-        record = self._record
-        # Under automatic optimization, a merge has come between any of the user's code and a step.
-        if writer != "step" or self._run.manual or not self._run.optimizers:
-            record.collect(self._writers[-1][0])
-        remembered = record.likely_written(writer)
-        record.remember(remembered, with_snapshots=writer == "step")
-        self._writers.append((writer, remembered, random_state))
-
-    def _unflagged(self, names: list[str]) -> list[str]:
-        return [name for name in names if name not in self._record.watch.flagged]
+    def _collect(self) -> None:
+        self._record.collect(self._turns[-1])
 
     def announce_writes(self) -> None:
-        self._record.collect(self._writers[-1][0])
+        self._expects_hooks = True
+        self._collect()
         self._announce()
 
     def _announce(self) -> None:
@@ -170,7 +171,7 @@ class MergedReplicas(Replicas):
 
     def _remember_for_rest_of_step(self) -> None:
         """Under manual optimization, updates and merges come in the middle of a step."""
-        if self._writers[-1][0] == "step":
+        if self._turns[-1].writer == "step":
             self._record.remember(self._record.likely_written("step"), with_snapshots=True)
 
     @contextmanager
@@ -206,7 +207,7 @@ class MergedReplicas(Replicas):
 
     def merge(self) -> None:
         record = self._record
-        record.collect(self._writers[-1][0])
+        self._collect()
         record.watch.use_flags()
         self._expects_hooks = True
         used = any(write.is_used for write in record.pending.values())
@@ -267,8 +268,8 @@ class MergedReplicas(Replicas):
             if name in by_step and all(report.has_snapshot for report in reports):
                 is_inexact = unite(tensor, record.snapshots[tensor], group)
             else:
-                must_agree = name in by_step or not drawn[0]
-                is_inexact = overwrite(tensor, ranks[0], must_agree and group.rank in ranks, group)
+                must_agree = name in by_step or (group.rank in ranks and not drawn[0])
+                is_inexact = overwrite(tensor, ranks[0], must_agree, group)
             if name in record.watch.buffer_names:
                 continue
             if name in by_step:

@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.checksum import checksum, row_checksums
 
 #: The changes to a tensor of up to this size are found by element, and those to a larger one by row.
-_BY_ELEMENT_BYTES = 2**16
+_BY_ELEMENT_BYTES = 2**14
 
 
 class Report(NamedTuple):
@@ -44,8 +45,9 @@ class Snapshot:
         self._shape = tensor.shape
         self._by_row = tensor.nbytes > _BY_ELEMENT_BYTES and tensor.dim() > 1
         self._before = self._summary(tensor).clone()
-        #: The elements or rows that have had a gradient on this rank.
-        self.used = torch.zeros_like(self._before, dtype=torch.bool)
+        #: The elements or rows that have had a gradient on this rank, if that is being watched.
+        self._used: Tensor | None = None
+        self._hook: RemovableHandle | None = None
 
     def fits(self, tensor: Tensor) -> bool:
         return tensor.shape == self._shape and tensor.device == self._before.device
@@ -57,9 +59,25 @@ class Snapshot:
     def changed(self, tensor: Tensor) -> Tensor:
         return (self._summary(tensor) != self._before).nonzero()[:, 0]
 
-    def note_gradient(self, gradient: Tensor | None) -> None:
-        if gradient is not None and not gradient.is_sparse:  # A sparse one covers only rows that were looked up.
-            self.used |= self.as_units(gradient).any(1).bool()
+    def watch_gradient(self, tensor: Tensor) -> None:
+        """This rank's loss may depend on values that only another rank has written."""
+        if self._used is None:
+            self._used = torch.zeros_like(self._before, dtype=torch.bool)
+            self._hook = tensor.register_hook(self._note_gradient) if tensor.requires_grad else None
+
+    def _note_gradient(self, gradient: Tensor | None) -> None:
+        # A sparse one covers only rows that were looked up.
+        if gradient is not None and self._used is not None and not gradient.is_sparse and self.fits(gradient):
+            self._used |= self.as_units(gradient).any(1).bool()
+
+    def relied_on(self, changed: Tensor) -> Tensor:
+        """The elements or rows that this rank has `changed`, or may have computed with."""
+        used = torch.ones_like(self._before, dtype=torch.bool) if self._used is None else self._used
+        return used.index_fill(0, changed, True).nonzero()[:, 0]
+
+    def close(self) -> None:
+        if self._hook is not None:
+            self._hook.remove()
 
     def _summary(self, tensor: Tensor) -> Tensor:
         return row_checksums(tensor) if self._by_row else tensor.detach().flatten()
@@ -71,7 +89,7 @@ def unite(tensor: Tensor, snapshot: Snapshot, group: Group) -> bool:
     local = snapshot.as_units(tensor)
     changed = snapshot.changed(tensor)
     changes = group.gather((changed, local[changed]), "merging weights")
-    relied_on = snapshot.used.index_fill(0, changed, True).nonzero()[:, 0]
+    relied_on = snapshot.relied_on(changed)
     values_relied_on = local[relied_on]
     united = snapshot.as_units(tensor.data)
     for indices, values in reversed(changes):
@@ -82,11 +100,11 @@ def unite(tensor: Tensor, snapshot: Snapshot, group: Group) -> bool:
 
 
 @torch.no_grad()
-def overwrite(tensor: Tensor, source: int, has_written: bool, group: Group) -> bool:
-    """Give every rank the copy of rank `source`. True if this rank loses other values that it `has_written`."""
-    written = tensor.detach().clone() if has_written and group.rank != source else None
+def overwrite(tensor: Tensor, source: int, must_agree: bool, group: Group) -> bool:
+    """Give every rank the copy of rank `source`. True if this rank's copy `must_agree` with that, and did not."""
+    before = tensor.detach().clone() if must_agree and group.rank != source else None
     group.broadcast_tensors([tensor], source)
-    return written is not None and not _is_close(tensor.detach(), written)
+    return before is not None and not _is_close(tensor.detach(), before)
 
 
 def describe(tensor: Tensor) -> tuple[tuple[int, ...], str, int]:

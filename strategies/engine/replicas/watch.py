@@ -24,21 +24,18 @@ class WriteWatch:
         self._layout = layout
         #: The whole parameters and the persistent buffers, by plain name.
         self.tensors: dict[str, Tensor] = {}
+        self.parameters: dict[str, Tensor] = {}
         #: The names of the buffers, also of those that have been removed.
         self.buffer_names: set[str] = set()
         #: The parameters whose write flag was cleared at the last `restart` or scan.
         self.flagged: dict[str, Tensor] = {}
         #: Those whose memory cannot have a flag, because it is mapped, shared or borrowed from NumPy.
-        self._without_flag: set[str] = set()
+        self.without_flag: set[str] = set()
         self._versions: list[int] = []
         #: The dicts in which the layers keep their children, parameters and buffers, and what they held last.
         self._registries: list[dict[str, object]] = []
         self._members: list[object] = []
         self._read_module()
-
-    @property
-    def parameters(self) -> dict[str, Tensor]:
-        return {name: tensor for name, tensor in self.tensors.items() if name not in self.buffer_names}
 
     def restart(self, uses_flags: bool) -> None:
         """Forget the writes so far. Clearing the flags takes some microseconds for each parameter."""
@@ -83,7 +80,7 @@ class WriteWatch:
 
     def _read_module(self) -> None:
         self.tensors = {}
-        self._without_flag = set()
+        self.without_flag = set()
         self._registries = []
         seen: set[Tensor] = set()
         for prefix, layer in self._module.named_modules():
@@ -96,6 +93,7 @@ class WriteWatch:
                 name = plain_name(f"{prefix}.{key}" if prefix else key)
                 self.tensors[name] = tensor
                 (self.buffer_names.add if key in buffers else self.buffer_names.discard)(name)
+        self.parameters = {name: tensor for name, tensor in self.tensors.items() if name not in self.buffer_names}
         self._members = self._list_members()
         self._versions = versions(self.tensors.values())
 
@@ -105,10 +103,10 @@ class WriteWatch:
     @torch.no_grad()
     def _clear_flags(self, parameters: dict[str, Tensor]) -> None:
         for name, parameter in parameters.items():
-            if name not in self._without_flag and torch_private.clear_write_flag(parameter):
+            if name not in self.without_flag and torch_private.clear_write_flag(parameter):
                 self.flagged[name] = parameter
             else:
-                self._without_flag.add(name)
+                self.without_flag.add(name)
                 self.flagged.pop(name, None)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Literal, NamedTuple
 
 from torch import Tensor
 
@@ -17,6 +17,16 @@ from fulmen.strategies.engine.run_state import RunState
 Writer = Literal["step", "batch hook", "rare hook", "other"]
 #: For so many updates, from the start and from each write to it, a parameter's checksum is taken before it is written.
 _UPDATES_WATCHED = 2
+
+
+class Turn(NamedTuple):
+    """A stretch of the user's code."""
+
+    writer: Writer
+    #: The tensors whose checksums were taken before it.
+    remembered: list[str]
+    #: Python's and NumPy's generators before a rare hook. They are too slow to read for every batch.
+    host_random_state: object
 
 
 @dataclass
@@ -44,10 +54,10 @@ class WriteRecord:
         #: The values that the tensors had when they were last known to be unwritten.
         self.checksums: dict[Tensor, int] = {}
         self.snapshots: dict[Tensor, Snapshot] = {}
-        self._gradient_hooks: dict[Tensor, Any] = {}
         #: For each writer, the update in which it last wrote to a parameter.
         self._last_writes: dict[Writer, dict[str, int]] = {"step": {}, "batch hook": {}, "rare hook": {}, "other": {}}
-        self._random_state = rng.torch_fingerprint(run.device)
+        #: Of torch's generators, at the last scan. It is not taken while no hooks are expected.
+        self._random_state: bytes | None = None
 
     @property
     def is_early(self) -> bool:
@@ -72,22 +82,24 @@ class WriteRecord:
                 continue
             if tensor not in self.checksums or name in self.watch.buffer_names:  # Steps write to buffers unseen.
                 self.checksums[tensor] = checksum(tensor)
-            if with_snapshots and tensor not in self.snapshots:
+            if with_snapshots and tensor not in self.snapshots and tensor.numel():
                 self.snapshots[tensor] = Snapshot(tensor)
-                if tensor.requires_grad:  # This rank's loss may depend on values that only another rank writes.
-                    self._gradient_hooks[tensor] = tensor.register_hook(self.snapshots[tensor].note_gradient)
+                if name in self._last_writes["step"] or name in self.rewritten_by_steps:
+                    self.snapshots[tensor].watch_gradient(tensor)
 
-    def collect(self, writer: Writer, remembered: Iterable[str] = (), has_drawn: bool = False) -> None:
-        """Put down to `writer` what has changed since the last call. The `remembered` tensors are compared in full."""
-        random_state = rng.torch_fingerprint(self._run.device)
-        has_drawn = writer != "step" and (has_drawn or random_state != self._random_state)
-        self._random_state = random_state
-        written = self.watch.scan_values()
-        self._run.may_have_new_nodes |= any(written[name] for name in written.keys() - self.watch.buffer_names)
-        for name in remembered:
-            tensor = self.watch.tensors.get(name)
-            if name not in written and tensor in self.checksums and checksum(tensor) != self.checksums[tensor]:
+    def collect(self, turn: Turn) -> None:
+        """Put down to `turn` what has changed since the last call."""
+        writer, watch = turn.writer, self.watch
+        has_drawn = self._has_drawn_during(turn)
+        written = watch.scan_values()
+        self._run.may_have_new_nodes |= any(written[name] for name in written if name not in watch.buffer_names)
+        for name in turn.remembered:
+            tensor = watch.tensors.get(name)
+            is_in_doubt = name not in written and (writer == "rare hook" or name not in watch.flagged)
+            if is_in_doubt and tensor in self.checksums and checksum(tensor) != self.checksums[tensor]:
                 written[name] = True
+        if has_drawn:
+            written = dict.fromkeys(watch.without_flag, False) | written
         # A step seldom assigns a parameter, and looking for that costs as much as the rest.
         replaced = self.watch.scan_objects() if writer != "step" or self.is_early else {}
         for name, is_certain in (written | dict.fromkeys(replaced, True)).items():
@@ -95,6 +107,19 @@ class WriteRecord:
                 self.checksums.pop(self.watch.tensors.get(name), None)  # type: ignore[arg-type]
             elif self._add(name, writer, is_certain, has_drawn or name in replaced):
                 self.has_drawn |= has_drawn
+
+    def _has_drawn_during(self, turn: Turn) -> bool:
+        before = self._random_state
+        if turn.writer == "step":  # What it draws does not count: most of that is dropout.
+            self._note_random_state()
+            return False
+        self._random_state = rng.torch_fingerprint(self._run.device)
+        if turn.host_random_state is not None and turn.host_random_state != rng.host_fingerprint():
+            return True
+        return before not in (None, self._random_state)
+
+    def _note_random_state(self) -> None:
+        self._random_state = rng.torch_fingerprint(self._run.device) if self.watch.flagged else None
 
     def _counts_for_buffer(self, writer: Writer, existed: bool | None) -> bool:
         """`existed` is None unless the object is another. What steps write is left to `Strategy.sync_buffers`."""
@@ -106,6 +131,8 @@ class WriteRecord:
         """False if the write needs no merging."""
         tensor, way = self.watch.tensors.get(name), (writer, is_certain)
         before = None if tensor is None else self.checksums.get(tensor)
+        if writer == "step" and tensor in self.snapshots:
+            self.snapshots[tensor].watch_gradient(tensor)
         if tensor is not None and name not in self.pending and not is_unusual:
             if (name, way) in self._habits.trusted:
                 self.forget([tensor])
@@ -136,9 +163,8 @@ class WriteRecord:
         """What was remembered of these tensors is out of date."""
         for tensor in tensors:
             self.checksums.pop(tensor, None)
-            self.snapshots.pop(tensor, None)
-            if (hook := self._gradient_hooks.pop(tensor, None)) is not None:
-                hook.remove()
+            if (snapshot := self.snapshots.pop(tensor, None)) is not None:
+                snapshot.close()
 
     def clear(self, merged: Iterable[str]) -> None:
         """After a merge. What that has written itself is no user's write."""
@@ -150,5 +176,7 @@ class WriteRecord:
     def restart(self, uses_flags: bool) -> None:
         """After the optimizer has written."""
         self.forget([*self.checksums, *self.snapshots])
+        if self.is_early:  # ZeRO has moved the weights into memory of its own.
+            self.watch.without_flag.clear()
         self.watch.restart(uses_flags)
-        self._random_state = rng.torch_fingerprint(self._run.device)
+        self._note_random_state()
