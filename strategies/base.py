@@ -335,10 +335,11 @@ class Strategy(Collectives):
         run = RunState(module, self.device, self.precision, self.mesh, layout, self.cleanup, is_running=True)
         # After a fit and then a validation, a checkpoint still takes these.
         run.optimizers = self.optimizers
-        run.behaviours, run.state_owners = self._run.behaviours, self._run.state_owners
+        run.behaviours = self._run.behaviours
+        run.state_owners = self._run.state_owners
         run.scaler = self.scaler
         run.broadcasts_buffers = self.broadcast_buffers
-        self._run = run
+        self._run: RunState = run
         self._parts = self._build_parts(run)
 
     def _start_unconnected(self) -> None:

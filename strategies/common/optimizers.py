@@ -24,6 +24,8 @@ class Behaviour:
     has_plain_state: bool = True
     #: The methods that write to weights.
     writers: tuple[Method, ...] = ()
+    #: Those of them that do nothing if they were also the last to be called: a `train` that checks its mode.
+    repeatable: tuple[Method, ...] = ()
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

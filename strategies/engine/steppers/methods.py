@@ -74,7 +74,8 @@ class OwnMethods:
 
     def names_used(self, name: str) -> set[Any]:
         """By this method, and by those that it calls."""
-        used, pending = set(), [name]
+        used: set[str] = set()
+        pending = [name]
         while pending:
             new = self._direct_names.get(pending.pop(), set()) - used
             used |= new

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from fulmen.strategies.common import names
 from fulmen.strategies.common.errors import rank_zero_info
 from fulmen.strategies.common.memory import size_text, state_copies
-from fulmen.strategies.common.optimizers import Behaviour, is_elementwise, parameters_of
+from fulmen.strategies.common.optimizers import Behaviour, Method, is_elementwise, parameters_of
 from fulmen.strategies.common.tree import map_leaves
 from fulmen.strategies.common.user_code import accepts, is_user_code
 from fulmen.strategies.engine import optimizer_checks
@@ -52,6 +52,8 @@ class ShardedStepper(Stepper):
         self._masters = masters
         self._tensors = LocalTensors(run, options, placement, reducer, masters)
         self._steps_taken = 0
+        #: By the optimizer's id.
+        self._last_writers: dict[int, Method] = {}
 
     # Setting up
 
@@ -112,9 +114,7 @@ class ShardedStepper(Stepper):
             begin = partial(self._begin_bare_step, optimizer, bare_step)
             self.run.hook_optimizer_step(optimizer, before=begin, after=bare_step.close)
         for index, name in self._tensors.behaviour(optimizer).writers:
-            tag = f"{type(optimizer).__name__}.{name}(), which every rank must call"
-            context = partial(self._on_local_tensors, optimizer, tag)
-            self._intercept(inner_optimizers[index], name, partial(call_inside, context))
+            self._intercept(inner_optimizers[index], name, partial(self._call_writer, optimizer, (index, name)))
         for inner in inner_optimizers if is_whole else ():
             methods = OwnMethods(type(inner))
             for name in methods.reaching_weights():
@@ -170,6 +170,16 @@ class ShardedStepper(Stepper):
             loss = closure()
         call_inside(context, step, *args, **options)
         return loss
+
+    def _call_writer(
+        self, optimizer: Optimizer, method: Method, call: Callable[..., Any], *args: Any, **options: Any
+    ) -> Any:
+        is_repeated = self._last_writers.get(id(optimizer)) == method
+        if is_repeated and method in self._tensors.behaviour(optimizer).repeatable:  # many call it at every batch
+            return call(*args, **options)
+        self._last_writers[id(optimizer)] = method
+        with self._on_local_tensors(optimizer, f"{type(optimizer).__name__}.{method[1]}(), which every rank must call"):
+            return call(*args, **options)
 
     def _bare_step(self, optimizer: Optimizer, step: Callable[..., Any], *args: Any, **options: Any) -> Any:
         return self._call_step(optimizer, partial(self._stepping, optimizer, flushes=True), step, args, options)
@@ -231,6 +241,7 @@ class ShardedStepper(Stepper):
             return super().optimizer_state(optimizer)
 
     def load_optimizer_state(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        self._last_writers.pop(id(optimizer), None)
         behaviour = self._tensors.behaviour(optimizer)
         if behaviour.needs_whole_model:
             with self._on_local_tensors(optimizer, "loading an optimizer's state"):

@@ -51,9 +51,10 @@ def find_behaviour(optimizer: Optimizer, device: torch.device) -> Behaviour:
             reason = "draws random numbers" if draws else _reason_in_contents(whole)
             has_plain_state, writers = whole.has_plain_state(), whole.call_methods()
             reason = reason or _reason_in_results(optimizer, whole, writers, device)
+            repeatable = tuple(method for method in writers if method[1] == "train" and whole.is_repeatable(method))
         except Exception as error:  # it is the user's code, on tensors that it was not built for
             return Behaviour(None if is_vouched_for else f"could not be tried on a small copy ({error!r:.120})")
-    return Behaviour(reason) if reason and not is_vouched_for else Behaviour(None, has_plain_state, writers)
+    return Behaviour(reason) if reason and not is_vouched_for else Behaviour(None, has_plain_state, writers, repeatable)
 
 
 def _reason_in_contents(whole: "_StandIn") -> str | None:
@@ -99,7 +100,7 @@ class _StandIn:
         self._generator = torch.Generator().manual_seed(0)
         self._device = device
         originals = parameters_of(optimizer)
-        self._weights = [nn.Parameter(self._noise(parameter, 0.02)) for parameter in originals]
+        self._weights: list[Tensor] = [nn.Parameter(self._noise(parameter, 0.02)) for parameter in originals]
         self.optimizer = _small_copy(optimizer, dict(zip(originals, self._weights, strict=True)), device)
         #: What each method that is meant for the user has returned.
         self.results: dict[Method, Any] = {}
@@ -153,9 +154,7 @@ class _StandIn:
         ]
         wrote = set()
         for method, call, is_helper in calls * 2:
-            for position in self.sample:  # so that no two sets of weights are equal by chance
-                self._weights[position].data.add_(self._noise(self._weights[position], 0.02))
-            before = [weight.detach().clone() for weight in self._weights]
+            before = self._move_weights()
             with swapped_everywhere(self.optimizer, self._left_out if method in writers else {}):
                 try:
                     result = call()
@@ -166,6 +165,21 @@ class _StandIn:
             if not _is_same(before, self._weights):
                 wrote.add(method)
         return tuple(sorted(wrote))
+
+    def is_repeatable(self, method: Method) -> bool:
+        """Whether a second call leaves the weights alone."""
+        index, name = method
+        call = getattr(with_inner_optimizers(self.optimizer)[index], name)
+        call()
+        before = self._move_weights()
+        call()
+        return _is_same(before, self._weights)
+
+    def _move_weights(self) -> list[Tensor]:
+        """So that no two sets of weights are equal by chance. Returns copies of the new ones."""
+        for position in self.sample:
+            self._weights[position].data.add_(self._noise(self._weights[position], 0.02))
+        return [weight.detach().clone() for weight in self._weights]
 
     def outcome(self, positions: list[int]) -> list[Any]:
         """These weights, their state, and all that belongs to no weight."""

@@ -158,7 +158,11 @@ def differences(setup, names):
 
 
 def named_before_the_first_step(setup):
-    for name in NO_PLAIN_LOOP.keys() - {"CPUOffloadOptimizer", "GSAM"}:  # those two cannot even be built here
+    for name in NO_PLAIN_LOOP.keys() - {
+        "CPUOffloadOptimizer",
+        "GSAM",
+        "SafeFP16Optimizer",
+    }:  # no run can begin with these
         module = Small(getattr(pytorch_optimizer, name))
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")

@@ -129,7 +129,7 @@ def closures_and_bare_steps(setup):
     compare(setup, partial(WithLBFGS, optim.LBFGS, lr=0.1, max_iter=3), tolerance=1e-4)
 
 
-@setups(2, strategies=["ddp", *SHARDED], thorough=["ddp-2", "zero1-2", "zero2-2"])
+@setups(2, strategies=["ddp", *SHARDED], thorough=["ddp-2", "zero1-2", "fsdp-2"])
 def test_optimizers_that_evaluate_the_model_or_are_stepped_bare(setup):
     run_checks(setup, [closures_and_bare_steps])
 
@@ -146,6 +146,12 @@ def switch_alone(setup):
 
 
 class SavesAveragedWeights(Switches):
+    def training_step(self, batch, batch_idx):
+        exchanges = self.trainer.strategy.group.exchange_count
+        self.optimizer.train()
+        assert self.trainer.strategy.group.exchange_count == exchanges, "it is in that mode already"
+        return self.loss(batch)
+
     def on_save_checkpoint(self, checkpoint):
         self.optimizer.eval()
         checkpoint["averaged"] = self.blocks[0].up.weight.detach().clone()
@@ -199,7 +205,7 @@ def own_generators(setup):
     return rates
 
 
-@setups(2, strategies=["ddp", "zero2"], thorough=["zero2-2"])
+@setups(2, strategies=["ddp", "zero2"], thorough=["ddp-2", "zero2-2"])
 def test_an_optimizers_own_generators_agree_between_ranks(setup):
     first, second = setup.run(own_generators)
     assert first == second and len(set(first)) == 3
@@ -274,7 +280,7 @@ def in_fabric(setup):
             fabric.teardown()
 
 
-@setups(1, 2, strategies=["disk", "ddp", *SHARDED], thorough=["auto-1", "disk-1", "ddp-2", "zero1-2", "fsdp-2"])
+@setups(1, 2, strategies=["disk", "ddp", *SHARDED], thorough=["disk-1", "ddp-2", "zero1-2", "zero2-2", "fsdp-2"])
 def test_fabric_saves_and_resumes_them(setup):
     setup.run(in_fabric)
 
