@@ -481,6 +481,7 @@ def check_resume_inside_an_epoch(setup):
         reset(module)
         module.blocks[0][0].weight.mul_(0.9)
         prune_at_random(module)
+        module.optimizer.state.clear()
 
     def make(**writes):
         module = Net({"on_train_epoch_start": shrink_and_redraw, **writes})

@@ -13,6 +13,7 @@ from fulmen.metrics.recorder import merge_sums
 from fulmen.optim.weight_backup import WeightBackup
 from fulmen.progress import Progress
 from fulmen.strategies.comm.group import Group
+from fulmen.strategies.common.optimizers import states_of
 from fulmen.strategies.common.user_code import overrides
 from fulmen.utilities import rank_zero_info
 
@@ -122,19 +123,22 @@ def _back_up_weights(session: Session, hook: str) -> WeightBackup | None:
     return WeightBackup(session.strategy) if may_write else None
 
 
+def _switches(optimizer: Any) -> list[bool]:
+    """The flags of an optimizer with `train` and `eval`. They say in which form the weights are."""
+    if not (hasattr(optimizer, "train") and hasattr(optimizer, "eval")):
+        return []
+    holders = (vars(optimizer), *optimizer.param_groups[:1])
+    return [value for holder in holders for value in holder.values() if isinstance(value, bool)]
+
+
 @contextmanager
 def repeating_train_start(session: Session) -> Iterator[None]:
     """A resume runs `on_train_start` again. What it writes to weights stays, because the script may mean it to."""
-
-    def switches() -> list[bool]:
-        """An optimizer's `train()` changes one of these as it puts the training weights back, which is exact."""
-        groups = (group for optimizer in session.trainer.optimizers for group in optimizer.param_groups)
-        return [value for group in groups for value in group.values() if isinstance(value, bool)]
-
+    optimizers = session.trainer.optimizers
     weights = _back_up_weights(session, "on_train_start")
-    switches_before = switches()
+    switches = list(map(_switches, optimizers))
     yield
-    if weights is not None and (changed := weights.changed_names()) and switches() == switches_before:
+    if weights is not None and (changed := weights.changed_names()) and list(map(_switches, optimizers)) == switches:
         not_exact(
             f"on_train_start has changed {changed[:5]} again. If that is for a new run only, write it under "
             "`if trainer.global_step == 0`"
@@ -153,6 +157,8 @@ def repeating_epoch_start(session: Session) -> Iterator[None]:
     states = [(owner, copy.deepcopy(owner.state_dict())) for owner in owners if owner is not None]
     groups = [[(group, dict(group)) for group in optimizer.param_groups] for optimizer in trainer.optimizers]
     weights = _back_up_weights(session, "on_train_epoch_start")
+    switches = list(map(_switches, trainer.optimizers))
+    entries = [(held, dict(held)) for held in map(states_of, trainer.optimizers)]  # The hook may clear them.
     initial_flags = session.resume.initial_flags
     changed_flags = {name: flag for name, flag in train_flags(module).items() if initial_flags.get(name) != flag}
     for optimizer, count in zip(trainer.optimizers, session.resume.groups_at_epoch_start, strict=False):
@@ -165,11 +171,20 @@ def repeating_epoch_start(session: Session) -> Iterator[None]:
     for optimizer, saved in zip(trainer.optimizers, groups, strict=True):
         optimizer.param_groups[:] = [group for group, _ in saved]
         for group, settings in saved:
-            # A flag may say in which form the weights are, as a schedule-free optimizer's does, and those stay.
+            # A flag may say in which form the weights are, as a schedule-free optimizer's does.
             group.update({key: value for key, value in settings.items() if not isinstance(value, bool)})
     for owner, state in states:
         if state:
             owner.load_state_dict(state)
+    for held, before in entries:
+        held.update(before)
     if weights is not None:
+        # The hook's `optimizer.train()` must hold, if the checkpoint was saved after `optimizer.eval()`.
+        pairs = zip(trainer.optimizers, switches, strict=True)
+        switched: list[Any] = [optimizer for optimizer, before in pairs if _switches(optimizer) != before]
+        for optimizer in switched:
+            optimizer.eval()
         weights.restore()
+        for optimizer in switched:
+            optimizer.train()
     set_train_flags(module, changed_flags)

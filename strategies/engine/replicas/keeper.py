@@ -262,7 +262,7 @@ class MergedReplicas(Replicas):
             return
         # Under ZeRO, each owner may write to its own weights, since only it has their gradients and state.
         has_first_rank_written = any(0 in ranks for ranks in writers.values())
-        inexact = defaultdict(list)
+        inexact: dict[str, list[str]] = defaultdict(list)
         for name, reports in different.items():
             tensor, ranks = record.watch.tensors[name], writers[name]
             if name in by_step and all(report.has_snapshot for report in reports):
