@@ -199,9 +199,8 @@ class MapStyleSource(IterableSource):
         return order
 
     def _size_of(self, indices: Any) -> int:
-        has_samples = (
-            type(indices) is list or getattr(indices, "ndim", 0) or (self._is_batched and isinstance(indices, Sized))
-        )
+        is_list = type(indices) is list or (self._is_batched and isinstance(indices, Sized))
+        has_samples = is_list or getattr(indices, "ndim", 0) > 0
         return len(indices) if has_samples else 1
 
     def _group_into_steps(self, numbered: Iterator[tuple[int, Any]]) -> Iterator[StepIndices]:

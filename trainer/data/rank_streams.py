@@ -99,4 +99,9 @@ def _streams_for(group: Group, first_ranks: int, saved: list[dict[str, Any]]) ->
 
 
 def _total(counts: list[DrawCounts | None]) -> DrawCounts | None:
-    return None if None in counts else dict(sum(map(Counter, counts), Counter()))
+    total: Counter[str] = Counter()
+    for rank_counts in counts:
+        if rank_counts is None:
+            return None
+        total.update(rank_counts)
+    return dict(total)

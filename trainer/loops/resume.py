@@ -92,11 +92,9 @@ def _warn_if_not_exact(state: dict[str, Any], ranks: int) -> None:
             "of that update. Save during the fit, as ModelCheckpoint(save_last=True) does"
         )
     if len(state["ranks"]) != ranks:
-        saved_ranks = len(state["ranks"])
-        draws = "and random draws" if state.get("first_ranks", saved_ranks) % ranks == 0 else "but other random draws"
         rank_zero_info(
-            f"The checkpoint comes from {saved_ranks} process(es) and this run has {ranks}, so the resume is not "
-            f"exact to the last bit. It goes on with the same data, {draws}."
+            f"The checkpoint comes from {len(state['ranks'])} process(es) and this run has {ranks}, so the resume is "
+            "not exact. It goes on with the same data, but sums round differently and random draws may differ."
         )
 
 

@@ -38,7 +38,7 @@ def _parts(value: Any, parents: set[int]) -> Iterator[Any]:
         if children and all(isinstance(child, str) for child in children):
             yield children
     else:
-        if hasattr(type(value), "__array__") and getattr(value, "shape", ()):
+        if hasattr(type(value), "__array__") and hasattr(value, "shape") and len(value.shape) > 0:
             yield value
         return
     for child in children:

@@ -253,7 +253,8 @@ def test_later_epochs_keep_their_order_on_another_number_of_processes(first, sec
     unbroken, trained = first.run(three_epochs, None, [(saved_after, "first.ckpt")])[0]
     resumed, resumed_weights = second.run(resume_twice, saved_after)[0]
     assert resumed == unbroken[6:]
-    if first.world % second.world == 0:  # Then each batch has its own dropout too.
+    # Then each batch has its own dropout too, but under fsdp a filler batch advances its rank's stream.
+    if first.world % second.world == 0 and first.strategy != "fsdp":
         assert_close(resumed_weights, trained)
     back, _ = first.run(three_epochs, "second.ckpt")[0]
     assert back == unbroken[12 - second.world :]
