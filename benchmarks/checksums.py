@@ -87,6 +87,12 @@ def checkpoint_cases(model):
     def validate(path):
         trainer().validate(model, DATA, path, verbose=False)
 
+    def validate_on_disk(path):
+        strategy = L.strategies.OffloadStrategy(".")
+        with torch.device("meta"):
+            empty = Model(len(model.layers))
+        trainer(strategy=strategy).validate(empty, DATA, path, verbose=False)
+
     def plain_folder_load():
         """The steps of `folder_load`, with torch alone."""
         copies = []
@@ -112,6 +118,8 @@ def checkpoint_cases(model):
     yield Case("load_checkpoint, to torch.load", lambda: torch.load("run.ckpt"), lambda: L.load_checkpoint("run.ckpt"))
     yield Case("fit(ckpt_path=file)", partial(resume, "unchecked.ckpt"), partial(resume, "run.ckpt"))
     yield Case("validate(ckpt_path=file)", partial(validate, "unchecked.ckpt"), partial(validate, "run.ckpt"))
+    on_disk = (partial(validate_on_disk, path) for path in ("unchecked.ckpt", "run.ckpt"))
+    yield Case("The same, offloaded to disk", *on_disk)
     folders = ("plain-folder.ckpt", "folder.ckpt")
     plain_folder_save = partial(dcp.save, state, checkpoint_id=folders[0])
     yield Case("Save a folder, to torch's save", plain_folder_save, save(folders[1], True), folders)

@@ -3,6 +3,7 @@
 import ctypes
 import io
 import mmap
+import os
 import pickle
 import struct
 import zipfile
@@ -11,6 +12,7 @@ from functools import partial
 from typing import IO, Any, Literal, NamedTuple
 
 import torch
+from isal.isal_zlib import crc32, crc32_combine
 from torch import Tensor, nn
 
 from fulmen.checkpoints.checksums import Record, read_summed, read_summed_in_parts, thread_pool
@@ -29,6 +31,10 @@ _ENTRY_HEADER = struct.Struct("<4s22xHH")
 _SIGNATURE = b"PK\x03\x04"
 #: torch skips an entry that has this attribute, and leaves the tensor's memory as it finds it.
 _FOLDER_ATTRIBUTE = 0x10
+#: For a smaller tensor, a second copy costs less than reading around it.
+_LARGE_BYTES = 2**20
+#: Above this size, one tensor is worth starting threads for.
+_THREADED_BYTES = 2**22
 #: Fills a buffer from a stream, and returns the checksum of those bytes.
 _Fill = Callable[[IO[bytes], memoryview], int]
 
@@ -64,16 +70,38 @@ def read_archive(stream: IO[bytes], file: object, weights_only: bool | None, fil
         records = _storage_records(stream, file)
         if not records:
             return _load(stream, file, weights_only)
-        reader = _SummingReader(stream, records, fill)
-        try:
-            content = _load(reader, file, weights_only)
-        finally:
-            if reader.error is not None:
-                raise reader.error
+        places = {(record.offset, record.length) for record in records}
+        reader = _SummingReader(stream, fill, lambda *place: place in places)
+        content = reader.load(file, weights_only)
         for record in records:
-            checksum = reader.checksums.get(record)  # It is missing if torch has read the record in parts.
+            checksum = reader.checksums.get((record.offset, record.length))  # None if torch has read it in parts.
             record.require(record.sum_range(stream, 0, record.length) if checksum is None else checksum)
         return content
+
+
+def read_tensor(record: Record) -> Tensor:
+    """The one tensor of the archive that is `record`. A large one goes from the file straight into its memory."""
+    with explaining_damage(record.file), record.file.open("rb") as stream:
+        stream.seek(record.offset)
+        if record.length < _LARGE_BYTES or is_remote(record.file.path):
+            data = stream.read(record.length)
+            record.require(crc32(data))
+            return _load(io.BytesIO(data), record.file, weights_only=True)
+        with thread_pool() as threads:
+            fill = partial(read_summed_in_parts, threads=threads) if record.length > _THREADED_BYTES else read_summed
+            end = record.offset + record.length
+            reader = _SummingReader(stream, fill, lambda _, length: length > record.length // 2, end)
+            try:
+                tensor = reader.load(record.file, weights_only=True)
+            except Exception:
+                record.require(record.sum_range(stream, 0, record.length))  # Damage would be the cause.
+                raise
+        # If torch has read the values in parts, all of the record is summed below.
+        (offset, length), of_values = next(iter(reader.checksums.items()), ((end, 0), 0))
+        start, stop = offset - record.offset, offset - record.offset + length
+        checksum = crc32_combine(record.sum_range(stream, 0, start), of_values, length)
+        record.require(crc32_combine(checksum, record.sum_range(stream, stop, record.length), record.length - stop))
+        return tensor
 
 
 def _storage_records(stream: IO[bytes], file: object) -> list[Record] | None:
@@ -115,26 +143,41 @@ def _record_of(entry: zipfile.ZipInfo, stream: IO[bytes], file: object) -> Recor
 
 
 class _SummingReader:
-    """A stream that sums each record while torch reads it into its tensor."""
+    """A stream that sums a range while torch reads it into its tensor, if that range `is_summed`."""
 
-    def __init__(self, stream: Any, records: list[Record], fill: _Fill) -> None:
+    def __init__(self, stream: Any, fill: _Fill, is_summed: Callable[[int, int], bool], end: int | None = None) -> None:
         self._stream = stream
         self._fill = fill
-        self._records = {(record.offset, record.length): record for record in records}
-        self.seek, self.tell, self.read, self.readline = stream.seek, stream.tell, stream.read, stream.readline
-        self.checksums: dict[Record, int] = {}
+        self._is_summed = is_summed
+        #: Where the archive ends, if the stream goes on.
+        self._end = end
         #: torch would turn what `readinto` raises, such as Ctrl-C, into another error. So it waits here.
-        self.error: BaseException | None = None
+        self._error: BaseException | None = None
+        #: By each range's offset and length.
+        self.checksums: dict[tuple[int, int], int] = {}
+        self.tell, self.read, self.readline = stream.tell, stream.read, stream.readline
+
+    def load(self, file: object, weights_only: bool | None) -> Any:
+        try:
+            return _load(self, file, weights_only)
+        finally:
+            if self._error is not None:
+                raise self._error
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence == os.SEEK_END and self._end is not None:
+            return self._stream.seek(self._end + offset)
+        return self._stream.seek(offset, whence)
 
     def readinto(self, buffer: memoryview) -> int:
-        record = self._records.get((self._stream.tell(), len(buffer)))
-        if record is None:
-            return self._stream.readinto(buffer)
         try:
-            if self.error is None:
-                self.checksums[record] = self._fill(self._stream, buffer)
+            place = self._stream.tell(), len(buffer)
+            if not self._is_summed(*place):
+                return self._stream.readinto(buffer)
+            if self._error is None:
+                self.checksums[place] = self._fill(self._stream, buffer)
         except BaseException as error:
-            self.error = error
+            self._error = error
         return len(buffer)
 
 

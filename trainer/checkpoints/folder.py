@@ -16,7 +16,7 @@ from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, Metadata
 from torch.distributed.checkpoint.planner import SavePlan, TensorWriteData, WriteItem, WriteItemType
 from torch.distributed.checkpoint.storage import WriteResult
 
-from fulmen.checkpoints.archive import read_archive
+from fulmen.checkpoints.archive import read_archive, read_tensor
 from fulmen.checkpoints.checksums import CHECKSUMS_VERSION, Record, SummingWriter, require_known_version
 from fulmen.checkpoints.errors import explaining_damage, mismatch
 from fulmen.checkpoints.lazy import Region, StoredTensor
@@ -162,10 +162,13 @@ class _MetadataUnpickler(pickle.Unpickler):
 class _ArchiveRecord(Record):
     """A chunk that was written without a checksum. It is an archive, so the checksums inside it are verified."""
 
+    def load(self, stream: IO[bytes]) -> Tensor:
+        stream.seek(self.offset)
+        return read_archive(io.BytesIO(stream.read(self.length)), self.file, weights_only=True)
+
     def sum_range(self, stream: IO[bytes] | None, start: int, stop: int) -> int:
         assert stream is not None
-        stream.seek(self.offset)
-        read_archive(io.BytesIO(stream.read(self.length)), self.file, weights_only=True)
+        self.load(stream)
         return self.checksum
 
     @property
@@ -181,13 +184,10 @@ class _Chunk(NamedTuple):
 
     def read(self) -> Tensor:
         record = self.record
+        if not isinstance(record, _ArchiveRecord):
+            return read_tensor(record)
         with explaining_damage(record.file), record.file.open("rb") as stream:
-            stream.seek(record.offset)
-            data = stream.read(record.length)
-        if isinstance(record, _ArchiveRecord):
-            return read_archive(io.BytesIO(data), record.file, weights_only=True)
-        record.require(crc32(data))
-        return torch.load(io.BytesIO(data), map_location="cpu", weights_only=True, mmap=False)
+            return record.load(stream)
 
 
 class ChunkedTensor(NamedTuple):

@@ -128,9 +128,10 @@ def _read(file: StoragePath, offset: int, template: Tensor, record: Record | Non
     data = bytearray(span * template.itemsize)
     with explaining_damage(file), file.open("rb") as stream:
         stream.seek(offset + int(template.storage_offset()) * template.itemsize)
-        checksum = read_summed(stream, memoryview(data))
-    if record is not None and record.length == len(data):
-        record.require(checksum)
-    elif record is not None:
+        if record is not None and record.length == len(data):
+            record.require(read_summed(stream, memoryview(data)))
+        elif stream.readinto(data) != len(data):  # type: ignore[attr-defined]
+            raise ValueError("it ends too early")
+    if record is not None and not record.is_verified:
         verify([record])
     return torch.frombuffer(data, dtype=template.dtype).as_strided(template.shape, template.stride())

@@ -169,6 +169,19 @@ def test_a_tensor_that_several_threads_verify_is_refused_also_when_only_other_ro
             open_checkpoint("a.ckpt", True, mode, loads=())["state_dict"]["large"][:1]
 
 
+def test_a_large_chunk_is_verified_with_all_that_surrounds_its_values():
+    state = {"first": torch.ones(3), "large": torch.randn(1100, 1000), "last": torch.ones(3)}
+    save_now({"state_dict": state}, "a.ckpt", True, Group())
+    assert_close(L.load_checkpoint("a.ckpt")["state_dict"], state, tolerance=0)
+    [record] = open_checkpoint("a.ckpt", True)["state_dict"]["large"].records
+    for place in [*range(0, 800, 47), record.length // 4, record.length * 3 // 4, *range(-900, 0, 47)]:
+        position = record.offset + place % record.length
+        flip(record.file.path, position)
+        with pytest.raises(DamagedCheckpointError, match=r"__0_0\.distcp is damaged: state_dict\.large"):
+            L.load_checkpoint("a.ckpt")
+        flip(record.file.path, position)
+
+
 def test_an_interrupted_read_is_not_taken_for_damage():
     class Interrupts(io.BytesIO):
         def readinto(self, buffer):
