@@ -255,8 +255,8 @@ def test_master_weights_are_what_switches_and_wrappers_work_on():
     Setup("zero2", 2).run(with_masters)
 
 
-def in_fabric(setup):
-    for name in ("schedulefree", "by id", "by position", "in lists", "draws"):
+def in_fabric(setup, names):
+    for name in names:
         reference = Switches(OPTIMIZERS[name]).by_hand()
         for first_step in (0, 4):
             fabric = L.Fabric(accelerator="cpu", devices=setup.world, strategy=setup.strategy)
@@ -282,7 +282,8 @@ def in_fabric(setup):
 
 @setups(1, 2, strategies=["disk", "ddp", *SHARDED], thorough=["disk-1", "ddp-2", "zero1-2", "zero2-2", "fsdp-2"])
 def test_fabric_saves_and_resumes_them(setup):
-    setup.run(in_fabric)
+    setup.run(in_fabric, ["in lists", "draws"])
+    setup.run(in_fabric, ["schedulefree", "by id", "by position"])
 
 
 class SavesInEvaluationMode(Switches):
