@@ -56,7 +56,10 @@ def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     with splits[0].all_whole(tensors):
         if name == "data_ptr":  # a number keeps no memory alive
             splits[0].is_kept = True
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+    if type(result) is Tensor and result.dim() == 0 and not name.endswith("_") and "out" not in kwargs:
+        set_class(result, _Whole)
+    return result
 
 
 def _changes_nothing(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -103,16 +106,26 @@ class _Behaviour:
         return SPLIT_OF[self].like.placements
 
 
-class _Alias(_Behaviour, Tensor):
-    """An ordinary view of a whole copy. Whatever is made from it is a plain Tensor."""
+class _Whole(Tensor):
+    """An ordinary tensor with `full_tensor`, as in `weight.norm().full_tensor()`. What is made from it is a Tensor."""
 
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
+    def full_tensor(self, **_: Any) -> Tensor:
+        return self.clone()
+
     def detach(self) -> Tensor:  # nn.Parameter insists that this keeps the class
-        return as_alias(Tensor.detach(self), SPLIT_OF[self])
+        detached = Tensor.detach(self)
+        set_class(detached, type(self))
+        if self in SPLIT_OF:
+            SPLIT_OF[detached] = SPLIT_OF[self]
+        return detached
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(Tensor.detach(self))
+        return repr(self._plain())
+
+    def __format__(self, specification: str) -> str:
+        return format(Tensor.detach(self), specification)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
@@ -123,6 +136,10 @@ class _Alias(_Behaviour, Tensor):
     def _plain(self) -> Tensor:
         plain = Tensor.detach(self).requires_grad_(self.requires_grad)
         return torch.nn.Parameter(plain, self.requires_grad) if isinstance(self, torch.nn.Parameter) else plain
+
+
+class _Alias(_Behaviour, _Whole):
+    """An ordinary view of a whole copy."""
 
 
 class _Managed(_Behaviour):

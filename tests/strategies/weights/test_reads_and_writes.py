@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
+from torch.distributed.tensor import DTensor
 
 import fulmen as L
 from fulmen.strategies import FSDPStrategy
@@ -248,7 +249,20 @@ class Reshapes(Net):
         self.blocks[0].shifts.data = torch.zeros(4, 3)
 
 
+class ExpectsDTensors(Net):
+    def on_train_batch_end(self, *_):
+        weight = self.blocks[0].up.weight
+        assert isinstance(weight, DTensor)
+        assert len(weight.to_local()) == len(weight.data.to_local()) == [3, 2][self.global_rank]
+        self.log("norm", weight.norm())
+        self.last = weight.detach().full_tensor(), weight.norm().full_tensor().detach(), f"{weight.sum():.2f}"
+
+
 def keeps_memory_and_says_what_differs(setup):
+    _, module, reference = compare(setup, ExpectsDTensors)
+    weight = reference.blocks[0].up.weight
+    assert_close(module.last[:2], (weight, weight.norm()))
+    assert module.last[2] == f"{weight.sum():.2f}"
     _, module, _ = compare(setup, CountsCopies)
     assert module.most == 1
     assert module.held < 0.75 * held_bytes(Net().blocks.parameters())
