@@ -25,6 +25,8 @@ _channel_numbers = itertools.count()
 class BackgroundRequests(RequestChannel):
     """It has connections of its own. Every rank must make it, and close it, at the same point."""
 
+    is_thread_safe = True
+
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
         world = self._world = mesh.world
         super().__init__(Group(world.rank, world.size, Connections(dist.new_group(None, world.timeout, "gloo"))))

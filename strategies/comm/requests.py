@@ -18,6 +18,8 @@ Request = tuple[str, Any]
 class RequestChannel:
     """Until it is closed, this rank serves the others' requests whenever it gathers or makes a request itself."""
 
+    is_thread_safe = False
+
     def __init__(self, group: Group) -> None:
         self.group = group
         #: For each kind of request, this rank's side of the collective. It gets the request's number.

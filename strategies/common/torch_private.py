@@ -319,9 +319,9 @@ def is_in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def is_called_by_state_dict() -> bool:
-    """Whether `Module.state_dict` has called the function that asks."""
-    return sys._getframe(2).f_code.co_name == "_save_to_state_dict"
+def caller_name() -> str:
+    """The name of the function that has called the one that asks."""
+    return sys._getframe(2).f_code.co_name
 
 
 def has_hooks_after_accumulation(parameter: Tensor) -> bool:

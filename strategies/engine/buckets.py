@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.comm.requests import RequestChannel
+from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.optimizers import requiring_gradients
 from fulmen.strategies.common.torch_private import gradient_edge
 
@@ -23,6 +24,7 @@ class Bucket(ABC):
 
     def __init__(self, parameters: list[Tensor]) -> None:
         self.parameters = parameters
+        self.shapes = [parameter.shape for parameter in parameters]
         #: It holds gradients that the other ranks have not seen.
         self.is_pending = False
         # The sets hold indices into `parameters`.
@@ -97,10 +99,15 @@ class BucketQueue:
                 hook.remove()
             self._hooks[number, index] = node, node.register_prehook(partial(self._on_gradient, number, index))
 
-    def _hook_new_accumulators(self) -> None:
-        """`set_`, which a parametrization calls, gives a parameter another one."""
+    def _follow_parameters(self) -> None:
+        """`set_`, which a parametrization calls, gives a parameter another accumulator."""
         for number, bucket in enumerate(self.buckets):
             for index, parameter in enumerate(bucket.parameters):
+                if parameter.shape != bucket.shapes[index]:
+                    raise ConfigurationError(
+                        f"A weight has changed its shape from {list(bucket.shapes[index])} to {list(parameter.shape)} "
+                        "during the run. Assign a new nn.Parameter and add it to the optimizer, or use strategy='ddp'."
+                    )
                 if parameter.requires_grad:
                     self._hook_accumulator(number, index)
 
@@ -120,7 +127,7 @@ class BucketQueue:
 
     def begin(self, share: float, *, reduces: bool = True, drops_nan: bool = False) -> None:
         """A backward pass follows, whose gradients are multiplied by `share`."""
-        self._hook_new_accumulators()
+        self._follow_parameters()
         self._share = share
         self._reduces = reduces
         self._drops_nan = drops_nan

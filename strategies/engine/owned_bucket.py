@@ -1,12 +1,13 @@
 """Whole parameters that belong to one rank: their gradients go to it, it steps them, and it sends the weights back."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fulmen.strategies.common.torch_private import tensors_sharing_memory
 from fulmen.strategies.engine.buckets import Bucket, BufferPool
 
 #: Views start at multiples of this many elements, which vectorised kernels like.
@@ -40,6 +41,8 @@ class OwnedBucket(Bucket):
         self._weights = parameters[0].detach().new_zeros(sum(map(_padded, parameters)))
         self._weight_views = self._views(self._weights)
         self._attach_weights()
+        #: At the last broadcast, some weight was in memory that the user holds.
+        self.has_moved_weights = False
         #: The gradients, as one tensor and as a view for each parameter.
         self._flat: Tensor | None = None
         self._gradients: list[Tensor] = []
@@ -114,9 +117,36 @@ class OwnedBucket(Bucket):
             if parameter.grad is not None and not is_view and not (self.is_owner and parameter in self.reduced):
                 yield index
 
-    def broadcast_weights(self) -> Any:
-        self._attach_weights()
-        return dist.broadcast(self._weights, group=self._channel, group_src=self.owner, async_op=True)
+    def broadcast_weights(self) -> Callable[[], None]:
+        """Returns the function that waits for the end."""
+        moved = self._moved_parameters()
+        # The flat tensor itself can take them back only if nobody would see its old values go.
+        if moved and not self._is_held_by_user(moved):
+            self._attach_weights()
+            moved = []
+        self.has_moved_weights = bool(moved)
+        flat = torch.empty_like(self._weights) if moved else self._weights
+        pairs = list(zip(self.parameters, self._views(flat), strict=True)) if moved else []
+        for parameter, view in pairs if self.is_owner else ():
+            view.copy_(parameter.data)
+        work = dist.broadcast(flat, group=self._channel, group_src=self.owner, async_op=True)
+
+        def wait() -> None:
+            work.wait()
+            for parameter, view in () if self.is_owner else pairs:
+                parameter.data.copy_(view)
+
+        return wait
+
+    def _moved_parameters(self) -> list[Tensor]:
+        """`parameter.data = ...`, by the user or by cuDNN, moves a weight elsewhere."""
+        pairs = zip(self.parameters, self._weight_views, strict=True)
+        return [parameter for parameter, view in pairs if not parameter.is_set_to(view)]
+
+    def _is_held_by_user(self, moved: list[Tensor]) -> bool:
+        users_of_flat = 1 + len(self._weight_views) + len(self.parameters) - len(moved)
+        is_flat_held = tensors_sharing_memory(self._weights) > users_of_flat
+        return is_flat_held or any(tensors_sharing_memory(parameter) > 1 for parameter in moved)
 
     def drop_gradients(self) -> None:
         self._flat = None
@@ -155,9 +185,8 @@ class OwnedBucket(Bucket):
         return self._flat
 
     def _attach_weights(self) -> None:
-        """Also after `parameter.data = ...`, by which users and cuDNN move a weight elsewhere."""
         for parameter, view in zip(self.parameters, self._weight_views, strict=True):
-            if parameter.data_ptr() != view.data_ptr():
+            if not parameter.is_set_to(view):
                 parameter.data = view.copy_(parameter.data)
 
     def _views(self, flat: Tensor) -> list[Tensor]:

@@ -38,7 +38,7 @@ class RunState:
     is_running: bool = False
     #: Every rank takes rank 0's buffers after each batch.
     broadcasts_buffers: bool = False
-    #: The user has written in place to a whole parameter since the reducer last looked. `set_`, which every
+    #: The user may have written to a whole parameter since the reducer last looked. `set_`, which every
     #: parametrization calls, gives a parameter a new node in autograd, on which the reducer's hook is missing.
     may_have_new_nodes: bool = False
 

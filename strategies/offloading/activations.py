@@ -76,8 +76,7 @@ def _saving_with(pack: Callable[[Tensor], Callable[[], Tensor]]) -> Any:
 def _kept(tensor: Tensor) -> Callable[[], Tensor]:
     """Keep `tensor` in memory, and check that it stays unchanged. Under saved-tensor hooks, autograd does not."""
     version = torch_private.version(tensor)
-    if tensor.grad_fn is not None:  # or it and its node would keep each other alive
-        tensor = tensor.detach()
+    tensor = Tensor.detach(tensor)  # A sharded weight's own method would take it for the user's, and copy it.
 
     def unpack() -> Tensor:
         if version != torch_private.version(tensor):

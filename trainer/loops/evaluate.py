@@ -19,7 +19,7 @@ from fulmen.metrics.recorder import Row
 from fulmen.metrics.series import MetricKey
 from fulmen.strategies.comm.fillers import FillerVote
 from fulmen.strategies.common.tree import move_to_device
-from fulmen.strategies.common.user_code import overrides
+from fulmen.strategies.common.user_code import is_user_code, overrides
 
 #: During a fit's validation the ranks exchange their signals every so many batches, and otherwise run freely.
 _SIGNAL_INTERVAL = 8
@@ -136,7 +136,9 @@ def evaluation_mode(session: Session, stage: str) -> Iterator[None]:
 
 
 def set_modes(modes: list[tuple[nn.Module, bool]]) -> None:
-    for layer, is_training in modes:
+    for layer, is_training in modes:  # A layer's own `train` may have to undo more, as loralib's merged weights.
+        if layer.training != is_training and is_user_code(type(layer).train):
+            layer.train(is_training)
         layer.training = is_training
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fulmen.strategies.common import names
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.optimizer_contents import OptimizerContents
+from fulmen.strategies.common.shared_memory import warn_of_shared_memory
 from fulmen.strategies.common.torch_private import is_sharded, persistent_buffers
 from fulmen.strategies.engine import meta_init
 from fulmen.strategies.engine.buckets import Bucket
@@ -172,6 +173,8 @@ class ReplicatedPlacement(Placement):
                     f"{name} is lazy, so the ranks cannot agree on its value. Run one forward pass in setup()."
                 )
         self._check_same_model()
+        if self.run.mesh.shard.size > 1:
+            warn_of_shared_memory(self.run.module.named_parameters())
 
     def _check_same_model(self) -> None:
         module, world = self.run.module, self.run.mesh.world

@@ -87,16 +87,11 @@ def _public_methods(layer: nn.Module) -> set[str]:
     return {name for name in names if not name.startswith("_") and not hasattr(nn.Module, name)} | {"forward"}
 
 
-def without_views(output: Any, parameters: list[Tensor]) -> Any:
-    """`output`, with copies in place of two kinds of views.
-
-    A view of a weight would lose its memory. And a view that is changed in place, as by ReLU(inplace=True), would lose
-    the hook that gathers for its backward pass.
-    """
+def without_views(output: Any) -> Any:
+    """A view that is changed in place, as by ReLU(inplace=True), loses the hook that gathers for its backward pass."""
 
     def is_at_risk(tensor: Tensor) -> bool:
-        base = torch_private.base_of(tensor)
-        return base is not tensor and (tensor.requires_grad or any(base is parameter for parameter in parameters))
+        return tensor.requires_grad and torch_private.is_view(tensor)
 
     if not any(map(is_at_risk, tensors_in(output))):
         return output

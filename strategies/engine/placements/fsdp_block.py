@@ -21,6 +21,7 @@ from fulmen.strategies.common import allocator, torch_private
 from fulmen.strategies.engine.buckets import Bucket, BufferPool
 from fulmen.strategies.engine.options import ShardingOptions
 from fulmen.strategies.engine.placements.block_calls import intercept_calls, tensors_in, without_views
+from fulmen.strategies.engine.placements.escaped_views import ViewSearch
 from fulmen.strategies.engine.placements.row_collectives import all_gather_rows, reduce_scatter_flat, send_and_receive
 from fulmen.strategies.engine.placements.whole_copies import WholeCopies
 from fulmen.strategies.engine.shards import local_tensor
@@ -80,6 +81,8 @@ class FSDPBlock(Bucket):
             copies.add(parameter, self.shards[index], (number, index, 0), name, sharded[index])
             for index, (name, parameter) in enumerate(named_parameters.items())
         ]
+        self._split_of = dict(zip(self.parameters, self.splits, strict=True))
+        self._view_search = ViewSearch(self.parameters)
         #: Of the type and on the device in which weights and gradients travel.
         self._comm_template = self.shards[0].new_empty(0, device=mesh.device_type)
         self._writes_seen = 0
@@ -136,10 +139,14 @@ class FSDPBlock(Bucket):
             self._copies.free_unused()
         arguments = torch_private.fsdp_begin_forward(self.holder, args, kwargs)
         self._attach_weights()
+        self._view_search.begin()
         return arguments
 
     def end_forward(self, output: Any) -> Any:
-        output = torch_private.fsdp_end_forward(self.holder, without_views(output, self.parameters))
+        if self._is_computing:
+            for view in self._view_search.find():
+                self._split_of[torch_private.base_of(view)].keep_view(view)
+        output = torch_private.fsdp_end_forward(self.holder, without_views(output))
         if not (self._is_pinned or torch_private.fsdp_is_running(self.holder)):  # it runs again in a backward pass
             self._detach_weights()
             if not (self._reshard_after_forward or torch.is_grad_enabled()):

@@ -11,7 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fulmen.strategies.common import torch_private
 from fulmen.strategies.common.errors import ConfigurationError
-from fulmen.strategies.common.tree import leaves, map_leaves
+from fulmen.strategies.common.tree import leaves, map_leaves, tree_map
 
 #: The SplitTensor of each tensor that has one of these classes.
 SPLIT_OF: Any = WeakIdKeyDictionary()
@@ -53,6 +53,7 @@ def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
         for tensor in others:
             tensor.zero_()
         return args[0] if name == "zero_" else None
+    args, kwargs = _without_dtensors((tuple(args), kwargs))
     with splits[0].all_whole(tensors):
         if name == "data_ptr":  # a number keeps no memory alive
             splits[0].is_kept = True
@@ -60,6 +61,11 @@ def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     if type(result) is Tensor and result.dim() == 0 and not name.endswith("_") and "out" not in kwargs:
         set_class(result, _Whole)
     return result
+
+
+def _without_dtensors(arguments: Any) -> Any:
+    """Whole tensors in place of torch's own DTensors."""
+    return tree_map(lambda value: type(value) is torch_dtensor.DTensor, torch_dtensor.DTensor.full_tensor, arguments)
 
 
 def _changes_nothing(name: str, function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -96,6 +102,9 @@ class _Behaviour:
 
     def full_tensor(self, **_: Any) -> Tensor:
         return self.clone()  # type: ignore[attr-defined]
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> Tensor:
+        return SPLIT_OF[self].as_dtensor().redistribute(*args, **kwargs)
 
     @property
     def device_mesh(self) -> Any:
@@ -141,6 +150,9 @@ class _Whole(Tensor):
 class _Alias(_Behaviour, _Whole):
     """An ordinary view of a whole copy."""
 
+    def copy_(self, other: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        return Tensor.copy_(self, _without_dtensors(other), *args, **kwargs)
+
 
 class _Managed(_Behaviour):
     """What a split tensor does both inside and outside its block."""
@@ -155,6 +167,14 @@ class _Managed(_Behaviour):
     def data(self, values: Tensor) -> None:
         if values is not self:
             _assign(self, values.data if isinstance(values, _Managed) else values)
+
+    # torch does not pass these to `__torch_function__`.
+
+    def set_(self, *args: Any, **kwargs: Any) -> Tensor:
+        return _as_ordinary(self, "set_", *args, **kwargs)
+
+    def as_subclass(self, cls: type) -> Tensor:
+        return _as_ordinary(self, "as_subclass", cls)
 
     def __repr__(self) -> str:
         return _as_ordinary(self, "__repr__")
@@ -194,8 +214,11 @@ class _AtRest(_Managed):
         return torch_dtensor.DTensor
 
     def detach(self) -> Tensor:
-        if torch_private.is_called_by_state_dict():  # which must not fetch the whole model
-            return SPLIT_OF[self].state_dict_entry()
+        caller = torch_private.caller_name()
+        if caller == "_save_to_state_dict":  # which must not fetch the whole model
+            return SPLIT_OF[self].lazy_view(watching_class(Tensor, in_block=False))
+        if caller == "__new__":  # nn.Parameter insists on the same class
+            return SPLIT_OF[self].lazy_view(type(self))
         return _alias_of(self)
 
 
@@ -227,5 +250,5 @@ def _assign(tensor: Any, values: Tensor) -> None:
 
 @torch.compiler.disable
 def _as_ordinary(tensor: Any, method: str, *args: Any, **kwargs: Any) -> Any:
-    with SPLIT_OF[tensor].all_whole([tensor]):
+    with SPLIT_OF[tensor].all_whole(leaves((tensor, args), _Managed)):
         return getattr(tensor, method)(*args, **kwargs)

@@ -198,6 +198,7 @@ class SplitTensor:
     def _notice_rebinding(self, tensor: Tensor) -> None:
         """`set_` and the like give a tensor other memory."""
         if self.whole is not None and not (values := _get_data(tensor)).is_set_to(self.whole):
+            _set_data(tensor, self.whole)  # in case the new ones are refused
             self._rebind(values)
 
     def zero(self) -> None:
@@ -277,13 +278,25 @@ class SplitTensor:
         else:
             self._make_plain(tensor, values)
 
-    def state_dict_entry(self) -> Tensor:
+    def lazy_view(self, cls: type) -> Tensor:
         """A tensor that takes no memory until it is touched, and is then an ordinary view of the weight."""
         entry = self.placeholder.detach()
-        set_class(entry, watching_class(Tensor, in_block=False))
+        set_class(entry, cls)
         SPLIT_OF[entry] = self
         self._entries[id(entry)] = entry
         return entry
+
+    def as_dtensor(self) -> Any:
+        like = self.like
+        return type(like).from_local(
+            self.local(), like.device_mesh, like.placements, shape=self.shape, stride=like.stride()
+        )
+
+    def keep_view(self, view: Tensor) -> None:
+        """Move a view of the gathered buffer to the whole copy."""
+        if self._gathered is not None and view.untyped_storage() is self._gathered.untyped_storage():
+            whole = _get_data(self._gathered).clone() if self._was_rebound else self.make_whole()
+            _set_data(view, whole.as_strided(view.shape, view.stride(), view.storage_offset()))
 
     def alias(self) -> Tensor:
         """What `data` and `detach` return."""

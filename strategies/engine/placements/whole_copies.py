@@ -10,6 +10,7 @@ Each rank works on a copy of its own, as it would under DDP, until the copies ar
 """
 
 import os
+import threading
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ from fulmen.strategies.comm.mesh import Mesh
 from fulmen.strategies.comm.requests import RequestChannel
 from fulmen.strategies.common import allocator, torch_private
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.shared_memory import warn_of_shared_memory
 from fulmen.strategies.engine.layout import ROWS, Partition
 from fulmen.strategies.engine.placements.row_collectives import all_gather_rows
 from fulmen.strategies.engine.placements.split_tensor import Key, SplitTensor
@@ -55,6 +57,7 @@ class WholeCopies:
 
     def connect(self, group: Group, requests: RequestChannel, shard_group: Any) -> None:
         self._group = group
+        self._thread = threading.get_ident()
         self._requests = requests
         self._shard_group = shard_group
         requests.handlers["fetch"] = self._gather
@@ -81,11 +84,18 @@ class WholeCopies:
                 f"{split.name} is sharded, and the other ranks cannot be asked for their parts: the run has ended, or "
                 "this is a loader's worker. Use a copy.deepcopy that was made during the run, or load a checkpoint."
             )
+        if not (self._requests.is_thread_safe or self._is_runs_thread()):
+            raise ConfigurationError(
+                f"{split.name} is sharded, and only the run's thread can fetch it. Give yours `weight.detach()`."
+            )
         fetched: list[Tensor | None] = []
         self._requests.request(("fetch", split.key), lambda: fetched.append(self._gather(split.key)))
         if fetched[0] is None:
             raise ConfigurationError(f"The other ranks have freed {split.name}. Keep `parameter.grad.clone()` instead.")
         return fetched[0]
+
+    def _is_runs_thread(self) -> bool:
+        return threading.get_ident() == self._thread or torch_private.is_in_backward()
 
     def _gather(self, key: Key) -> Tensor | None:
         split = self._tensors.get(key)
@@ -124,6 +134,8 @@ class WholeCopies:
     def sync(self, gradients_only: bool = False) -> None:
         """Merge the writes. Every rank must call this, and no rank reads the old shards afterwards."""
         splits = [split for split in self.touched.values() if split.is_gradient or not gradients_only]
+        weights = (split for split in splits if not split.is_gradient)
+        warn_of_shared_memory((split.name, split.whole) for split in weights if split.whole is not None)
         written = [split.key for split in splits if split.written_checksum() is not None]
         for key in sorted(set().union(*self._group.gather(written, _SYNC))):
             self._merge(key)

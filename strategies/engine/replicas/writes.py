@@ -92,7 +92,7 @@ class WriteRecord:
         writer, watch = turn.writer, self.watch
         has_drawn = self._has_drawn_during(turn)
         written = watch.scan_values()
-        self._run.may_have_new_nodes |= any(written[name] for name in written if name not in watch.buffer_names)
+        self._run.may_have_new_nodes |= not written.keys() <= watch.buffer_names
         for name in turn.remembered:
             tensor = watch.tensors.get(name)
             is_in_doubt = name not in written and (writer == "rare hook" or name not in watch.flagged)

@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 
 from fulmen.strategies.common.optimizer_contents import OptimizerContents, swapped_everywhere
 from fulmen.strategies.common.optimizers import Behaviour, is_elementwise, parameters_of, swapped_parameters
+from fulmen.strategies.common.shared_memory import warn_of_shared_memory
 from fulmen.strategies.common.tree import leaves, map_leaves
 from fulmen.strategies.common.user_code import is_user_code
 from fulmen.strategies.engine.masters import MasterWeights
@@ -210,9 +211,10 @@ class LocalTensors:
         for parameter in owned if tag == STEP else ():
             bucket_of[parameter].reduced.discard(parameter)
         buckets = dict.fromkeys(bucket_of[parameter] for parameter in owned)
-        works = [bucket.broadcast_weights() for bucket in buckets]
-        for work in works:
-            work.wait()
+        for wait in [bucket.broadcast_weights() for bucket in buckets]:
+            wait()
+        if any(bucket.has_moved_weights for bucket in buckets):
+            warn_of_shared_memory(self.run.module.named_parameters())
         return [parameters[position] for position in sorted(updated)]
 
     @contextmanager
