@@ -5,7 +5,9 @@ A rank that has failed can take them out alone.
 
 from __future__ import annotations
 
+import logging
 import tempfile
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -25,6 +27,8 @@ _ENTRY = (
     "`averaged()`, which needs them all because the average is sharded. Write `with ema.averaged():` for every rank, "
     "and `if trainer.is_global_zero:` inside it"
 )
+_REMINDER_SECONDS = 10
+_log = logging.getLogger("fulmen")
 
 #: Finds live weights. They are looked up again when they are restored, because the module may have been moved.
 _FindWeights = Callable[[], Tensor]
@@ -62,10 +66,16 @@ class Swap:
         torch.clear_autocast_cache()  # It holds 16-bit copies of the weights that have just left.
 
     def _wait_for_all_ranks(self) -> None:
+        # After a run, nothing tells a slow rank from one that waits in a direct torch.distributed call.
+        reminder = threading.Timer(_REMINDER_SECONDS, _log.warning, [f"Not all ranks have come to {_ENTRY}."])
+        reminder.start()
         try:
             self._strategy.mesh.world.gather(None, _ENTRY)
         except RuntimeError as error:  # The others are somewhere else, or have ended.
             raise ConfigurationError(f"Only some of the ranks came to {_ENTRY}.") from error
+        finally:
+            reminder.cancel()
+            reminder.join()
         self._sync_split_weights()
 
     def _sync_split_weights(self) -> None:

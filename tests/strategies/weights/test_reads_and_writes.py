@@ -365,6 +365,18 @@ def test_rank_zero_samples_from_the_average(setup):
     run_checks(setup, [samples_alone])
 
 
+def enters_alone_after_the_run(setup):
+    ema = L.callbacks.EMA()
+    trainer, _, _ = compare(setup, Net, callbacks=[ema])
+    if trainer.is_global_zero:
+        with pytest.raises(ValueError, match=r"Write `with ema\.averaged\(\):` for every rank"), ema.averaged():
+            pass
+
+
+def test_rank_zero_alone_is_told_what_to_write_when_the_others_have_ended():
+    Setup("zero2", 2).run(enters_alone_after_the_run)
+
+
 class StaysSharded(Net):
     def configure_model(self):
         if len(self.blocks) == 3:
