@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils.data import DataLoader
 
 import fulmen as L
-from fulmen.strategies.engine.replicas import habits
+from fulmen.strategies.engine.replicas import repeats
 from support.matrix import Setup, assert_close, setups
 from support.ranks import run_ranks
 from support.sharding import BATCH, run_checks, samples
@@ -323,7 +323,7 @@ def check_pruning_on_one_rank_is_refused(setup):
 
 def check_steady_writes_on_an_accelerator(setup):
     """There, a write that has been equal for some updates is only summed up."""
-    habits.DEVICES_WITHOUT_WAIT.clear()
+    repeats.DEVICES_WITHOUT_WAIT.clear()
 
     def clamp_and_deviate(module):
         clamp(module)
@@ -333,7 +333,7 @@ def check_steady_writes_on_an_accelerator(setup):
     compare(setup, partial(Net, {"forward": clamp, "on_train_batch_end": at_step(LATE, reset)}, max_norm=0.5))
     assert exchanges_in_last_step(setup, Net({"forward": clamp})) == exchanges_in_last_step(setup, Net())
     fit(setup, Net({"forward": clamp_and_deviate}), "stem.weight", "copies of")
-    habits.DEVICES_WITHOUT_WAIT.add("cpu")
+    repeats.DEVICES_WITHOUT_WAIT.add("cpu")
 
 
 def exchanges_in_last_step(setup, module, **options):

@@ -9,9 +9,9 @@ from torch import nn
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.engine.replicas import notices
-from fulmen.strategies.engine.replicas.habits import Habits
 from fulmen.strategies.engine.replicas.merge import Report, describe, overwrite, unite, writers_of
-from fulmen.strategies.engine.replicas.writes import Turn, Writer, WriteRecord
+from fulmen.strategies.engine.replicas.repeats import RepeatedWrites
+from fulmen.strategies.engine.replicas.writes import Section, Writer, WriteRecord
 from fulmen.strategies.engine.run_state import RunState
 
 _TAG = "merging weights"
@@ -81,12 +81,12 @@ class MergedReplicas(Replicas):
     def __init__(self, run: RunState) -> None:
         self._run = run
         self._group = run.mesh.data
-        self._habits = Habits(run.device)
-        self._record = WriteRecord(run, self._habits)
+        self._repeats = RepeatedWrites(run.device)
+        self._record = WriteRecord(run, self._repeats)
         self._notices = notices.Notices(run.module)
         self._lone_buffers: set[str] = set()
         #: The user's code that is running, innermost last.
-        self._turns = [Turn("other", [], None)]
+        self._sections = [Section("other", [], None)]
         self._is_updating = False
         self._is_bare_step = False
         #: The loop has asked for writes since the last update, so it probably runs the user's hooks for each batch.
@@ -105,7 +105,7 @@ class MergedReplicas(Replicas):
         renormalised = {name: weight for name, weight in self._record.watch.parameters.items() if weight in weights}
         self._record.rewritten_by_steps = list(renormalised)
         for name in renormalised:
-            self._habits.note_different(name)
+            self._repeats.note_different(name)
         others = [layer for layer in layers if getattr(layer, "max_norm", None) is None]
         shared = {weight for layer in others for weight in layer.parameters(recurse=False)}
         self._notices.warn(notices.SHARED_MAX_NORM, (name for name in renormalised if renormalised[name] in shared))
@@ -136,15 +136,15 @@ class MergedReplicas(Replicas):
     def _begin(self, writer: Writer) -> None:
         remembered = self._record.likely_written(writer)
         self._record.remember(remembered, with_snapshots=writer == "step")
-        self._turns.append(Turn(writer, remembered, rng.host_fingerprint() if writer == "rare hook" else None))
+        self._sections.append(Section(writer, remembered, rng.host_fingerprint() if writer == "rare hook" else None))
 
     def _end(self) -> None:
         self._collect()
-        self._turns.pop()
+        self._sections.pop()
         self._announce()
 
     def _collect(self) -> None:
-        self._record.collect(self._turns[-1])
+        self._record.collect(self._sections[-1])
 
     def announce_writes(self) -> None:
         self._expects_hooks = True
@@ -157,7 +157,7 @@ class MergedReplicas(Replicas):
 
     def begin_update(self) -> None:
         self._is_updating = True
-        self._habits.add_to_sums()
+        self._repeats.add_to_sums()
 
     def end_update(self) -> None:
         record, run = self._record, self._run
@@ -171,7 +171,7 @@ class MergedReplicas(Replicas):
 
     def _remember_for_rest_of_step(self) -> None:
         """Under manual optimization, updates and merges come in the middle of a step."""
-        if self._turns[-1].writer == "step":
+        if self._sections[-1].writer == "step":
             self._record.remember(self._record.likely_written("step"), with_snapshots=True)
 
     @contextmanager
@@ -222,8 +222,8 @@ class MergedReplicas(Replicas):
         different = self._find_different(dict(zip(names, zip(*by_rank, strict=True), strict=True)), any(drawn))
         if different:
             self._make_equal(different, drawn, any(used_by_rank))
-        habits = ((name, way) for ways in ways_by_rank for name in ways for way in ways[name] if way[0] != "rare hook")
-        self._start_summing(self._habits.note_equal(habits, record.updates))
+        kinds = ((name, way) for ways in ways_by_rank for name in ways for way in ways[name] if way[0] != "rare hook")
+        self._start_summing(self._repeats.note_equal(kinds, record.updates))
         record.clear(names)
         self._remember_for_rest_of_step()
 
@@ -238,7 +238,7 @@ class MergedReplicas(Replicas):
             self._lone_buffers.discard(name)
             if len(reports) == self._group.size and len({report[:3] for report in reports}) == 1:
                 continue
-            self._habits.note_different(name)
+            self._repeats.note_different(name)
             were_apart = len({report.checksum_before for report in reports} - {None}) > 1
             is_buffer = name in buffer_names  # Steps leave those apart until the next `sync_buffers`.
             if len(reports) < self._group.size:
@@ -294,7 +294,7 @@ class MergedReplicas(Replicas):
     def _start_summing(self, names: list[str]) -> None:
         parameters, layout = self._record.watch.parameters, self._run.layout
         owned = [name for name in names if name in parameters and layout.owner(parameters[name]) is not None]
-        self._habits.start_summing({name: parameters[name] for name in owned})
+        self._repeats.start_summing({name: parameters[name] for name in owned})
 
     def require_same_buffers(self) -> None:
         if self._lone_buffers:
@@ -305,7 +305,7 @@ class MergedReplicas(Replicas):
     def check(self) -> None:
         if self._group.size == 1:
             return
-        record, sums = self._record, self._habits.sums()
+        record, sums = self._record, self._repeats.sums()
         parameters = record.watch.parameters
         descriptions = {name: (*describe(parameter), sums.get(name)) for name, parameter in parameters.items()}
         record.checksums.update({parameters[name]: description[2] for name, description in descriptions.items()})

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.checksum import checksum
-from fulmen.strategies.engine.replicas.habits import Habits
 from fulmen.strategies.engine.replicas.merge import Report, Snapshot, describe
+from fulmen.strategies.engine.replicas.repeats import RepeatedWrites
 from fulmen.strategies.engine.replicas.watch import WriteWatch
 from fulmen.strategies.engine.run_state import RunState
 
@@ -19,7 +19,7 @@ Writer = Literal["step", "batch hook", "rare hook", "other"]
 _UPDATES_WATCHED = 2
 
 
-class Turn(NamedTuple):
+class Section(NamedTuple):
     """A stretch of the user's code."""
 
     writer: Writer
@@ -41,9 +41,9 @@ class Write:
 class WriteRecord:
     """Nothing here communicates. A checksum waits for the device, so one is taken only where a write is likely."""
 
-    def __init__(self, run: RunState, habits: Habits) -> None:
+    def __init__(self, run: RunState, repeats: RepeatedWrites) -> None:
         self._run = run
-        self._habits = habits
+        self._repeats = repeats
         self.watch = WriteWatch(run.module, run.layout)
         self.pending: dict[str, Write] = {}
         #: Code other than a step has drawn random numbers while it made one of these writes.
@@ -87,13 +87,13 @@ class WriteRecord:
                 if name in self._last_writes["step"] or name in self.rewritten_by_steps:
                     self.snapshots[tensor].watch_gradient(tensor)
 
-    def collect(self, turn: Turn) -> None:
-        """Put down to `turn` what has changed since the last call."""
-        writer, watch = turn.writer, self.watch
-        has_drawn = self._has_drawn_during(turn)
+    def collect(self, section: Section) -> None:
+        """Put down to `section` what has changed since the last call."""
+        writer, watch = section.writer, self.watch
+        has_drawn = self._has_drawn_during(section)
         written = watch.scan_values()
         self._run.may_have_new_nodes |= not written.keys() <= watch.buffer_names
-        for name in turn.remembered:
+        for name in section.remembered:
             tensor = watch.tensors.get(name)
             is_in_doubt = name not in written and (writer == "rare hook" or name not in watch.flagged)
             if is_in_doubt and tensor in self.checksums and checksum(tensor) != self.checksums[tensor]:
@@ -108,13 +108,13 @@ class WriteRecord:
             elif self._add(name, writer, is_certain, has_drawn or name in replaced):
                 self.has_drawn |= has_drawn
 
-    def _has_drawn_during(self, turn: Turn) -> bool:
+    def _has_drawn_during(self, section: Section) -> bool:
         before = self._random_state
-        if turn.writer == "step":  # What it draws does not count: most of that is dropout.
+        if section.writer == "step":  # What it draws does not count: most of that is dropout.
             self._note_random_state()
             return False
         self._random_state = rng.torch_fingerprint(self._run.device)
-        if turn.host_random_state is not None and turn.host_random_state != rng.host_fingerprint():
+        if section.host_random_state is not None and section.host_random_state != rng.host_fingerprint():
             return True
         return before not in (None, self._random_state)
 
@@ -134,12 +134,12 @@ class WriteRecord:
         if writer == "step" and tensor in self.snapshots:
             self.snapshots[tensor].watch_gradient(tensor)
         if tensor is not None and name not in self.pending and not is_unusual:
-            if (name, way) in self._habits.trusted:
+            if (name, way) in self._repeats.trusted:
                 self.forget([tensor])
                 return False
             self._last_writes[writer][name] = self.updates
             # On an accelerator the ranks must hear of it, to agree that it needs no more checksums.
-            if not self._habits.is_enabled and before is not None and checksum(tensor) == before:
+            if not self._repeats.is_enabled and before is not None and checksum(tensor) == before:
                 return False
         self.pending.setdefault(name, Write(before)).ways.add(way)
         return True
@@ -152,7 +152,7 @@ class WriteRecord:
         description = describe(tensor)
         has_snapshot = tensor in self.snapshots and self.snapshots[tensor].fits(tensor)
         if write is None:
-            is_unwritten = name in self.watch.flagged and all(name != other for other, _ in self._habits.trusted)
+            is_unwritten = name in self.watch.flagged and all(name != other for other, _ in self._repeats.trusted)
             before = self.checksums.get(tensor, description[2] if is_unwritten else None)
             return Report(*description, before, 0, False, has_snapshot)
         evidence = 1 + any(is_certain for _, is_certain in write.ways)

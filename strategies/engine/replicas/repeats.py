@@ -16,37 +16,37 @@ _UPDATES_TO_TRUST = 3
 DEVICES_WITHOUT_WAIT = {"cpu"}
 
 #: A tensor's name, and how it is written.
-Habit = tuple[str, Hashable]
+WriteKind = tuple[str, Hashable]
 
 
-class Habits:
+class RepeatedWrites:
     """Every rank must make the same calls."""
 
     def __init__(self, device: torch.device) -> None:
         self.is_enabled = device.type not in DEVICES_WITHOUT_WAIT
-        self.trusted: set[Habit] = set()
-        #: The first and the last update of the unbroken series in which a habit has left the copies equal.
-        self._series: dict[Habit, tuple[int, int]] = {}
+        self.trusted: set[WriteKind] = set()
+        #: The first and the last update of the unbroken series in which a kind of write has left the copies equal.
+        self._series: dict[WriteKind, tuple[int, int]] = {}
         self._once_different: set[str] = set()
         #: Groups of parameters by name, each with the running sum of their norms' bits.
         self._sums: list[tuple[dict[str, Tensor], Tensor]] = []
 
-    def note_equal(self, habits: Iterable[Habit], update: int) -> list[str]:
-        """Returns the names of the tensors that have their first trusted habit now."""
+    def note_equal(self, kinds: Iterable[WriteKind], update: int) -> list[str]:
+        """Returns the names of the tensors that have their first trusted kind of write now."""
         if not self.is_enabled:
             return []
         known = {name for name, _ in self.trusted}
-        for habit in habits:
-            first, last = self._series.get(habit, (update, update))
+        for kind in kinds:
+            first, last = self._series.get(kind, (update, update))
             first = first if update - last <= 1 else update
-            self._series[habit] = first, update
-            if update - first + 1 >= _UPDATES_TO_TRUST and habit[0] not in self._once_different:
-                self.trusted.add(habit)
+            self._series[kind] = first, update
+            if update - first + 1 >= _UPDATES_TO_TRUST and kind[0] not in self._once_different:
+                self.trusted.add(kind)
         return sorted({name for name, _ in self.trusted} - known)
 
     def note_different(self, name: str) -> None:
         self._once_different.add(name)
-        self.trusted = {habit for habit in self.trusted if habit[0] != name}
+        self.trusted = {kind for kind in self.trusted if kind[0] != name}
 
     def start_summing(self, parameters: dict[str, Tensor]) -> None:
         """For parameters whose owner overwrites the other copies in each update, so that no difference would remain."""
