@@ -150,7 +150,7 @@ class _Whole(Tensor):
 class _Alias(_Behaviour, _Whole):
     """An ordinary view of a whole copy."""
 
-    def copy_(self, other: Tensor, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+    def copy_(self, other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return Tensor.copy_(self, _without_dtensors(other), *args, **kwargs)
 
 
