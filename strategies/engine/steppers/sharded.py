@@ -102,6 +102,7 @@ class ShardedStepper(Stepper):
                 self._tensors.keep_local_state(optimizer, split)
             if self._tensors.steps_whole_model(optimizer):
                 self._tensors.match_masters(optimizer)
+            if self._may_differ_by_rank(optimizer):
                 self._share_generators(optimizer)
             self._intercept_methods(optimizer)
 

@@ -13,7 +13,7 @@ import torch
 from torch import optim
 
 import fulmen as L
-from fulmen.strategies import ShardedStrategy
+from fulmen.strategies import OffloadStrategy, ShardedStrategy
 from fulmen.strategies.common.optimizers import states_of
 from fulmen.strategies.engine.steppers.trial import find_behaviour
 from support.matrix import EVERY, Setup, assert_close, setups
@@ -84,8 +84,9 @@ def test_switches_and_wrappers_equal_a_plain_loop_and_resume(setup):
 @setups(1, 3, strategies=EVERY)
 def test_every_layout_resumes_under_another_strategy_too(setup):
     setup.run(fit_and_resume, list(OPTIMIZERS))
-    Setup("fsdp" if setup.strategy == "zero2" else "zero2", 2).run(resume, list(OPTIMIZERS))
-    Setup("auto", 1).run(resume, list(OPTIMIZERS))
+    without_draws = [name for name in OPTIMIZERS if name != "draws"]  # random numbers depend on the number of ranks
+    Setup("fsdp" if setup.strategy == "zero2" else "zero2", 2).run(resume, without_draws)
+    Setup("auto", 1).run(resume, without_draws)
 
 
 class StepsInTwoHalves(EvaluatesInClosure):
@@ -259,7 +260,8 @@ def in_fabric(setup, names):
     for name in names:
         reference = Switches(OPTIMIZERS[name]).by_hand()
         for first_step in (0, 4):
-            fabric = L.Fabric(accelerator="cpu", devices=setup.world, strategy=setup.strategy)
+            strategy = OffloadStrategy(".", resident_blocks=0) if setup.strategy == "disk" else setup.strategy
+            fabric = L.Fabric(accelerator="cpu", devices=setup.world, strategy=strategy)
             fabric.launch()
             net = Switches(OPTIMIZERS[name])
             model, optimizer = fabric.setup(net, net.configure_optimizers())
