@@ -59,7 +59,7 @@ def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
             splits[0].is_kept = True
         result = function(*args, **kwargs)
     if type(result) is Tensor and result.dim() == 0 and not name.endswith("_") and "out" not in kwargs:
-        set_class(result, _Whole)
+        return _with_methods(result)
     return result
 
 
@@ -92,69 +92,7 @@ def _differentiate(function: Callable[..., Any], args: Sequence[Any], kwargs: di
 # The classes
 
 
-class _Behaviour:
-    """Version 0.1.0 showed DTensors, so the parts of that interface which read a tensor are here."""
-
-    __slots__ = ()
-
-    def to_local(self, **_: Any) -> Tensor:
-        return SPLIT_OF[self].local()
-
-    def full_tensor(self, **_: Any) -> Tensor:
-        return self.clone()  # type: ignore[attr-defined]
-
-    def redistribute(self, *args: Any, **kwargs: Any) -> Tensor:
-        return SPLIT_OF[self].as_dtensor().redistribute(*args, **kwargs)
-
-    @property
-    def device_mesh(self) -> Any:
-        return SPLIT_OF[self].like.device_mesh
-
-    @property
-    def placements(self) -> Any:
-        return SPLIT_OF[self].like.placements
-
-
-class _Whole(Tensor):
-    """An ordinary tensor with `full_tensor`, as in `weight.norm().full_tensor()`. What is made from it is a Tensor."""
-
-    __torch_function__ = torch_private.NO_TORCH_FUNCTION
-
-    def full_tensor(self, **_: Any) -> Tensor:
-        return self.clone()
-
-    def detach(self) -> Tensor:  # nn.Parameter insists that this keeps the class
-        detached = Tensor.detach(self)
-        set_class(detached, type(self))
-        if self in SPLIT_OF:
-            SPLIT_OF[detached] = SPLIT_OF[self]
-        return detached
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self._plain())
-
-    def __format__(self, specification: str) -> str:
-        return format(Tensor.detach(self), specification)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self._plain().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self._plain().__deepcopy__(memo)
-
-    def _plain(self) -> Tensor:
-        plain = Tensor.detach(self).requires_grad_(self.requires_grad)
-        return torch.nn.Parameter(plain, self.requires_grad) if isinstance(self, torch.nn.Parameter) else plain
-
-
-class _Alias(_Behaviour, _Whole):
-    """An ordinary view of a whole copy."""
-
-    def copy_(self, other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return Tensor.copy_(self, _without_dtensors(other), *args, **kwargs)
-
-
-class _Managed(_Behaviour):
+class _Managed:
     """What a split tensor does both inside and outside its block."""
 
     __slots__ = ()
@@ -213,6 +151,25 @@ class _AtRest(_Managed):
         """So that code which asks `isinstance(weight, DTensor)` still learns that it is sharded."""
         return torch_dtensor.DTensor
 
+    # Version 0.1.0 showed DTensors, so the parts of that interface which read a tensor are here.
+
+    def to_local(self, **_: Any) -> Tensor:
+        return SPLIT_OF[self].local()
+
+    def full_tensor(self, **_: Any) -> Tensor:
+        return self.clone()  # type: ignore[attr-defined]
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> Tensor:
+        return SPLIT_OF[self].as_dtensor().redistribute(*args, **kwargs)
+
+    @property
+    def device_mesh(self) -> Any:
+        return SPLIT_OF[self].like.device_mesh
+
+    @property
+    def placements(self) -> Any:
+        return SPLIT_OF[self].like.placements
+
     def detach(self) -> Tensor:
         caller = torch_private.caller_name()
         if caller == "_save_to_state_dict":  # which must not fetch the whole model
@@ -229,10 +186,14 @@ def watching_class(plain_class: type, in_block: bool) -> type:
     return type("DTensor", (_AtRest, plain_class), {})  # programs for version 0.1.0 know a sharded weight by this name
 
 
-def as_alias(tensor: Tensor, split: Any) -> Tensor:
-    set_class(tensor, _Alias)
-    SPLIT_OF[tensor] = split
-    return tensor
+def _with_methods(values: Tensor, **more: Any) -> Tensor:
+    """The same values, for code that expects a DTensor, as in `weight.norm().full_tensor()`.
+
+    It is a plain Tensor, because compiled code refuses a subclass. Its copies and pickles have none of the additions.
+    """
+    shown = values.view_as(values) if values.requires_grad else values.detach()
+    vars(shown).update(more, full_tensor=values.clone, __getstate__=dict, __deepcopy__=values.__deepcopy__)
+    return shown
 
 
 _run_uncompiled = torch.compiler.disable(_run)
@@ -240,7 +201,16 @@ _run_uncompiled = torch.compiler.disable(_run)
 
 @torch.compiler.disable
 def _alias_of(tensor: Any) -> Tensor:
-    return SPLIT_OF[tensor].alias()
+    split = SPLIT_OF[tensor]
+    values = split.alias()
+    if isinstance(tensor, _InBlock):
+        return values
+
+    def copy_(other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return values.copy_(_without_dtensors(other), *args, **kwargs)
+
+    layout = {"device_mesh": split.like.device_mesh, "placements": split.like.placements}
+    return _with_methods(values, to_local=split.local, copy_=copy_, **layout)
 
 
 @torch.compiler.disable

@@ -24,7 +24,7 @@ from torch import Tensor
 from fulmen.strategies.common import torch_private
 from fulmen.strategies.common.checksum import checksum
 from fulmen.strategies.common.errors import ConfigurationError
-from fulmen.strategies.engine.placements.split_classes import SPLIT_OF, as_alias, set_class, watching_class
+from fulmen.strategies.engine.placements.split_classes import SPLIT_OF, set_class, watching_class
 
 #: The block's number, the weight's number in it, and 0 for the weight itself or the number of one of its gradients.
 Key = tuple[int, int, int]
@@ -302,7 +302,7 @@ class SplitTensor:
         """What `data` and `detach` return."""
         if self.whole is None and self._gathered is None:
             self._source.free_unused()
-        return as_alias(_get_data(self.make_whole()), self)
+        return _get_data(self.make_whole())
 
 
 def _placeholder_like(tensor: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn, optim
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 import fulmen as L
 from fulmen.strategies import FSDPStrategy
@@ -254,7 +254,11 @@ class ExpectsDTensors(Net):
         weight = self.blocks[0].up.weight
         assert isinstance(weight, DTensor)
         assert len(weight.to_local()) == len(weight.data.to_local()) == [3, 2][self.global_rank]
+        weight.data.copy_(distribute_tensor(weight.detach().clone(), weight.device_mesh, weight.placements))
         self.log("norm", weight.norm())
+        path = f"{self.global_rank}.pt"
+        torch.save([weight.data, weight.norm(), copy.deepcopy(weight.detach())], path)
+        assert [vars(tensor) for tensor in torch.load(path)] == [{}] * 3
         self.last = weight.detach().full_tensor(), weight.norm().full_tensor().detach(), f"{weight.sum():.2f}"
 
 
@@ -307,7 +311,7 @@ class Compiled(Habits):
 
 def compiled(setup):
     chosen = [("forward", habits.clamps_data, LAYERS[0], None), ("forward", habits.shrinks_in_place, LAYERS[1], None)]
-    reads = [("step", habits.norm), ("step", habits.squares)]
+    reads = [("step", habits.norm), ("step", habits.teacher)]
     same_as_by_hand(setup, partial(Compiled, chosen, reads))
     data = habit_loader(2 * setup.world)
     reference, module = Habits(chosen, reads).by_hand(data, setup.world, epochs=1), Habits(chosen, reads)
