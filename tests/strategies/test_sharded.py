@@ -258,7 +258,7 @@ def what_cannot_work(setup):
         refused(setup, ClipsLocally(), "clip_grad_norm_.*strategy='zero1'")
 
 
-@setups(3, strategies=SHARDED)
+@setups(3, strategies=SHARDED, thorough=["zero1-3"])
 def test_ranks_may_differ_and_the_module_stays_the_users(setup):
     run_checks(setup, [ranks_that_differ, evaluation_alone, module_comes_back_whole, what_cannot_work])
 

@@ -37,7 +37,6 @@ NO_PLAIN_LOOP = {
     "SafeFP16Optimizer": "runs the backward pass itself",
 }
 NAMES = [name for name, cls in CLASSES.items() if cls.__name__ not in NO_PLAIN_LOOP]
-SAMPLE = ["pytorch_optimizer.Lamb", "pytorch_optimizer.MADGRAD", "pytorch_optimizer.Prodigy"]
 PARTS = 4
 
 
@@ -176,10 +175,6 @@ def named_before_the_first_step(setup):
 @pytest.mark.parametrize("strategy", ["zero2", "fsdp"])
 def test_the_others_are_named(strategy):
     Setup(strategy, WORLD).run(named_before_the_first_step)
-
-
-def test_a_sample_is_exact():
-    assert run_ranks(WORLD, differences, Setup("zero2", WORLD), SAMPLE) == [[], []]
 
 
 @pytest.mark.thorough

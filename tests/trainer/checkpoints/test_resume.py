@@ -33,7 +33,7 @@ def check_resumes_from_any_step(setup, loader):
     assert counts == [{"epoch_start": 3, "update": 9, "validation": 3, "epoch_end": 3}] * setup.world
 
 
-@setups(1, 2, strategies=EVERY)
+@setups(1, 2, strategies=EVERY, thorough=["zero1-2", "zero2_offload-2", "fsdp_offload-2"])
 def test_a_resume_from_any_step_is_bit_identical(setup):
     check_resumes_from_any_step(setup, {})
 
@@ -95,21 +95,25 @@ def save_all(_, places):
         at_global_batch_6(place, callbacks=[saver], max_steps=1)
 
 
-def resume_all(_, places):
+def resume_all(_, places, sources):
     return {
         (source, target): at_global_batch_6(target, f"{source}/step=1.ckpt", seed=0)
-        for source, target in itertools.product(PLACES, places)
+        for source, target in itertools.product(sources, places)
         if {source, target}.isdisjoint(OFFLOADED) or {source, target} & {ONE, Setup("fsdp", 3)}
     }
 
 
-def test_every_pair_of_strategies_and_process_counts_continues_alike():
+@pytest.mark.parametrize(
+    "source",
+    [place if place == Setup("fsdp", 3) else pytest.param(place, marks=pytest.mark.thorough) for place in PLACES],
+    ids=str,
+)
+def test_every_pair_of_strategies_and_process_counts_continues_alike(source):
     groups = [(Setup("ddp", world), [place for place in PLACES if place.world == world]) for world in (1, 2, 3)]
-    for launcher, places in groups:
-        launcher.run(save_all, places)
+    source.run(save_all, [source])
     expected = at_global_batch_6(ONE)
     for launcher, places in groups:
-        for pair, result in launcher.run(resume_all, places)[0].items():
+        for pair, result in launcher.run(resume_all, places, [source])[0].items():
             assert result["counts"] == expected["counts"], pair
             assert_close(result["weights"], expected["weights"], tolerance=1e-6)
             # The first epoch's means span the checkpoint.
@@ -305,7 +309,7 @@ def unfreeze(setup):
     return len(saver.paths)
 
 
-@setups(1, 2)
+@setups(1, 2, thorough=["zero1-2"])
 def test_layers_that_were_unfrozen_frozen_or_never_trained_resume(setup):
     assert setup.run(unfreeze) == [10] * setup.world
 

@@ -214,6 +214,7 @@ def test_torchrun_restarts_the_run_from_its_last_checkpoint(start):
     assert_close(resumed, unbroken, tolerance=0)
 
 
+@pytest.mark.thorough
 def test_a_short_soak(start):
     soak = ROOT / "benchmarks" / "soak.py"
     assert start(str(soak), "--kills", "4").finish().count("bit-identical") == 2
