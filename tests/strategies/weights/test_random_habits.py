@@ -73,8 +73,8 @@ def cases():
     """A few draws by default, and 500 in all."""
     for ranks, first, count in ((1, 0, 100), (2, 100, 250), (3, 350, 150)):
         yield pytest.param(range(first, first + 4), ranks, id=f"{ranks}-{first}")
-        for start in range(first + 4, first + count, 50):
-            seeds = range(start, min(start + 50, first + count))
+        for start in range(first + 4, first + count, 25):
+            seeds = range(start, min(start + 25, first + count))
             yield pytest.param(seeds, ranks, id=f"{ranks}-{start}", marks=pytest.mark.thorough)
 
 
