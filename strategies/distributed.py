@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from fulmen.strategies.base import Strategy
 from fulmen.strategies.comm import launch, rendezvous
@@ -77,6 +78,9 @@ class DistributedStrategy(Strategy):
         # The watchdog ends a stuck run, and can say who is stuck. torch's own timeout is only the last resort.
         last_resort = max(self.timeout or _TIMEOUT, _TIMEOUT) + timedelta(minutes=1)
         world = rendezvous.join(self.world, backend, last_resort)
+        # A group with a gloo side costs a socket to every other rank.
+        uses_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
+        world.connections.device_backend = "nccl" if uses_nccl else None
         self.mesh = build_mesh(world, self._mesh_sizes(world.size))
 
     def run_step(self, step: Callable[..., Any], *args: Any) -> Any:

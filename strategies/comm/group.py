@@ -36,6 +36,8 @@ class Connections:
     #: The group for tensors. None stands for torch's default group.
     tensors: Any = None
     timeout: timedelta | None = None
+    #: The backend of further groups that carry only the device's tensors. None stands for the default group's.
+    device_backend: str | None = None
     #: How many exchanges this rank has taken part in: of any kind, and through `Group.gather`.
     exchange_count: int = 0
     gather_count: int = 0
@@ -88,10 +90,11 @@ class Group:
     # Other connections among the same ranks. Every rank of the run must make the first call.
 
     def channel(self) -> Any:
-        """A process group for a strategy's traffic, apart from whatever the user's step sends on the default one."""
+        """A process group for a strategy's tensors, which must be on its device. The user's go on the default one."""
         if self.connections.tensors is not None:
             return self.connections.tensors
-        return self.connections.cached("channel", lambda: dist.new_group(timeout=self.timeout))
+        backend = self.connections.device_backend
+        return self.connections.cached(("channel", backend), lambda: dist.new_group(None, self.timeout, backend))
 
     def for_another_thread(self) -> "Group":
         """All ranks on connections of their own: two threads cannot share one order of collectives."""

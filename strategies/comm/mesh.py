@@ -92,11 +92,12 @@ def _subgroup(world: Group, members: Tensor) -> Group:
     if size == 1:
         return Group()
     groups: list[list[int]] = members.tolist()
+    backend = world.connections.device_backend
 
     def connect() -> Connections:
         control, _ = dist.new_subgroups_by_enumeration(groups, world.timeout, backend="gloo")
-        tensors, _ = dist.new_subgroups_by_enumeration(groups, world.timeout)
+        tensors, _ = dist.new_subgroups_by_enumeration(groups, world.timeout, backend)
         return Connections(control, tensors, world.timeout)
 
-    connections = world.connections.cached(tuple(map(tuple, groups)), connect)
+    connections = world.connections.cached((backend, *map(tuple, groups)), connect)
     return Group(connections.control.rank(), size, connections)

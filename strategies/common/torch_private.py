@@ -42,7 +42,13 @@ def registries(layer: nn.Module) -> list[dict[str, Any]]:
 
 def collectives_issued() -> int:
     """How many collectives this process has issued on the default group."""
-    return dist.group.WORLD._get_sequence_number_for_group()  # type: ignore[union-attr]
+    return _collectives_on(dist.group.WORLD)
+
+
+def _collectives_on(group: Any) -> int:
+    """The group's own count is that of one backend: on a GPU host NCCL's, which leaves out objects and barriers."""
+    backends = {group._get_backend(device) for device in group._device_types}
+    return sum(backend._get_sequence_number_for_group() for backend in backends)
 
 
 def collectives_by_group() -> dict[str, int]:
@@ -50,8 +56,7 @@ def collectives_by_group() -> dict[str, int]:
     counts: dict[str, int] = {}
     for group in list(dist.distributed_c10d._world.pg_names):
         with suppress(RuntimeError, AttributeError):  # Not every backend counts.
-            backends: set[Any] = {group._get_backend(device) for device in group._device_types}
-            counts[group.group_name] = sum(backend._get_sequence_number_for_group() for backend in backends)
+            counts[group.group_name] = _collectives_on(group)
     return counts
 
 
