@@ -84,8 +84,12 @@ def default_folder(trainer: Trainer) -> str:
     if logger is None:
         return os.path.join(trainer.default_root_dir, "checkpoints")
     version = logger.version if isinstance(logger.version, str) else f"version_{logger.version}"
-    root = trainer.default_root_dir if logger.save_dir is None else logger.save_dir
-    return os.path.join(root, logger.name or "", version, "checkpoints")
+    return os.path.join(runs_folder(trainer, logger), version, "checkpoints")
+
+
+def runs_folder(trainer: Trainer, logger: Any) -> str:
+    """The folder that holds a folder for each of the logger's runs."""
+    return os.path.join(trainer.default_root_dir if logger.save_dir is None else logger.save_dir, logger.name or "")
 
 
 def require_short_name(folder: str | None, name: str) -> None:

@@ -6,12 +6,15 @@ import inspect
 import multiprocessing
 import os
 import secrets
+import shutil
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from lightning_utilities.core.rank_zero import rank_zero_only, rank_zero_warn
 
-from fulmen.loggers.base import Logger, NoWriter, as_plain, is_rank_zero
+from fulmen.checkpoints import storage
+from fulmen.loggers.base import NoWriter, as_plain, is_rank_zero
+from fulmen.loggers.runs import RunLogger
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 
 if TYPE_CHECKING:
@@ -25,10 +28,12 @@ if TYPE_CHECKING:
 _STEP = "trainer/global_step"
 
 
-class WandbLogger(Logger):
+class WandbLogger(RunLogger):
     """Logs to a W&B run, which starts on first use. `experiment` is the run, and `kwargs` go to `wandb.init`."""
 
     LOGGER_JOIN_CHAR = "-"
+    #: Whether the id is random. A pickle of version 0.1.0 does not say, and keeps its id.
+    _has_drawn_id = False
 
     def __init__(
         self,
@@ -58,7 +63,9 @@ class WandbLogger(Logger):
         self._save_dir = os.path.expanduser(save_dir if dir is None else dir)
         self._project = project or os.environ.get("WANDB_PROJECT", "lightning_logs")
         # Chosen now, so that workers which start one after another add to one run. A sweep sets the variable.
-        self._id = str(version or id or os.environ.get("WANDB_RUN_ID") or secrets.token_hex(4))
+        given_id = version or id or os.environ.get("WANDB_RUN_ID")
+        self._id = str(given_id or secrets.token_hex(4))
+        self._has_drawn_id = not given_id and experiment is None
         self._options = {"name": name, "resume": "allow", **kwargs}
         if offline:
             self._options["mode"] = "offline"
@@ -74,7 +81,7 @@ class WandbLogger(Logger):
         #: The process that started the run, if this logger did.
         self._started_in: int | None = None
         self._checkpointers: list[ModelCheckpoint] = []
-        self._uploaded: set[tuple[str, int]] = set()
+        self._uploaded: set[tuple[str, float]] = set()
 
     @property
     def name(self) -> str:
@@ -86,6 +93,23 @@ class WandbLogger(Logger):
         """The run's id. Reading it does not start the run."""
         run = self._experiment or _wandb().run
         return self._id if run is None else run.id
+
+    @property
+    def has_version(self) -> bool:
+        is_users_run = self.version != self._id
+        return not self._has_drawn_id or is_users_run
+
+    @property
+    def run_name(self) -> str | None:
+        return self._options["name"]
+
+    @property
+    def started_run(self) -> str | None:
+        return None if self._experiment is None else self._experiment.id
+
+    def continue_run(self, run_id: str) -> None:
+        if self._options["resume"] != "never":  # W&B would refuse the id
+            self._id = run_id
 
     @property
     def save_dir(self) -> str:
@@ -186,7 +210,8 @@ class WandbLogger(Logger):
     def _upload(self, callback: ModelCheckpoint) -> None:
         scores = {callback.last_model_path: None, callback.best_model_path: None, **callback.best_k_models}
         # A file that is still being written in the background is uploaded at the next save, or at the end.
-        files = sorted((os.stat(path).st_mtime_ns, path) for path in scores if path and os.path.exists(path))
+        stored = {path: storage.resolve(path) for path in scores if path}
+        files = sorted((_written_at(file), path) for path, file in stored.items() if _is_written(file))
         for written, path in files:
             if (path, written) in self._uploaded:
                 continue
@@ -194,11 +219,21 @@ class WandbLogger(Logger):
             metadata = {"score": score, "monitor": callback.monitor, "original_filename": os.path.basename(path)}
             name = self._checkpoint_name or f"model-{self.experiment.id}"
             artifact = _wandb().Artifact(name, type="model", metadata=metadata)
-            add = artifact.add_dir if os.path.isdir(path) else artifact.add_file
-            add(path, name="model.ckpt", policy=self._file_policy)
+            self._add(artifact, stored[path], "model.ckpt")
             aliases = ["latest", "best"] if path == callback.best_model_path else ["latest"]
             self.experiment.log_artifact(artifact, aliases=aliases)
             self._uploaded.add((path, written))
+
+    def _add(self, artifact: Any, checkpoint: storage.StoragePath, name: str) -> None:
+        if not storage.is_remote(checkpoint.path):
+            add = artifact.add_dir if checkpoint.is_folder() else artifact.add_file
+            add(checkpoint.path, name=name, policy=self._file_policy)
+        elif checkpoint.is_folder():
+            for child in checkpoint.children():
+                self._add(artifact, child, f"{name}/{child.name}")
+        else:  # W&B uploads only from this machine's disk.
+            with checkpoint.open("rb") as source, artifact.new_file(name, "wb") as copy:
+                shutil.copyfileobj(source, copy)
 
     @rank_zero_only
     def finalize(self, status: str) -> None:
@@ -213,6 +248,15 @@ class WandbLogger(Logger):
             self._experiment = None
             self._started_in = None
             self._has_axis = False
+
+
+def _is_written(checkpoint: storage.StoragePath) -> bool:
+    return checkpoint.is_whole() if storage.is_remote(checkpoint.path) else os.path.exists(checkpoint.path)
+
+
+def _written_at(checkpoint: storage.StoragePath) -> float:
+    """A link counts as its target, since `last.ckpt` may be one."""
+    return checkpoint.modified() if storage.is_remote(checkpoint.path) else os.path.getmtime(checkpoint.path)
 
 
 def _wandb() -> Any:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from fulmen.callbacks.checkpoint_paths import default_folder
+from fulmen.callbacks.checkpoint_paths import default_folder, runs_folder
 from fulmen.callbacks.model_checkpoint import ModelCheckpoint
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.checksums import on_every_rank
@@ -16,6 +17,7 @@ from fulmen.checkpoints.errors import DamagedCheckpointError
 from fulmen.checkpoints.io import mode_for, open_checkpoint
 from fulmen.checkpoints.storage import StoragePath
 from fulmen.loggers.base import FolderLogger
+from fulmen.loggers.runs import RunLogger, continue_runs, is_run_of, record_runs
 from fulmen.loops.call import CallArguments
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.utilities import rank_zero_info, rank_zero_warn
@@ -23,6 +25,8 @@ from fulmen.utilities import rank_zero_info, rank_zero_warn
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
+#: A checkpoint's path, and what it records of the loggers' runs.
+_Candidate = tuple[str, list[dict[str, Any]]]
 #: A job may run several fits, such as the folds of a cross-validation. This is the number of each Trainer's newest.
 _fit_numbers: WeakKeyDictionary[Trainer, int] = WeakKeyDictionary()
 #: The fits so far, by job and restart.
@@ -37,9 +41,12 @@ def slurm_job() -> str | None:
 
 
 def origin(trainer: Trainer) -> dict[str, Any]:
-    """What a requeued job knows its own checkpoints by."""
+    """What a restarted script knows its own checkpoints, and its loggers' runs, by."""
     job = slurm_job()
-    return {"job": job} if job is None else {"job": job, "fit": _fit_numbers.get(trainer, 0)}
+    marks: dict[str, Any] = {"job": job} if job is None else {"job": job, "fit": _fit_numbers.get(trainer, 0)}
+    if trainer.is_global_zero and (runs := record_runs(trainer.loggers)):
+        marks["logger_runs"] = runs
+    return marks
 
 
 def resolve_last(trainer: Trainer, call: CallArguments) -> None:
@@ -53,19 +60,27 @@ def resolve_last(trainer: Trainer, call: CallArguments) -> None:
     if is_requeued and (path := _agree_on_newest(trainer, call, job)):
         call.ckpt_path = path
         call.restore = None
-    elif call.ckpt_path == "last":
+        return
+    if call.ckpt_path == "last":
         call.ckpt_path = _agree_on_newest(trainer, call, None)
         if call.ckpt_path is None and call.name != "fit":
             raise ConfigurationError('ckpt_path="last", but there is no checkpoint yet. Give a path.')
         if call.ckpt_path is None:
             rank_zero_info('ckpt_path="last", but there is no checkpoint yet. Starting afresh.')
+    if is_requeued:
+        start = "step 0" if call.ckpt_path is None else call.ckpt_path
+        rank_zero_warn(
+            f"Job {job} was requeued, but no checkpoint of its own was found for this fit, which starts from {start}. "
+            "If the fit had saved one, give ModelCheckpoint a dirpath that is the same at every start."
+        )
 
 
 def _agree_on_newest(trainer: Trainer, call: CallArguments, job: str | None) -> str | None:
     """Rank 0 proposes the newest checkpoint, and all ranks verify it, until one is whole."""
     group = trainer.strategy.mesh.world
     candidates = _newest_first(trainer, call, job) if trainer.is_global_zero else iter(())
-    while path := on_every_rank(group, lambda: next(candidates, None))[0]:
+    while proposal := on_every_rank(group, lambda: next(candidates, None))[0]:
+        path, runs = proposal
         try:
             # Opening a remote file has downloaded it, and verified all of it.
             if not storage.is_remote(path) or storage.resolve(path).is_folder():
@@ -75,24 +90,29 @@ def _agree_on_newest(trainer: Trainer, call: CallArguments, job: str | None) -> 
             continue
         if trainer.is_global_zero:
             _continue_logs(trainer, storage.resolve(path))
+            continue_runs(trainer.loggers, runs, is_same_job=job is not None)
         call.is_verified = True
-        break
-    return path
+        return path
+    return None
 
 
 def _warn_of_damage(error: DamagedCheckpointError) -> None:
     rank_zero_warn(f"Passing over a damaged checkpoint. {error}")
 
 
-def _newest_first(trainer: Trainer, call: CallArguments, job: str | None) -> Iterator[str]:
+def _newest_first(trainer: Trainer, call: CallArguments, job: str | None) -> Iterator[_Candidate]:
     """The checkpoints that would do, if their large tensors are whole. With a `job`, only those that it wrote."""
     endings = tuple({".ckpt", *(callback.FILE_EXTENSION for callback in trainer.checkpoint_callbacks)})
     tidies = call.name == "fit"  # An evaluation may run beside the fit that writes there.
-    found = {stored.path: stored for folder in _folders(trainer) for stored in _checkpoints_in(folder, endings, tidies)}
-    ranked: list[tuple[tuple[int, float], str]] = []
+    found = {
+        stored.path: (stored, owner)
+        for folder, owner in _folders(trainer, endings)
+        for stored in _checkpoints_in(folder, endings, tidies)
+    }
+    ranked: list[tuple[tuple[bool, int, float], _Candidate]] = []
     number = _fit_numbers.get(trainer, 0)
     weights_alone = None
-    for candidate in sorted(found.values(), key=lambda stored: -stored.modified()):
+    for candidate, owner in sorted(found.values(), key=lambda entry: -entry[0].modified()):
         try:
             checkpoint = open_checkpoint(candidate.path, call.weights_only, loads=())
         except DamagedCheckpointError as error:
@@ -103,29 +123,44 @@ def _newest_first(trainer: Trainer, call: CallArguments, job: str | None) -> Ite
         fits_later = 0 if job is None else metadata.get("fit", number) - number
         if job not in (None, metadata.get("job")) or fits_later < 0:
             continue
+        runs = metadata.get("logger_runs", [])
+        has_same_name = owner is None or any(is_run_of(owner, run) for run in runs)
+        if job is None and not has_same_name:  # A job's own will do, since the name may have the time in it.
+            continue
         if call.name == "fit" and "optimizer_states" not in checkpoint:
             weights_alone = weights_alone or candidate
             continue
-        if storage.is_remote(candidate.path) and not fits_later:  # Opening them all would download them all.
-            yield candidate.path
+        # Opening all remote ones would download them all.
+        if storage.is_remote(candidate.path) and has_same_name and not fits_later:
+            yield candidate.path, runs
             continue
         saved_at = metadata.get("saved_at", candidate.modified() * 1e9)  # A copied folder has other file times.
-        ranked.append(((-fits_later, saved_at), candidate.path))
-    yield from (path for _, path in sorted(ranked, key=lambda entry: entry[0], reverse=True))
+        ranked.append(((has_same_name, -fits_later, saved_at), (candidate.path, runs)))
+    yield from (proposal for _, proposal in sorted(ranked, key=lambda entry: entry[0], reverse=True))
     if weights_alone is not None:
         rank_zero_warn(f"{weights_alone} holds weights alone. To resume, keep one without save_weights_only too.")
 
 
-def _folders(trainer: Trainer) -> Iterator[StoragePath]:
+def _folders(trainer: Trainer, endings: tuple[str, ...]) -> Iterator[tuple[StoragePath, RunLogger | None]]:
+    """Where to look. A folder that may be another experiment's comes with the logger by which to tell."""
     logger = trainer.logger
     for callback in trainer.checkpoint_callbacks or [ModelCheckpoint()]:
         if callback.dirpath is not None:
-            yield storage.resolve(callback.dirpath)
+            yield storage.resolve(callback.dirpath), None
         elif isinstance(logger, FolderLogger) and not logger.has_version:
             versions = (child for child in storage.resolve(logger.root_dir).children() if _version(child) is not None)
-            yield from (version / "checkpoints" for version in versions)
+            yield from ((version / "checkpoints", None) for version in versions)
+        elif isinstance(logger, RunLogger) and not logger.has_version and not _has_saved(trainer, logger, endings):
+            runs = storage.resolve(runs_folder(trainer, logger)).children()
+            yield from ((run / "checkpoints", logger) for run in runs)
         else:
-            yield storage.resolve(default_folder(trainer))
+            yield storage.resolve(default_folder(trainer)), None
+
+
+def _has_saved(trainer: Trainer, logger: RunLogger, endings: tuple[str, ...]) -> bool:
+    if logger.started_run is None:
+        return False
+    return any(_checkpoints_in(storage.resolve(default_folder(trainer)), endings, tidies=False))
 
 
 def _checkpoints_in(folder: StoragePath, endings: tuple[str, ...], tidies: bool) -> Iterator[StoragePath]:
@@ -144,8 +179,8 @@ def _continue_logs(trainer: Trainer, checkpoint: StoragePath) -> None:
     if not isinstance(first, FolderLogger) or first.has_version:
         return
     root = storage.resolve(first.root_dir)
-    if checkpoint.path.startswith(root.path + os.sep):
-        version = _version(root / os.path.relpath(checkpoint.path, root.path).split(os.sep)[0])
+    if Path(checkpoint.path).is_relative_to(root.path):
+        version = _version(root / Path(checkpoint.path).relative_to(root.path).parts[0])
         if version is not None:
             first.version = version
 
