@@ -15,8 +15,8 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor
 
-from fulmen.callbacks.base import Callback
-from fulmen.callbacks.checkpoint_paths import (
+from fulmen.callbacks.checkpointing.base import Checkpoint
+from fulmen.callbacks.checkpointing.paths import (
     absolute,
     default_folder,
     fill_template,
@@ -47,7 +47,7 @@ _RECORDS = (
 )
 
 
-class ModelCheckpoint(Callback):
+class ModelCheckpoint(Checkpoint):
     """Saves a checkpoint every so many epochs, steps or seconds, and keeps the `save_top_k` best by `monitor`.
 
     A file is ranked only by a score of the weights in it. If a save falls due when there is none, the ranked save

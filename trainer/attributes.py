@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeVar
 
 from torch import Tensor
 
-from fulmen.callbacks import Callback, EarlyStopping, ModelCheckpoint, TQDMProgressBar
+from fulmen.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
 from fulmen.data.iterable import RankBatch
 from fulmen.loops.parts import Session
 from fulmen.metrics.recorder import LatestMetrics
@@ -327,8 +327,8 @@ class TrainerAttributes(HasRanks):
         return next(iter(self.early_stopping_callbacks), None)
 
     @property
-    def progress_bar_callback(self) -> TQDMProgressBar | None:
-        return next(iter(self._callbacks_of(TQDMProgressBar)), None)
+    def progress_bar_callback(self) -> ProgressBar | None:
+        return next(iter(self._callbacks_of(ProgressBar)), None)
 
     def _callbacks_of(self, kind: type[T]) -> list[T]:
         return [callback for callback in self.callbacks if isinstance(callback, kind)]

@@ -1,5 +1,6 @@
 """Telling the user: the error for a setting that cannot work, the hint that goes with it, and notices."""
 
+import importlib.util
 import inspect
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -39,6 +40,12 @@ def require_int(setting: str, value: object, minimum: int) -> None:
     """Raise unless `value` is a whole number of at least `minimum`."""
     if not isinstance(value, int) or isinstance(value, bool) or value < minimum:
         raise ConfigurationError(f"{setting}={value!r} is not valid. Give a whole number, {minimum} or more.")
+
+
+def require_extra(feature: str, package: str, extra: str) -> None:
+    """Raise unless the `package` that `feature` needs is installed."""
+    if importlib.util.find_spec(package) is None:
+        raise ModuleNotFoundError(f"{feature} needs {package}. Run: pip install 'fulmen[{extra}]'", name=package)
 
 
 def reject_unknown(function: Callable[..., Any], unknown: Iterable[str], remedies: Mapping[str, str] = {}) -> None:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from fulmen.callbacks import ModelSummary
+from fulmen.callbacks import ModelSummary, RichModelSummary
 from fulmen.strategies.errors import ConfigurationError
 from support.models.counters import Counter, fit
 
@@ -89,3 +89,15 @@ def test_lazy_layers_stay_lazy():
 def test_bad_depth():
     with pytest.raises(ConfigurationError, match="max_depth"):
         ModelSummary(-2)
+
+
+def test_the_rich_table_counts_operations(capsys):
+    pytest.importorskip("rich")
+    model = Net()
+    model.example_input_array = torch.zeros(5, 3)
+    fit(model, RichModelSummary(header_style="blue"), enable_model_summary=True, max_epochs=1, val=0)
+    text = capsys.readouterr().out
+    assert re.search(r"head\W+Linear\W+12\W+eval\W+90 . \[5, 3\]", text)  # 5 rows, 9 products and sums each
+    assert "180 floating-point operations" in text
+    with pytest.raises(ConfigurationError, match="max_dept"):
+        RichModelSummary(max_dept=2)

@@ -1,14 +1,18 @@
 """The progress bar, written to a file and to a real terminal."""
 
 import contextlib
+import io
 import pickle
 import re
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from tqdm import tqdm
 
 import fulmen as L
-from fulmen.callbacks import ModelCheckpoint, TQDMProgressBar
+from fulmen.callbacks import ModelCheckpoint, ProgressBar, RichProgressBar, TQDMProgressBar
+from fulmen.callbacks.progress.rich_progress import RichProgressBarTheme
 from fulmen.loggers import CSVLogger
 from fulmen.strategies.errors import ConfigurationError
 from support.models.counters import Counter, batches, fit
@@ -126,11 +130,86 @@ def test_disable_and_enable(capsys):
 
 
 def test_bad_settings():
-    class OwnBars(TQDMProgressBar):
-        def init_validation_tqdm(self):
-            pass
-
-    with pytest.raises(ConfigurationError, match="get_metrics"):
-        OwnBars()
     with pytest.raises(ConfigurationError, match="refresh_rate"):
         TQDMProgressBar(refresh_rate=-1)
+
+
+def test_a_subclass_makes_and_reads_the_bars():
+    class OwnBars(TQDMProgressBar):
+        counts = []
+
+        def init_train_tqdm(self):
+            return tqdm(file=sys.stdout, bar_format="mine {desc} {n}/{total}")
+
+        def init_validation_tqdm(self):
+            return tqdm(disable=True)
+
+        def on_train_batch_end(self, *args):
+            super().on_train_batch_end(*args)
+            self.counts.append((self.trainer.current_epoch, self.train_progress_bar.n))
+
+    text = in_terminal(lambda: show(OwnBars(), max_epochs=2))
+    assert "mine Epoch 1 4/4" in text and "Sanity check" in text and "Validation" not in text
+    assert OwnBars.counts == [(epoch, count) for epoch in (0, 1) for count in (1, 2, 3, 4)]
+
+
+def test_a_subclass_that_redraws_at_every_batch_does_not_flood_a_file(capsys):
+    class Eager(TQDMProgressBar):
+        def on_train_batch_end(self, *args):
+            super().on_train_batch_end(*args)
+            self.train_progress_bar.set_postfix(phase="warm")
+
+    show(Eager(), train=100, val=0, max_epochs=1)
+    text = capsys.readouterr().out
+    assert len(text.splitlines()) < 10 and "\r" not in text
+
+
+def test_a_subclass_of_the_base_class_replaces_the_default_bar(capsys):
+    class Totals(ProgressBar):
+        def on_train_batch_end(self, trainer, *args):
+            self.print(self.total_train_batches, self.total_val_batches)
+
+    trainer = show(Totals(), max_epochs=-1, max_steps=3, accumulate_grad_batches=2, val=3, check_val_every_n_epoch=2)
+    assert type(trainer.progress_bar_callback) is Totals
+    assert capsys.readouterr().out.splitlines() == ["4 0"] * 4 + ["2 3"] * 2
+
+
+def rich_bar(**options):
+    screen = io.StringIO()
+    return RichProgressBar(console_kwargs={"file": screen, "force_terminal": True, "width": 160}, **options), screen
+
+
+@pytest.fixture
+def plain_console():
+    rich = pytest.importorskip("rich")
+    yield
+    rich.reconfigure()
+
+
+@pytest.mark.usefixtures("plain_console")
+@pytest.mark.parametrize("leave", [False, True])
+def test_the_rich_bar_follows_its_theme(leave):
+    theme = RichProgressBarTheme(description="red", metrics_format=".1e", metrics_text_delimiter=" [b] ")
+    bar, screen = rich_bar(theme=theme, leave=leave)
+    show(bar, logger=CSVLogger("logs"))
+    text = screen.getvalue()
+    assert "\x1b[31mEpoch 2/2" in text and "Sanity check" in text and "Validation" in text
+    assert "v_num: 0 [b] train_loss: -1.1e+01" in text
+    assert text.count("\x1b[?25h") == (3 if leave else 1)  # Each display gives the cursor back.
+    assert (bar.train_progress_bar.completed, bar.train_progress_bar.total) == (4, 4)
+    assert pickle.loads(pickle.dumps(bar)).theme == theme
+
+
+@pytest.mark.usefixtures("plain_console")
+def test_the_rich_bar_resumes_and_takes_a_loader_of_unknown_length():
+    class Starts(L.Callback):
+        def on_train_batch_start(self, trainer, *args):
+            counts.append(trainer.progress_bar_callback.train_progress_bar.completed)
+
+    counts = []
+    fit(Counter(), ModelCheckpoint("out", "saved", every_n_train_steps=8), train=10, max_epochs=1)
+    bar, screen = rich_bar()
+    fit(Counter(), bar, Starts(), enable_progress_bar=True, train=10, max_epochs=1, ckpt_path="out/saved.ckpt")
+    assert counts == [8, 9]
+    L.Trainer(logger=False, callbacks=[bar]).validate(Counter(), (batch for batch in batches(3)), verbose=False)
+    assert "3/?" in screen.getvalue()

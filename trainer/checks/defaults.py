@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from fulmen.callbacks import Callback, ModelCheckpoint, ModelSummary, TQDMProgressBar
+from fulmen.callbacks import Callback, Checkpoint, ModelCheckpoint, ModelSummary, ProgressBar, TQDMProgressBar
 from fulmen.checks.absent import from_lightning
 from fulmen.loggers import TensorBoardLogger
 from fulmen.loggers.null import NullLogger
@@ -42,18 +42,18 @@ def choose_callbacks(
 ) -> list[Callback]:
     """The user's callbacks, and the default of each kind that is neither among them nor switched off."""
     callbacks = as_callbacks(given)
-    switches: list[tuple[str, bool | None, type[Callback]]] = [
-        ("enable_progress_bar", bar, TQDMProgressBar),
-        ("enable_model_summary", summary, ModelSummary),
-        ("enable_checkpointing", checkpoints, ModelCheckpoint),
+    switches: list[tuple[str, bool | None, type[Callback], type[Callback]]] = [
+        ("enable_progress_bar", bar, ProgressBar, TQDMProgressBar),
+        ("enable_model_summary", summary, ModelSummary, ModelSummary),
+        ("enable_checkpointing", checkpoints, Checkpoint, ModelCheckpoint),
     ]
-    for flag, enabled, kind in switches:
-        is_present = any(isinstance(callback, kind) for callback in callbacks)
-        if is_present and enabled is False and kind is not ModelSummary:
-            raise ConfigurationError(f"{flag}=False, but callbacks holds a {kind.__name__}. Remove one of the two.")
+    for flag, enabled, kind, default in switches:
+        present = [type(callback).__name__ for callback in callbacks if isinstance(callback, kind)]
+        if present and enabled is False and kind is not ModelSummary:
+            raise ConfigurationError(f"{flag}=False, but callbacks holds a {present[0]}. Remove one of the two.")
         is_wanted = by_default if enabled is None else enabled
-        if is_wanted and not is_present:
-            callbacks.append(kind())
+        if is_wanted and not present:
+            callbacks.append(default())
     return in_order(callbacks)
 
 
@@ -77,8 +77,8 @@ def as_callbacks(given: Any) -> list[Callback]:
 
 
 def in_order(callbacks: list[Callback]) -> list[Callback]:
-    """ModelCheckpoint comes last, so that it saves the others' finished state."""
-    return sorted(callbacks, key=lambda callback: isinstance(callback, ModelCheckpoint))
+    """A Checkpoint comes last, so that it saves the others' finished state."""
+    return sorted(callbacks, key=lambda callback: isinstance(callback, Checkpoint))
 
 
 def _as_list(given: Any) -> list[Any]:

@@ -40,6 +40,10 @@ MOVED = {
         "Slicing": PLACEHOLDER,
     },
     # Parts of a pickled callback, Trainer or Fabric
+    "fulmen.callbacks.progress_bar": {
+        "TQDMProgressBar": "fulmen.callbacks.progress.tqdm_progress:TQDMProgressBar",
+        "_Pass": PLACEHOLDER,
+    },
     "fulmen.callbacks.subnetworks": {"Layout": PLACEHOLDER},
     "fulmen.config_parser": {
         "AnyLogger": "fulmen.cli.parser:AnyLogger",

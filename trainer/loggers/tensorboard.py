@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 
-from fulmen.callbacks.example_input import example_input, undisturbed
+from fulmen.callbacks.summary.example_input import example_input, undisturbed
 from fulmen.loggers.base import FolderLogger, explaining_errors
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from fulmen.callbacks.checkpoint_paths import default_folder, runs_folder
+from fulmen.callbacks.checkpointing.paths import default_folder, runs_folder
 from fulmen.callbacks.model_checkpoint import ModelCheckpoint
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.checksums import on_every_rank

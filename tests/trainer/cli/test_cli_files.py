@@ -148,7 +148,7 @@ FAULTS = {
     "no value in a list": (STOPPING + "        monitor: x\n        patience:", "line 6: ", "It has no value"),
     "inner type": (STOPPING + "        monitor: x\n        patience: []", "line 6: ", '"patience"'),
     "section's type": ("model: 3", 'line 1: Parser key "model": Expected a mapping'),
-    "class": (STOPPING.replace("EarlyStopping", "RichProgressBar"), "line 2: ", "Did you mean 'TQDMProgressBar'?"),
+    "class": (STOPPING.replace("EarlyStopping", "TQDMProgresBar"), "line 2: ", "Did you mean 'TQDMProgressBar'?"),
     "no init_args": (STOPPING.replace("init_args:", "monitor: x"), "line 2: ", "Move the arguments under init_args"),
     "fixed class": ("model:\n  class_path: support.cli_models.Net", "line 2: ", "directly under model"),
     "base class": (STOPPING.replace("lightning.pytorch.callbacks.EarlyStopping", "torch.nn.Tanh"), "is no Callback"),

@@ -1,0 +1,1 @@
+"""What the callbacks that save checkpoints are made of."""

@@ -1,0 +1,1 @@
+"""Describing a module: its layers, their sizes, and running it on its example input."""
