@@ -23,6 +23,7 @@ from fulmen.strategies.common.blocks import Policy, recompute_activations
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
 from fulmen.strategies.common.names import for_loading
 from fulmen.strategies.common.optimizers import parameters_of
+from fulmen.strategies.common.streams import use_device
 from fulmen.strategies.engine.gradients import clip_by_norm, clip_by_value
 from fulmen.strategies.engine.layout import Layout
 from fulmen.strategies.engine.options import OffloadOptions, ShardingOptions
@@ -121,8 +122,7 @@ class Strategy(Collectives):
 
     def connect(self) -> None:
         """Start or join the processes of the run."""
-        if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
+        use_device(self.device)
 
     def setup_module(self, module: nn.Module) -> None:
         """Give the module its memory, device and number format. Weights are loaded and optimizers built afterwards."""

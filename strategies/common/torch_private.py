@@ -145,6 +145,14 @@ def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
         tensor.lerp_(end.to(tensor), weight)
 
 
+def empty_host_cache() -> None:
+    """Give back the pinned memory that has been freed. torch 2.11 has only a private function for that, for CUDA."""
+    for owner, name in ((torch.accelerator, "empty_host_cache"), (torch._C, "_host_emptyCache")):
+        if hasattr(owner, name):
+            getattr(owner, name)()
+            return
+
+
 def default_store() -> Any:
     """The key-value store of the ranks' rendezvous."""
     return dist.distributed_c10d._get_default_store()

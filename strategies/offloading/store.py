@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen.strategies.offloading.tiers import CPU, Disk, HostMemory, PendingCopy
+from fulmen.strategies.common.streams import CPU
+from fulmen.strategies.offloading.copier import PendingCopy
+from fulmen.strategies.offloading.tiers import Disk, HostMemory
 
 #: Held while a store changes, because a background save reads tensors while training goes on.
 LOCK = threading.RLock()

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from fulmen.strategies.common import torch_private
+from fulmen.strategies.common.streams import CPU
 from fulmen.strategies.common.tree import leaves, map_leaves
 from fulmen.strategies.offloading.store import LOCK, Page, Store
-from fulmen.strategies.offloading.tiers import CPU
 
 
 class Offloaded(Tensor):

@@ -1,4 +1,4 @@
-"""Where offloaded bytes rest, in host memory or in a file, and how they travel to a device and back."""
+"""Where offloaded bytes rest: in host memory or in a file."""
 
 import ctypes
 import errno
@@ -8,8 +8,7 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections import defaultdict, deque
-from collections.abc import Callable
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -19,81 +18,8 @@ from torch import Tensor
 
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.memory import size_text
-
-#: Waits for a transfer that has been started, and gives its bytes.
-PendingCopy = Callable[[], Tensor]
-CPU = torch.device("cpu")
-#: How many bytes may have been given to kernels that have not started.
-_MAX_QUEUED_BYTES = 2**28
-
-
-class DeviceCopier:
-    """Copies between the host and a device. On CUDA they use pinned memory and run on a stream of their own."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        #: Whether host buffers are pinned.
-        self.pins_memory = device.type == "cuda"
-        self.stream: Any = torch.cuda.Stream(device) if self.pins_memory else None
-        #: For each upload that kernels may not have event yet: an event on their stream, and its size.
-        self._queued: deque[tuple[Any, int]] = deque()
-        self._queued_bytes = 0
-
-    def use_on_this_thread(self) -> None:
-        """A new thread starts on the first GPU, and would take memory there."""
-        if self.pins_memory:
-            torch.cuda.set_device(self.device)
-
-    def host_buffer(self, nbytes: int) -> Tensor:
-        with torch.inference_mode(False):  # Training may write to what an evaluation has loaded.
-            return torch.empty(nbytes, dtype=torch.uint8, device=CPU, pin_memory=self.pins_memory)
-
-    def upload(self, host: Tensor, device: torch.device) -> PendingCopy:
-        if self.stream is None or device != self.device:
-            self.synchronize()
-            with torch.inference_mode(False):
-                data = host.to(device)
-            return lambda: data
-        with torch.inference_mode(False), torch.cuda.stream(self.stream):
-            data = host.to(device, non_blocking=True)
-        done = self.stream.record_event()
-
-        def wait() -> Tensor:
-            compute_stream = torch.cuda.current_stream(device)
-            compute_stream.wait_event(done)
-            data.record_stream(compute_stream)  # Without this, its memory could be reused while a kernel reads it.
-            self._limit_queue(compute_stream.record_event(), len(data))
-            return data
-
-        return wait
-
-    def _limit_queue(self, event: Any, nbytes: int) -> None:
-        """Memory is free only when its kernels have run. A host that never waited would load the whole model."""
-        while self._queued_bytes > _MAX_QUEUED_BYTES:
-            oldest_event, oldest_bytes = self._queued.popleft()
-            oldest_event.synchronize()
-            self._queued_bytes -= oldest_bytes
-        self._queued.append((event, nbytes))
-        self._queued_bytes += nbytes
-
-    def download(self, data: Tensor, host: Tensor) -> Tensor:
-        """The host may read the result after `synchronize`."""
-        if self.stream is None or data.device != self.device:
-            self.synchronize()
-            return host.copy_(data)
-        self.stream.wait_stream(torch.cuda.current_stream(self.device))
-        data.record_stream(self.stream)
-        with torch.cuda.stream(self.stream):
-            return host.copy_(data, non_blocking=True)
-
-    def synchronize(self) -> None:
-        if self.stream is not None:
-            self.stream.synchronize()
-
-    def free_unused(self) -> None:
-        """Give back the pinned memory that torch keeps after it has been freed."""
-        if self.pins_memory and hasattr(torch.accelerator, "empty_host_cache"):
-            torch.accelerator.empty_host_cache()
+from fulmen.strategies.common.streams import CPU, use_device
+from fulmen.strategies.offloading.copier import DeviceCopier, PendingCopy
 
 
 class HostMemory:
@@ -141,7 +67,7 @@ class Disk:
                 f"Cannot offload to {folder}: {error.strerror}. Give a folder that you can write to."
             ) from error
         weakref.finalize(self, self._file.close)
-        self._reader = ThreadPoolExecutor(1, "fulmen-reader", self.copier.use_on_this_thread)
+        self._reader = ThreadPoolExecutor(1, "fulmen-reader", use_device, (device,))
         #: The end of the last extent, and of the space that is claimed on the disk.
         self._end = 0
         self._reserved = 0

@@ -249,9 +249,9 @@ class FSDPPlacement(ReplicatedPlacement):
 
     def prepare_for_writes(self) -> None:
         self.reshard()  # a block that is still gathered would keep its old weights
-        if self._options.cpu_offload and self.run.device.type == "cuda":
+        if self._options.cpu_offload and self.run.device.type != "cpu":
             # The host runs ahead of the device, and must not write to shards that a gather has yet to read.
-            torch.cuda.synchronize(self.run.device)
+            torch.get_device_module(self.run.device).synchronize(self.run.device)
 
     def mark_written(self, parameters: list[Tensor]) -> None:
         # So that autograd refuses a graph from before the step, which would be given the new weights.

@@ -116,7 +116,7 @@ class FSDPBlock(Bucket):
         for parameter in self.parameters:
             parameter.grad = None
         holder = _Holder(self.parameters)
-        offload = CPUOffloadPolicy(pin_memory=self._mesh.device_type == "cuda") if self._on_host else OffloadPolicy()
+        offload = CPUOffloadPolicy(pin_memory=self._mesh.device_type != "cpu") if self._on_host else OffloadPolicy()
         fully_shard(holder, mesh=self._mesh, reshard_after_forward=self._reshard_after_forward, offload_policy=offload)
         return holder
 

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from fulmen.strategies.common import allocator
 from fulmen.strategies.common.blocks import outermost, replace_method
 from fulmen.strategies.common.optimizers import states_of
+from fulmen.strategies.common.streams import CPU
 from fulmen.strategies.common.tree import map_leaves
 from fulmen.strategies.engine import meta_init
 from fulmen.strategies.engine.options import OffloadOptions
@@ -30,7 +31,6 @@ from fulmen.strategies.offloading.tensor import (
     pages_of,
     replace_storage_,
 )
-from fulmen.strategies.offloading.tiers import CPU
 
 
 class OffloadPlacement(Placement):

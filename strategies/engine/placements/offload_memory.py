@@ -11,10 +11,11 @@ from torch.optim import Optimizer
 from fulmen.strategies.common.errors import ConfigurationError, rank_zero_info
 from fulmen.strategies.common.memory import free_memory, size_text, state_copies
 from fulmen.strategies.common.optimizers import states_of
+from fulmen.strategies.common.streams import CPU
 from fulmen.strategies.engine.options import OffloadOptions
 from fulmen.strategies.offloading.store import Store
 from fulmen.strategies.offloading.tensor import Offloaded, can_offload, offload, replace_storage_
-from fulmen.strategies.offloading.tiers import CPU, Disk, HostMemory, padded_size
+from fulmen.strategies.offloading.tiers import Disk, HostMemory, padded_size
 
 
 class OffloadMemory:

@@ -9,12 +9,12 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen.strategies.common.optimizers import needs_closure, parameters_of, states_of
+from fulmen.strategies.common.streams import CPU
 from fulmen.strategies.common.tree import map_leaves
 from fulmen.strategies.engine.placements.offload import OffloadPlacement, map_optimizer_state
 from fulmen.strategies.engine.run_state import RunState
 from fulmen.strategies.engine.steppers.base import Stepper
 from fulmen.strategies.offloading.tensor import Offloaded, can_offload, offload, pages_of
-from fulmen.strategies.offloading.tiers import CPU
 
 
 class OffloadStepper(Stepper):

@@ -7,7 +7,7 @@ from torch.utils.data import DataLoader
 
 import fulmen as L
 from fulmen.strategies import OffloadStrategy, Strategy
-from fulmen.strategies.offloading.tiers import DeviceCopier
+from fulmen.strategies.offloading.copier import DeviceCopier
 from support.matrix import Setup, assert_close
 from support.simulated_device import ledger, on_simulated_device
 
