@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +48,8 @@ _ABSENT_ARGUMENTS = {
 }
 #: What a pickle or a copy keeps of the last run.
 _PICKLED_RUN_STATE = ("module", "optimizers", "scaler")
+#: For code that is given only a layer, and must know where its gradients are.
+running_strategies: "WeakSet[Strategy]" = WeakSet()
 
 
 def _of_run(name: str) -> Any:
@@ -204,6 +207,7 @@ class Strategy(Collectives):
         """Give the module back and free the device. After a failure this must not communicate."""
         placement, reducer, stepper = self._parts
         self._run.is_running = False
+        running_strategies.discard(self)
         reducer.close(failed)
         stepper.close(failed)
         self.cleanup.close()
@@ -341,6 +345,7 @@ class Strategy(Collectives):
         run.broadcasts_buffers = self.broadcast_buffers
         self._run: RunState = run
         self._parts = self._build_parts(run)
+        running_strategies.add(self)
 
     def _start_unconnected(self) -> None:
         self.mesh = Mesh()

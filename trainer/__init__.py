@@ -4,11 +4,10 @@ import importlib
 import sys
 from typing import TYPE_CHECKING, Any
 
-from fulmen import callbacks, loggers, strategies, utilities
+from fulmen import callbacks, compat, loggers, strategies, utilities
 from fulmen.callbacks import Callback
 from fulmen.checkpoints.export import export_checkpoint
 from fulmen.checkpoints.io import load_checkpoint
-from fulmen.compat import old_pickles
 from fulmen.data.seeding import seed_everything
 from fulmen.datamodule import DataModule
 from fulmen.module import Module
@@ -16,22 +15,25 @@ from fulmen.trainer import Trainer
 
 if TYPE_CHECKING:
     from fulmen import fabric as fabric
+    from fulmen.compat.alias import alias_lightning
     from fulmen.fabric import Fabric
 else:
 
     def __getattr__(name: str) -> Any:
-        """Fabric is imported on first use, because a Trainer does not need it."""
+        """These are imported on first use, because a Trainer does not need them."""
         if name == "fabric":
             return importlib.import_module("fulmen.fabric")
         if name == "Fabric":
             return importlib.import_module("fulmen.fabric").Fabric
+        if name == "alias_lightning":
+            return importlib.import_module("fulmen.compat.alias").alias_lightning
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})
 
 
-old_pickles.install()
+compat.install()
 
 LightningModule = Module
 LightningDataModule = DataModule
@@ -47,6 +49,7 @@ __all__ = [
     "LightningModule",
     "Module",
     "Trainer",
+    "alias_lightning",
     "callbacks",
     "export_checkpoint",
     "load_checkpoint",

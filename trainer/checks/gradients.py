@@ -21,7 +21,7 @@ _HOOKS_WITH_GRADIENTS = (
     "optimizer_step",
     "on_train_batch_end",
 )
-_READS_GRADIENTS = {"grad", "grad_norm", "clip_grad_norm_"}
+_READS_GRADIENTS = {"grad", "clip_grad_norm_"}
 
 
 def check_sharded_gradients(trainer: Trainer) -> Iterator[Finding]:
@@ -43,5 +43,5 @@ def check_sharded_gradients(trainer: Trainer) -> Iterator[Finding]:
                     "warning",
                     f"{type(owner).__name__}.{name} reads gradients. A weight that is not in a sharded block has its "
                     "`grad` on one rank only, so a norm or a sum over them will be too small.",
-                    "Take the norm that self.clip_gradients returns, or use strategy='zero1'.",
+                    "Take the norm from utilities.grad_norm or self.clip_gradients, or use strategy='zero1'.",
                 )

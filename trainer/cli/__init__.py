@@ -3,6 +3,8 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fulmen import compat
+
 __all__ = [
     "ArgsType",
     "LRSchedulerCallable",
@@ -37,3 +39,6 @@ else:
         if name in __all__ or name in _PICKLED_NAMES:
             return getattr(importlib.import_module("fulmen.cli.lightning_cli"), name)
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+compat.add_lightning_names(__name__)

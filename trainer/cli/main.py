@@ -6,7 +6,7 @@ import sys
 
 import fulmen
 from fulmen.checkpoints.errors import CheckpointError
-from fulmen.cli import checkpoint_commands
+from fulmen.cli import checkpoint_commands, run_script
 from fulmen.strategies.common.errors import ConfigurationError
 
 #: The subcommands of `run_commands.Command`, for the help.
@@ -22,12 +22,15 @@ RUNS = {
 def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     first = arguments[0].partition("=")[0] if arguments else None
+    if first == "run":
+        run_script.run(arguments[1:])
     if first in (*RUNS, "-c", "--config"):
         _run_config(arguments)
         return
     parser = argparse.ArgumentParser(prog="fulmen", epilog="Each subcommand has its own --help.")
     parser.add_argument("--version", action="version", version=f"fulmen {fulmen.__version__}")
     subcommands = parser.add_subparsers(required=True, title="subcommands", metavar="SUBCOMMAND")
+    subcommands.add_parser("run", help=run_script.SUMMARY)
     for name, summary in RUNS.items():
         subcommands.add_parser(name, help=summary)
     checkpoint_commands.add_subcommands(subcommands)

@@ -5,9 +5,7 @@ exists, Python never asks this table: put an alias into that module instead, as 
 """
 
 import pkgutil
-import sys
-from collections.abc import Sequence
-from importlib.abc import Loader, MetaPathFinder
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
@@ -81,17 +79,12 @@ MOVED = {
 }
 
 
-class MovedModules(MetaPathFinder, Loader):
-    """Builds a module of the table when something imports it."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        return ModuleSpec(name, self) if name in MOVED else None
-
+class _MovedModules(Loader):
     def exec_module(self, module: ModuleType) -> None:
         for name, new_path in MOVED[module.__name__].items():
             setattr(module, name, pkgutil.resolve_name(new_path))
 
 
-def install() -> None:
-    """The finder comes last, so that Python asks it only for modules that do not exist."""
-    sys.meta_path.append(MovedModules())
+def find_spec(name: str) -> ModuleSpec | None:
+    """How to build the module `name`, if it is in the table."""
+    return ModuleSpec(name, _MovedModules()) if name in MOVED else None

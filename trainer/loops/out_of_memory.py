@@ -13,10 +13,14 @@ _NOTE = (
 _SIGNS = ("can't allocate memory", "not enough memory", "out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
 
 
+def is_out_of_memory(exception: BaseException) -> bool:
+    has_sign = isinstance(exception, RuntimeError) and any(sign in str(exception) for sign in _SIGNS)
+    return has_sign or isinstance(exception, torch.OutOfMemoryError | MemoryError)
+
+
 def note_if_out_of_memory(exception: BaseException) -> None:
     """The exception keeps its type, its message and its traceback."""
-    has_sign = isinstance(exception, RuntimeError) and any(sign in str(exception) for sign in _SIGNS)
-    if not (has_sign or isinstance(exception, torch.OutOfMemoryError | MemoryError)):
+    if not is_out_of_memory(exception):
         return
     if sys.version_info < (3, 11):  # Its exceptions have no notes.
         logging.getLogger("fulmen").error("Out of memory. %s", _NOTE)

@@ -1,0 +1,119 @@
+"""Lightning's objects for a kind of device. Each only names what the Trainer also takes as text."""
+
+from typing import Any
+
+import torch
+
+from fulmen.strategies import Strategy
+from fulmen.strategies.comm.cluster import launched_world
+from fulmen.strategies.comm.devices import Devices, choose_hardware, device_indices
+from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.user_code import user_methods
+
+#: What Lightning's Trainer calls on an accelerator to change a run, and Fulmen's does not.
+_NEVER_CALLED = ("setup", "setup_device", "teardown", "parse_devices", "get_parallel_devices", "auto_device_count")
+
+
+class Accelerator(str):
+    """A kind of device. It is the text of its name, so `CPUAccelerator()` can stand wherever "cpu" can."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Accelerator":
+        for owner, method, _ in user_methods(cls):
+            if method in _NEVER_CALLED:
+                raise ConfigurationError(
+                    f"Nothing would call {owner.__name__}.{method}. For a device of another torch backend use "
+                    "Strategy(device=...), and to prepare a device override the strategy's connect."
+                )
+        return super().__new__(cls, cls.name())
+
+    @staticmethod
+    def name() -> str:
+        raise ConfigurationError("Use CPUAccelerator, CUDAAccelerator or MPSAccelerator, or Strategy(device=...).")
+
+    @classmethod
+    def auto_device_count(cls) -> int:
+        return int(cls.is_available())
+
+    @staticmethod
+    def is_available() -> bool:
+        return False
+
+    @classmethod
+    def parse_devices(cls, devices: Devices) -> Any:
+        return device_indices(cls.auto_device_count() if devices in (-1, "-1") else devices, cls.name())
+
+    @classmethod
+    def get_parallel_devices(cls, devices: Devices) -> list[torch.device]:
+        return list(choose_hardware(cls.name(), devices, 1, None).devices)
+
+    def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
+        raise NotImplementedError
+
+
+class CPUAccelerator(Accelerator):
+    @staticmethod
+    def name() -> str:
+        return "cpu"
+
+    @staticmethod
+    def is_available() -> bool:
+        return True
+
+    @classmethod
+    def parse_devices(cls, devices: Devices) -> int:
+        """The number of processes."""
+        return len(super().parse_devices(devices))
+
+
+class CUDAAccelerator(Accelerator):
+    @staticmethod
+    def name() -> str:
+        return "cuda"
+
+    @staticmethod
+    def is_available() -> bool:
+        return torch.cuda.device_count() > 0  # This leaves CUDA uninitialised, so a notebook can still fork.
+
+    @classmethod
+    def auto_device_count(cls) -> int:
+        return torch.cuda.device_count()
+
+
+class MPSAccelerator(Accelerator):
+    @staticmethod
+    def name() -> str:
+        return "mps"
+
+    @staticmethod
+    def is_available() -> bool:
+        return torch.backends.mps.is_available()
+
+
+def find_usable_cuda_devices(num_devices: int = -1) -> list[int]:
+    """The first `num_devices` GPUs that accept a tensor, or with -1 all of them. One in exclusive use does not."""
+    usable: list[int] = []
+    for index in range(torch.cuda.device_count()):
+        if len(usable) == num_devices:
+            break
+        try:
+            torch.empty(1, device=torch.device("cuda", index))
+        except RuntimeError:
+            continue
+        usable.append(index)
+    if len(usable) < (1 if num_devices == -1 else num_devices):
+        raise ConfigurationError(f"Only {len(usable)} CUDA device(s) can be used. Ask for fewer, or use the CPU.")
+    return usable
+
+
+class SingleDeviceStrategy(Strategy):
+    """`Strategy`, which is the one for a single device, as a class that the other strategies do not derive from."""
+
+
+class DeviceChoice:
+    """What a Trainer would make of `accelerator` and `devices`. Libraries ask this before they have a Trainer."""
+
+    def __init__(self, devices: Devices = "auto", num_nodes: int = 1, accelerator: str = "auto") -> None:
+        chosen = choose_hardware(accelerator, devices, num_nodes, launched_world()).devices
+        self._parallel_devices = list(chosen)
+        self._accelerator_flag = chosen[0].type
+        self._devices_flag = len(chosen) if chosen[0].type == "cpu" else [device.index for device in chosen]

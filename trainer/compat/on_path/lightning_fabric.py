@@ -1,0 +1,5 @@
+"""Fulmen under the name `lightning_fabric`. Python finds this file only once the user has asked for the alias."""
+
+from fulmen.compat.alias import take_name
+
+take_name(__name__)
