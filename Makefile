@@ -29,6 +29,7 @@ benchmark: $(VENV)/installed-peers
 	$(BIN)/python benchmarks/step_time.py --device $(DEVICE)
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/distributed.py --device $(DEVICE) --plot docs/images/strategies.png $(ARGS)
+	$(BIN)/python benchmarks/communication.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
