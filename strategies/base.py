@@ -22,6 +22,7 @@ from fulmen.strategies.comm.group import Group
 from fulmen.strategies.comm.mesh import Mesh, MeshSizes
 from fulmen.strategies.common.blocks import Policy, recompute_activations
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
+from fulmen.strategies.common.members import with_members
 from fulmen.strategies.common.names import for_loading
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.streams import use_device
@@ -57,6 +58,18 @@ def _of_run(name: str) -> Any:
     return property(attrgetter(f"_run.{name}"), lambda strategy, value: setattr(strategy._run, name, value))
 
 
+@with_members(
+    "fulmen.compat.members.strategy:StrategyMembers",
+    """accelerator precision_plugin launcher parallel_devices num_processes num_nodes node_rank strategy_name
+    distributed_sampler_kwargs lightning_module model lr_scheduler_configs model_to_device batch_to_device
+    tensor_init_context model_sharded_context block_backward_sync handles_gradient_accumulation
+    lightning_restore_optimizer restore_checkpoint_after_setup lightning_module_state_dict load_model_state_dict
+    load_optimizer_state_dict save_checkpoint load_checkpoint remove_checkpoint _configure_optimizers_again
+    setup setup_environment setup_distributed setup_precision_plugin set_world_ranks configure_ddp
+    determine_ddp_device_ids register_strategies process_dataloader training_step validation_step test_step predict_step
+    post_training_step pre_backward post_backward on_exception on_train_start on_train_batch_start on_train_end
+    on_validation_start on_validation_end on_test_start on_test_end on_predict_start on_predict_end""",
+)
 class Strategy(Collectives):
     """Trains on one device.
 
@@ -123,8 +136,10 @@ class Strategy(Collectives):
 
     # The twelve core methods, in the order in which a fit calls them
 
-    def connect(self) -> None:
-        """Start or join the processes of the run."""
+    def connect(self, model: nn.Module | None = None) -> None:
+        """Start or join the processes of the run. Lightning's form, with a `model`, lets a Trainer save it unfitted."""
+        if model is not None:
+            self.module = model
         use_device(self.device)
 
     def setup_module(self, module: nn.Module) -> None:
@@ -135,8 +150,10 @@ class Strategy(Collectives):
         if self.activation_checkpointing_policy:
             recompute_activations(module, self.activation_checkpointing_policy, self.cleanup)
 
-    def setup_optimizers(self, optimizers: list[Optimizer], manual: bool) -> None:
+    def setup_optimizers(self, optimizers: list[Optimizer], manual: bool | None = None) -> None:
         """Prepare to train with `optimizers`, which under `manual` optimization the module steps itself."""
+        if manual is None:  # Lightning's form takes the Trainer.
+            return self._configure_optimizers_again(optimizers)  # type: ignore[attr-defined]
         if not self._run.is_running:  # a subclass has placed the module in its own way
             self._start_run(self.module)
         _, reducer, stepper = self._parts

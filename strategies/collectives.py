@@ -65,14 +65,14 @@ class Collectives:
         """Every rank's `tensor`, stacked, without those of filler batches. On one process it is returned as it is."""
         if isinstance(group, bool):  # the short form, all_gather(tensor, sync_grads)
             group, sync_grads = None, group
-        _require_all_ranks(group)
+        require_all_ranks(group)
         return self.mesh.data.all_gather(tensor, is_filler=self.is_filler_batch, sync_grads=sync_grads)
 
     def reduce(self, tensor: Tensor | float, group: Any = None, reduce_op: Any = "mean") -> Tensor:
         """The "mean", "sum", "product", "max" or "min" over the ranks, without the values of filler batches."""
         if isinstance(group, str):  # the short form, reduce(tensor, reduce_op)
             group, reduce_op = None, group
-        _require_all_ranks(group)
+        require_all_ranks(group)
         name = str(getattr(reduce_op, "name", "sum" if reduce_op is None else reduce_op)).lower()
         require_choice("reduce_op", name, ["mean", "avg", *_REDUCTIONS])
         tensor = torch.as_tensor(tensor)
@@ -81,6 +81,6 @@ class Collectives:
         return _REDUCTIONS[name](stacked, 0) if name in _REDUCTIONS else stacked.sum(0) / len(stacked)
 
 
-def _require_all_ranks(group: Any) -> None:
+def require_all_ranks(group: Any) -> None:
     if group is not None and group is not dist.group.WORLD:
-        raise ConfigurationError("A strategy's collectives work on all ranks. For a sub-group, call torch.distributed.")
+        raise ConfigurationError("Fulmen's collectives work on all ranks. For a sub-group, call torch.distributed.")

@@ -1,8 +1,7 @@
 """What modules and callbacks can read from a Trainer."""
 
 import math
-from dataclasses import dataclass
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 from torch import Tensor
 
@@ -12,38 +11,22 @@ from fulmen.loops.parts import Session
 from fulmen.metrics.recorder import LatestMetrics
 from fulmen.module import Module
 from fulmen.optim.schedulers import SchedulerConfig
-from fulmen.progress import Progress
+from fulmen.progress import Progress, TrainerState
 from fulmen.strategies import Strategy
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.members import Absent, with_members
 
 T = TypeVar("T")
 
 
-@dataclass
-class TrainerState:
-    #: "initializing", "running", "finished" or "interrupted".
-    status: str = "initializing"
-    #: "fit", "validate", "test" or "predict".
-    fn: str | None = None
-    #: "sanity_check", "train", "validate", "test" or "predict".
-    stage: str | None = None
+def _in_stage(stage: str) -> Any:
+    """A flag that says whether this stage is running."""
 
-    @property
-    def finished(self) -> bool:
-        return self.status == "finished"
+    def set_flag(trainer: "TrainerAttributes", is_running: bool) -> None:
+        if is_running or trainer.state.stage == stage:
+            trainer.state.stage = stage if is_running else None
 
-
-class _Absent:
-    """An attribute of Lightning's Trainer that has no counterpart. Reading it says what to use."""
-
-    def __init__(self, remedy: str) -> None:
-        self.remedy = remedy
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, instance: object, owner: type) -> NoReturn:
-        raise AttributeError(f"Fulmen's Trainer has no {self.name}. {self.remedy}")
+    return property(lambda trainer: trainer.state.stage == stage, set_flag)
 
 
 class HasRanks:
@@ -72,6 +55,11 @@ class HasRanks:
         return self.strategy.world.rank == 0
 
 
+@with_members(
+    "fulmen.compat.members.trainer:TrainerMembers",
+    "accelerator precision_plugin distributed_sampler_kwargs received_sigterm",
+    settable="fit_loop validate_loop test_loop predict_loop val_check_batch",
+)
 class TrainerAttributes(HasRanks):
     """The Trainer's attributes. Reading never communicates, apart from `estimated_stepping_batches`."""
 
@@ -80,7 +68,6 @@ class TrainerAttributes(HasRanks):
     state: TrainerState
     lightning_module: Module
     callbacks: list[Callback]
-    loggers: list[Any]
     loaders: dict[str, Any]
     batch_counts: dict[str, list[Any]]
     default_root_dir: str
@@ -93,17 +80,15 @@ class TrainerAttributes(HasRanks):
     #: The running call of fit, validate, test or predict. loops/session.py sets it.
     _session: Session | None = None
 
-    fit_loop = _Absent("Set trainer.max_epochs and its siblings directly, and read the counters in trainer.progress.")
-    validate_loop = _Absent("Use what trainer.validate returns, or a callback.")
-    test_loop = _Absent("Use what trainer.test returns, or a callback.")
-    predict_loop = _Absent("Use what trainer.predict returns, or a BasePredictionWriter.")
-    accelerator = _Absent("Use trainer.strategy.device.")
-    precision_plugin = _Absent("Use trainer.precision and trainer.scaler.")
-    val_check_batch = _Absent("Use trainer.val_check_interval and trainer.num_training_batches.")
-    distributed_sampler_kwargs = _Absent("Use trainer.world_size and trainer.global_rank.")
-    tune = _Absent("Set the learning rate and the batch size yourself.")
-    add_argparse_args = _Absent("Add the arguments that you need to your parser.")
-    from_argparse_args = _Absent("Pass each setting by name: Trainer(max_epochs=args.max_epochs).")
+    #: During and after `predict`, if they are kept: for each loader, this rank's predictions by batch.
+    _predictions: list[dict[int, Any]] | None = None
+    barebones = False
+    _assigned_ckpt_path: Any = None
+    _loaded_ckpt_path: str | None = None
+
+    tune = Absent("Use Tuner(trainer).lr_find(module) or scale_batch_size(module).")
+    add_argparse_args = Absent("Add the arguments that you need to your parser.")
+    from_argparse_args = Absent("Pass each setting by name: Trainer(max_epochs=args.max_epochs).")
 
     # Processes
 
@@ -142,25 +127,11 @@ class TrainerAttributes(HasRanks):
     def is_last_batch(self) -> bool:
         return self.progress.is_last_batch
 
-    @property
-    def training(self) -> bool:
-        return self.state.stage == "train"
-
-    @property
-    def sanity_checking(self) -> bool:
-        return self.state.stage == "sanity_check"
-
-    @property
-    def validating(self) -> bool:
-        return self.state.stage == "validate"
-
-    @property
-    def testing(self) -> bool:
-        return self.state.stage == "test"
-
-    @property
-    def predicting(self) -> bool:
-        return self.state.stage == "predict"
+    training = _in_stage("train")
+    sanity_checking = _in_stage("sanity_check")
+    validating = _in_stage("validate")
+    testing = _in_stage("test")
+    predicting = _in_stage("predict")
 
     @property
     def evaluating(self) -> bool:
@@ -192,6 +163,15 @@ class TrainerAttributes(HasRanks):
             return self.max_steps
         updates = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(self.max_epochs or 1, 1)
         return updates if self.max_steps == -1 else min(updates, self.max_steps)
+
+    @property
+    def ckpt_path(self) -> Any:
+        """The checkpoint that this call has loaded. One that is assigned is loaded by the next call."""
+        return self._assigned_ckpt_path or self._loaded_ckpt_path
+
+    @ckpt_path.setter
+    def ckpt_path(self, path: Any) -> None:
+        self._assigned_ckpt_path, self._loaded_ckpt_path = path, None
 
     # Optimizers, which a hook may replace
 
@@ -290,6 +270,14 @@ class TrainerAttributes(HasRanks):
         """False for a result of an epoch or a validation pass if training has gone on since."""
         now = self.progress.total_batches
         return name in self.published.callback and self.published.measured_at.get(name, now) == now
+
+    @property
+    def loggers(self) -> list[Any]:
+        return vars(self)["loggers"]
+
+    @loggers.setter
+    def loggers(self, loggers: list[Any] | None) -> None:
+        vars(self)["loggers"] = loggers or []
 
     @property
     def logger(self) -> Any:

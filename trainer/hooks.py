@@ -16,6 +16,8 @@ class DataHooks:
 
     #: Whether `prepare_data` runs on one process of each node, or on one process of the whole run.
     prepare_data_per_node: bool = True
+    #: Needless: a rank may always be without batches.
+    allow_zero_length_dataloader_with_multiple_devices: bool = False
 
     def prepare_data(self) -> None:
         """Download or write data. Runs on one process while the others wait, so do not assign attributes here."""

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from fulmen.checkpoints import omegaconf_types
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, suggest
+from fulmen.strategies.common.members import with_members
 from fulmen.utilities import AttributeDict, as_dict, is_settings_object
 
-T = TypeVar("T")
+T = TypeVar("T", bound="HasHyperparameters")
 
 
 class _Constructor(classmethod):
@@ -31,8 +32,18 @@ else:
     constructor = _Constructor
 
 
+@with_members(
+    "fulmen.compat.members.module:HyperparameterMembers",
+    "_set_hparams remove_ignored_hparams",
+    settable="_log_hyperparams _hparams_name",
+)
 class HasHyperparameters:
     """Gives a Module or a DataModule its `hparams`."""
+
+    #: The checkpoint's keys for the values, for `hparams_name`, and for the type that Lightning passes them as.
+    CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"
+    CHECKPOINT_HYPER_PARAMS_NAME = "hparams_name"
+    CHECKPOINT_HYPER_PARAMS_TYPE = "hparams_type"
 
     #: The one constructor argument that holds all hyperparameters, or "kwargs" if each is an argument.
     hparams_name: str = "kwargs"
@@ -112,7 +123,7 @@ def construct(
     The checkpoint's keys that begin with `prefix` say how they were passed.
     """
     parameters = inspect.signature(cls.__init__).parameters
-    hparams_name = checkpoint.get(f"{prefix}hparams_name", "kwargs")
+    hparams_name = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME, "kwargs")
     unset = checkpoint.get("fulmen", {}).get(f"{prefix}unset_hparams")
     if hparams_name == "kwargs" or hparams_name not in parameters:
         arguments = _entries(saved)[0]

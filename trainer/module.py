@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen.callbacks.averages.reading import averaged_state_dict, averages_in
+from fulmen.callbacks.summary.example_input import example_input
 from fulmen.checkpoints.io import PathLike, load_checkpoint, read_hparams_file
 from fulmen.hooks import ModuleHooks
 from fulmen.hparams import HasHyperparameters, construct, constructor
@@ -21,10 +22,11 @@ from fulmen.metrics import metric_objects
 from fulmen.metrics.recorder import Metrics
 from fulmen.optim.proxy import ModuleOptimizer, unwrap
 from fulmen.optim.updater import Updater, clip_gradients
+from fulmen.strategies.collectives import require_all_ranks
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
+from fulmen.strategies.common.members import with_members
 from fulmen.strategies.common.names import load_module_state
 from fulmen.strategies.common.optimizers import parameters_of
-from fulmen.strategies.common.tree import move_to_device
 from fulmen.strategies.processes import all_gather_collection
 from fulmen.utilities import rank_zero_warn
 
@@ -48,6 +50,10 @@ class _RunningCall(Protocol):
     def is_placed(self) -> bool: ...
 
 
+@with_members(
+    "fulmen.compat.members.module:ModuleMembers",
+    "_device _dtype _current_fx_name _on_before_batch_transfer _apply_batch_transfer_handler",
+)
 class Module(ModuleHooks, HasHyperparameters):
     """A `torch.nn.Module` that a Trainer can train: define `training_step` and `configure_optimizers`."""
 
@@ -57,13 +63,18 @@ class Module(ModuleHooks, HasHyperparameters):
     strict_loading: bool = True
     #: An input for `forward`, from which the summary learns the layers' shapes.
     example_input_array: Any = None
+    #: The Fabric that has set the module up, if any.
+    fabric: Any = None
+    #: Lightning has one only under tensor parallelism.
+    device_mesh: Any = None
 
     _trainer: Trainer | None = None
     _flags_before_toggle: dict[Tensor, bool] = {}
-    __jit_ignored_attributes__ = ["_trainer", "_flags_before_toggle"]
+    __jit_ignored_attributes__ = ["_trainer", "_flags_before_toggle", "fabric"]
     __jit_unused_properties__ = [
         *("trainer", "logger", "loggers", "global_step", "current_epoch", "global_rank", "local_rank"),
         *("device", "dtype", "on_gpu", "hparams", "hparams_initial"),
+        *("_device", "_dtype", "_current_fx_name", "_log_hyperparams", "_hparams_name"),
     ]
 
     # Where the module is
@@ -144,14 +155,15 @@ class Module(ModuleHooks, HasHyperparameters):
     ) -> None:
         """Record a number, a one-element tensor or a torchmetrics object. This never communicates.
 
-        `sync_dist` and `metric_attribute` are needless: values are always combined over the ranks, by name.
+        `sync_dist`, `metric_attribute` and `enable_graph` are needless: values are always detached, and combined over
+        the ranks by name.
         With `rank_zero_only`, only rank 0's value counts.
         """
+        if sync_dist_group is not None:
+            require_all_ranks(sync_dist_group)
         call = _running_call(self)
         if call is None:
             rank_zero_warn("self.log was called outside fit, validate and test, so nothing is recorded.")
-        elif enable_graph or sync_dist_group is not None:
-            raise ConfigurationError("self.log supports neither enable_graph nor sync_dist_group. Leave them out.")
         elif not (rank_zero_only and self.trainer.strategy.mesh.data.rank):
             record = torch.compiler.disable(call.metrics.log) if torch.compiler.is_compiling() else call.metrics.log
             record(name, value, (prog_bar, logger, on_step, on_epoch, reduce_fx, add_dataloader_idx), batch_size)
@@ -170,8 +182,7 @@ class Module(ModuleHooks, HasHyperparameters):
 
         If the ranks hold different numbers of rows, the result is `(1, all rows, ...)`.
         """
-        if group is not None:
-            raise ConfigurationError("all_gather works on all ranks. For a sub-group, call torch.distributed.")
+        require_all_ranks(group)
         trainer = self.trainer
         device = trainer.strategy.device if trainer.world_size > 1 else self.device
         return all_gather_collection(trainer.strategy, data, device, trainer.is_filler_batch, sync_grads)
@@ -186,6 +197,8 @@ class Module(ModuleHooks, HasHyperparameters):
             is_automatic = self.trainer.lightning_module.automatic_optimization  # This module may be a part of it.
             step = call.updater.step_with_closure if is_automatic else call.updater.manual_step
             optimizers = [ModuleOptimizer(optimizer, step, self.toggled_optimizer) for optimizer in optimizers]
+        elif use_pl_optimizer:
+            optimizers = [ModuleOptimizer(optimizer, toggled=self.toggled_optimizer) for optimizer in optimizers]
         return optimizers[0] if len(optimizers) == 1 else optimizers
 
     def lr_schedulers(self) -> Any:
@@ -268,10 +281,11 @@ class Module(ModuleHooks, HasHyperparameters):
             kwargs["ema"] = ema  # It is the module's own hyperparameter, as it would be in Lightning.
         elif ema not in (_NOT_GIVEN, None, False):
             checkpoint["state_dict"] = averaged_state_dict(checkpoint, None if ema is True else ema)
-        saved = read_hparams_file(hparams_file) if hparams_file else checkpoint.get("hyper_parameters", {})
+        saved = read_hparams_file(hparams_file) if hparams_file else checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
         if unstored := set(checkpoint.get("fulmen", {}).get("unstored_hparams", [])) - kwargs.keys() - saved.keys():
             rank_zero_warn(f"The checkpoint could not hold {sorted(unstored)}. Pass them, or they take their defaults.")
         module = construct(cls, saved, checkpoint, "", kwargs)
+        checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = {**saved, **kwargs}  # As in Lightning, the hook sees both.
         module.configure_model()
         module.on_load_checkpoint(checkpoint)
         strict = module.strict_loading if strict is None else strict
@@ -282,8 +296,16 @@ class Module(ModuleHooks, HasHyperparameters):
             )
         return module.to(_target_device(map_location))
 
-    def to_onnx(self, *args: Any, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError("Fulmen has no to_onnx. Use torch.onnx.export(module, (example,), path).")
+    def to_onnx(
+        self, file_path: PathLike | IO[bytes] | None = None, input_sample: Any = None, *args: Any, **kwargs: Any
+    ) -> Any:
+        """`torch.onnx.export` in evaluation mode, on `input_sample` or `example_input_array`."""
+        sample = self.example_input_array if input_sample is None else input_sample
+        if sample is None:
+            raise ConfigurationError("to_onnx needs an input. Pass input_sample, or set self.example_input_array.")
+        replica = copy.deepcopy(self).eval()
+        with torch.no_grad():
+            return torch.onnx.export(replica, example_input(self, sample), file_path, *args, **kwargs)
 
     def to_torchscript(
         self, file_path: PathLike | None = None, method: str = "script", example_inputs: Any = None, **options: Any
@@ -298,7 +320,7 @@ class Module(ModuleHooks, HasHyperparameters):
             if isinstance(module, Module):
                 module._trainer = False  # type: ignore[assignment]  # TorchScript reads `trainer`, which None refuses.
         if method == "trace":
-            exported = torch.jit.trace(replica, move_to_device(inputs, self.device), **options)
+            exported = torch.jit.trace(replica, example_input(self, inputs), **options)
         else:
             exported = torch.jit.script(replica, **options)
         if file_path is not None:

@@ -2,6 +2,8 @@
 
 import math
 from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
 
 
 @dataclass
@@ -43,3 +45,71 @@ class Progress:
         self.epoch += 1
         self.batches_done = self.position = 0
         self.is_last_batch = self.validation_due = self.epoch_ended = self.cut_short = False
+
+
+class _Text(str, Enum):
+    """It compares and prints as its value."""
+
+    __str__ = str.__str__
+    __format__ = str.__format__  # type: ignore[assignment]
+
+
+class TrainerStatus(_Text):
+    INITIALIZING = "initializing"
+    RUNNING = "running"
+    FINISHED = "finished"
+    INTERRUPTED = "interrupted"
+
+    @property
+    def stopped(self) -> bool:
+        return self in ("finished", "interrupted")
+
+
+class TrainerFn(_Text):
+    FITTING = "fit"
+    VALIDATING = "validate"
+    TESTING = "test"
+    PREDICTING = "predict"
+
+
+class RunningStage(_Text):
+    TRAINING = "train"
+    SANITY_CHECKING = "sanity_check"
+    VALIDATING = "validate"
+    TESTING = "test"
+    PREDICTING = "predict"
+
+    @property
+    def evaluating(self) -> bool:
+        return self in ("sanity_check", "validate", "test")
+
+    @property
+    def dataloader_prefix(self) -> str:
+        return "val" if self in ("sanity_check", "validate") else self.value
+
+
+_KINDS: dict[str, type[_Text]] = {"status": TrainerStatus, "fn": TrainerFn, "stage": RunningStage}
+
+
+@dataclass
+class TrainerState:
+    """What a Trainer is doing. Text that is assigned to a field becomes the enum's member."""
+
+    status: Any = TrainerStatus.INITIALIZING
+    fn: Any = None
+    stage: Any = None
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        vars(self)[name] = value if value is None or name not in _KINDS else _KINDS[name](value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            setattr(self, name, value)
+
+    @property
+    def finished(self) -> bool:
+        return self.status == "finished"
+
+    @property
+    def stopped(self) -> bool:
+        return self.status.stopped

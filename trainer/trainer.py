@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fulmen.attributes import TrainerAttributes, TrainerState
+from fulmen.attributes import TrainerAttributes
 from fulmen.callbacks import Callback
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.io import PathLike
@@ -31,7 +31,7 @@ from fulmen.metrics.recorder import LatestMetrics
 from fulmen.module import Module
 from fulmen.optim.nonfinite import NonFiniteError
 from fulmen.optim.updater import filler_flag
-from fulmen.progress import Progress
+from fulmen.progress import Progress, TrainerState
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm.devices import Devices
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
@@ -126,6 +126,7 @@ class Trainer(TrainerAttributes):
         self.reload_dataloaders_every_n_epochs = reload_dataloaders_every_n_epochs
         self.enable_autolog_hparams = enable_autolog_hparams
         self.fast_dev_run = fast_dev_run
+        self.barebones = barebones
         enforce(arguments.check(self))
         settings.apply_shortcuts(self)
         settings.set_torch_flags(deterministic, benchmark)
@@ -149,7 +150,7 @@ class Trainer(TrainerAttributes):
         self.batch_counts = {}
         self.optimizers = []
         self.lr_scheduler_configs = []
-        self.ckpt_path: str | None = None
+        self.ckpt_path = None
         #: Set it, on any rank, to end training after this batch.
         self.should_stop = False
         #: The last fit ended on non-finite weights.
@@ -262,6 +263,9 @@ class Trainer(TrainerAttributes):
         `weights_only` omits the training state. `sharded` asks for a folder or for one file; by default it is a
         folder under full sharding.
         """
+        if self.lightning_module is None and isinstance(self.strategy.module, Module):  # by `strategy.connect(module)`
+            self.lightning_module = self.strategy.module
+            self.lightning_module.trainer = self
         if self.lightning_module is None:
             raise ConfigurationError(
                 "This Trainer has no module to save yet. Call fit, validate, test or predict first."
@@ -320,14 +324,19 @@ class Trainer(TrainerAttributes):
             (print if bar is None else bar.print)(*args, **kwargs)
 
     @contextmanager
-    def init_module(self) -> Iterator[None]:
-        """Inside, layers are built on the run's device and in its number format, which saves a copy."""
+    def init_module(self, empty_init: bool | None = None) -> Iterator[None]:
+        """Inside, layers are built on the run's device and in its number format. They always get their values."""
         with self.strategy.device, self.strategy.precision.default_dtype():
             yield
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy that a hook makes is not running."""
+        return {**vars(self), "_session": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         attributes = vars(self)
         attributes.update(state)
+        attributes.setdefault("_loaded_ckpt_path", attributes.pop("ckpt_path", None))
         if "_scheduler_configs" in attributes:  # Version 0.1.0 wrote this pickle.
             self.lr_scheduler_configs = attributes.pop("_scheduler_configs")
             del attributes["run"]

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator
+from functools import lru_cache
 from types import CodeType
 from typing import Any
 
@@ -9,13 +10,49 @@ from lightning_utilities.core.overrides import is_overridden
 
 
 def overrides(instance: object, name: str, base: type) -> bool:
-    """Whether `instance` has a hook `name` of its own."""
+    """Whether calling the hook `name` of `instance` does more than the one that `base` was written with."""
+    hook = getattr(instance, name, None)
+    if hook is None or not hasattr(base, name):
+        return False
+    function = getattr(hook, "__func__", hook)
+    return function is not getattr(base, name) or not _written_in(function).startswith("fulmen.")
+
+
+def defines(instance: object, name: str, base: type) -> bool:
+    """Whether `instance` has a hook `name` of its own. A wrapper around the hook of `base` does not count."""
     if instance is None or not hasattr(base, name):
         return False
     try:
         return is_overridden(name, instance, base)
     except AttributeError:  # It is a callable object, which has no code to compare.
         return True
+
+
+def is_wrapped_by_user(function: Any) -> bool:
+    """`functools.wraps` gives a wrapper the `__module__` of what it wraps, so `is_user_code` cannot tell."""
+    package = _written_in(function).partition(".")[0]
+    return hasattr(function, "__wrapped__") and package not in ("fulmen", "torch", "contextlib", "lightning_utilities")
+
+
+def _written_in(function: Any) -> str:
+    return getattr(function, "__globals__", {}).get("__name__", "")
+
+
+def call_in_any_form(function: Callable[..., Any], *first: Any, **arguments: Any) -> Any:
+    """Call a hook that Lightning calls with keywords: with those if it names them or needs them, or else in order."""
+    if inspect.ismethod(function):
+        by_name = _method_wants_keywords(function.__func__, 1 + len(first), *arguments)
+    else:
+        by_name = _wants_keywords(function, len(first), *arguments)
+    return function(*first, **arguments) if by_name else function(*first, *arguments.values())
+
+
+def _wants_keywords(function: Callable[..., Any], count: int, *names: str) -> bool:
+    names_them = set(names) <= inspect.signature(function).parameters.keys()
+    return accepts(function, count, *names) and (names_them or not accepts(function, count + len(names)))
+
+
+_method_wants_keywords = lru_cache(maxsize=64)(_wants_keywords)  # Reading a signature is too slow for every step.
 
 
 def accepts(function: Callable[..., Any], count: int, *keywords: str) -> bool:

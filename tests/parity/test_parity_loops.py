@@ -296,7 +296,7 @@ def test_one_trainer_runs_again_and_again():
         s.see(trainer.test(model, loader(2)), trainer.validate(model, loader(2)))
         trainer.fit(model, loader(), loader(1))
         s.see_result(trainer)
-        getattr(trainer, "fit_loop", trainer).max_epochs += 1
+        trainer.fit_loop.max_epochs += 1
         trainer.fit(model, loader(), loader(1))
         s.see_result(trainer)
 

@@ -289,7 +289,7 @@ def test_checkpoints(settings):
         options = {"logger": s.L.loggers.CSVLogger("."), "enable_checkpointing": True, "watch": False}
         s.fit(Saving(), val=loader(1), callbacks=[saver], max_epochs=3, **options)
         saved = torch.load(saver.best_model_path, weights_only=True)
-        s.see(sorted(saved.keys() - {"loops", "pytorch-lightning_version", "fulmen"}), list(saved.get("callbacks", [])))
+        s.see(sorted(saved.keys() - {"fulmen"}), list(saved.get("callbacks", [])))
         s.see([saved.get(key) for key in ("epoch", "global_step", "state_dict", "hyper_parameters", "lr_schedulers")])
 
     compare(script)
@@ -336,7 +336,7 @@ def test_a_datamodule_stays_attached_when_loaders_are_given_later():
         first, second, data, trainer = s.Model(), s.Model(), Data(), s.trainer(max_epochs=1)
         trainer.fit(first, data)
         s.see(trainer.test(second, loader(1)), trainer.datamodule is data)
-        getattr(trainer, "fit_loop", trainer).max_epochs += 1
+        trainer.fit_loop.max_epochs += 1
         trainer.fit(second, loader(1))
 
     compare(script)

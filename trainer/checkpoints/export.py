@@ -14,7 +14,10 @@ from fulmen.checkpoints.weights_file import safetensors_bytes
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.tree import map_leaves
 
-_KEYS_KEPT_WITH_AVERAGE = ("epoch", "global_step", "hyper_parameters", "hparams_name")
+_KEYS_KEPT_WITH_AVERAGE = (
+    *("epoch", "global_step", "pytorch-lightning_version"),
+    *("hyper_parameters", "hparams_name", "hparams_type"),
+)
 
 
 def export_checkpoint(

@@ -113,6 +113,8 @@ class _Converter:
         if numpy and isinstance(value, numpy.ndarray) and value.dtype.kind in "biufc":
             self.conversions.append((where, "array"))
             return torch.from_numpy(value.copy())
+        if isinstance(value, str) and type(value).__module__.startswith("fulmen."):  # such as `trainer.state.fn`
+            return str(value)
         if isinstance(value, PurePath):
             self.conversions.append((where, "path"))
             return str(value)

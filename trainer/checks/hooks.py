@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any
 from fulmen.callbacks import Callback
 from fulmen.checks.absent import ABSENT_HOOKS, ABSENT_STEP_PARAMETERS
 from fulmen.checks.findings import Finding
-from fulmen.checks.hyperparameters import unstorable_hyperparameters
+from fulmen.checks.hyperparameters import conflicting_hyperparameters, unstorable_hyperparameters
 from fulmen.checks.signatures import STAGE_HOOKS, hook_names
 from fulmen.datamodule import DataModule
 from fulmen.hooks import DataHooks, ModuleHooks
-from fulmen.strategies.common.user_code import accepts, names_in, overrides, user_methods
+from fulmen.strategies import Strategy
+from fulmen.strategies.common.members import LazyMember
+from fulmen.strategies.common.user_code import accepts, defines, names_in, overrides, user_methods
 
 if TYPE_CHECKING:
     from fulmen.module import Module
@@ -57,6 +59,7 @@ def check_hooks(trainer: Trainer) -> Iterator[Finding]:
         yield from _check_names(owner, base, entry_point, owners)
         yield from _check_signatures(owner, base)
     yield from _check_required(module, entry_point)
+    yield from _check_strategy(trainer.strategy, owners)
     if entry_point == "fit" and not module.automatic_optimization:
         if trainer.gradient_clip_val:
             yield Finding(
@@ -76,6 +79,14 @@ def check_stored_state(trainer: Trainer) -> Iterator[Finding]:
             yield Finding(
                 "error", f"{count} callbacks would save their state as {key!r}.", "Give each its own state_key."
             )
+    are_logged = trainer.loggers and trainer.enable_autolog_hparams
+    if are_logged and (names := conflicting_hyperparameters(trainer.lightning_module, trainer.datamodule)):
+        yield Finding(
+            "error",
+            f"The module and the DataModule give the hyperparameters {names} different values, and only one of each "
+            "could be logged.",
+            f"Rename them, or on one side use save_hyperparameters(ignore={names}) or logger=False.",
+        )
     if trainer.state.fn != "fit":
         return
     for owner in (trainer.lightning_module, trainer.datamodule):
@@ -88,9 +99,17 @@ def check_stored_state(trainer: Trainer) -> Iterator[Finding]:
             )
 
 
+def _check_strategy(strategy: Strategy, owners: list[Any]) -> Iterator[Finding]:
+    """The methods that Lightning would call on a strategy, and that Fulmen does not."""
+    for _, name, function in user_methods(type(strategy)):
+        if isinstance(vars(Strategy).get(name), LazyMember) and not _is_called(name, function, [strategy, *owners]):
+            message = f"{type(strategy).__name__}.{name} is a method of Lightning's strategies that nothing calls here."
+            yield Finding("warning", message, "Move its code to a method of fulmen.strategies.Strategy, or a callback.")
+
+
 def _check_required(module: Module, entry_point: str | None) -> Iterator[Finding]:
     for hook in _REQUIRED.get(str(entry_point), []):
-        if overrides(module, hook, ModuleHooks):
+        if defines(module, hook, ModuleHooks):
             continue
         helpers = [name for _, name, _ in user_methods(type(module)) if not hasattr(ModuleHooks, name)]
         closest = get_close_matches(hook, helpers, n=1, cutoff=0.8)
@@ -103,7 +122,7 @@ def _check_required(module: Module, entry_point: str | None) -> Iterator[Finding
 
 def _check_signatures(owner: Any, base: type) -> Iterator[Finding]:
     for hook in hook_names(base):
-        if not overrides(owner, hook, base):
+        if not defines(owner, hook, base):
             continue
         method = getattr(owner, hook)
         parameters = list(inspect.signature(method).parameters)
@@ -131,6 +150,8 @@ def _takes_arguments_of(method: Any, base: type, hook: str) -> bool:
     if hook in STAGE_HOOKS and accepts(method, len(named) - 1, "stage"):
         return True
     last_is_optional = bool(named) and named[-1].name == "dataloader_idx" and named[-1].default == 0
+    if hook == "configure_gradient_clipping" and accepts(method, 1, *(parameter.name for parameter in named[1:])):
+        return True
     return accepts(method, len(named)) or (last_is_optional and accepts(method, len(named) - 1))
 
 

@@ -92,8 +92,7 @@ _TOP = {
     "serve.servable_module_validator": absent("ServableModuleValidator", _SERVING),
     "trainer": exports("Trainer seed_everything"),
     "trainer.trainer": at("fulmen", "Trainer"),
-    "trainer.states": at("fulmen.attributes", "TrainerState")
-    | absent("RunningStage TrainerFn TrainerStatus", _PENDING),
+    "trainer.states": at("fulmen.progress", "RunningStage TrainerFn TrainerState TrainerStatus"),
     "trainer.call": absent(
         "_call_callback_hooks _call_lightning_datamodule_hook _call_lightning_module_hook _call_strategy_hook",
         "Call the hook on the module, or on each of trainer.callbacks.",
@@ -277,7 +276,7 @@ _UTILITY_MODULES = {
     | at(f"{_UTILITIES}.data", "convert_tensors_to_scalars convert_to_tensors move_data_to_device"),
     "utilities.cloud_io": at(f"{_UTILITIES}.files", "get_filesystem _load=load _atomic_save=save")
     | at(f"{_UTILITIES}.files", "_is_dir=is_folder _is_local_file_protocol=is_local"),
-    "utilities.combined_loader": absent("CombinedLoader", _PENDING),
+    "utilities.combined_loader": at("fulmen.data.combined", "CombinedLoader"),
     "utilities.compile": absent("from_compiled to_uncompiled", "Give the compiled module to the Trainer as it is."),
     "utilities.data": at("fulmen.utilities", "AttributeDict")
     | at("fulmen.metrics.batch_size", "extract_batch_size=guess_batch_size")

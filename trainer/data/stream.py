@@ -25,6 +25,14 @@ def flatten_loaders(loaders: Any, hook: str) -> list[Any]:
     return [loaders]
 
 
+def make_streams(loaders: Any, hook: str, limit: float, group: Group, **options: Any) -> "list[BatchStream]":
+    """Training loaders make one stream, and other loaders one each. An object with `as_streams` decides for itself."""
+    if hasattr(type(loaders), "as_streams"):
+        return loaders.as_streams(hook, limit, group, **options)
+    members = [loaders] if hook == "train_dataloader" else flatten_loaders(loaders, hook)
+    return [BatchStream(member, hook, limit, group, **options) for member in members]
+
+
 class BatchStream:
     """One loader, or several whose batches come together until the longest has ended."""
 
@@ -39,7 +47,7 @@ class BatchStream:
         is_training = hook == "train_dataloader"
         self.sources = [
             make_source(loader, group, split=split, is_training=is_training, same_batches=same_batches)
-            for loader in flatten_loaders(loaders, hook)
+            for loader in self._members()
         ]
         self.is_split = all(isinstance(source, MapStyleSource) for source in self.sources)
         self.length = self.measure()
@@ -50,10 +58,7 @@ class BatchStream:
 
     def measure(self) -> Any:
         """The number of steps, or infinity if it is not known. Every rank must call this."""
-        local_length = max(self._steps_from(0, source) for source in self.sources)
-        if any(source.count() == 0 for source in self.sources):
-            local_length = 0
-        self.length = max(self.group.gather(local_length, "measuring the data"))
+        self.length = max(self.group.gather(self._local_length(), "measuring the data"))
         if self.length == 0:
             raise self._no_batches_error()
         return self.length
@@ -64,22 +69,17 @@ class BatchStream:
         Loading begins at once. Every rank must iterate to the end.
         """
         source = self.sources[0]
-        if _is_collection(self.loaders):
-            batches = self._combined(epoch, position)
+        if self._is_combined():
+            batches = self._combined(epoch, position, at_most)
         else:
-            stop = self._stop(source)
-            if at_most < math.inf:
-                cap = int(at_most) * source.ranks
-                stop = cap if stop is None else min(stop, cap)
-            is_whole = at_most == math.inf and isinstance(self.limit, float) and self.limit == 1
-            batches = source.batches(epoch, self._start(source, position), stop, is_whole)
+            batches = self._open(source, epoch, position, at_most)
         self.position = position
         if position:
             self._agree_on_resumed_place()
         else:
             self._goes_by_samples = False
         first_index = math.ceil(self.position / self.group.size)
-        if source.ranks == self.group.size and not _is_collection(self.loaders):
+        if source.ranks == self.group.size and not self._is_combined():
             return self._sync_by_count(batches, first_index)
         return self._sync_by_message(batches, first_index)
 
@@ -97,6 +97,25 @@ class BatchStream:
                 source.resume_epoch(state)
             else:
                 source.resume_before_epoch(state)
+
+    def _members(self) -> list[Any]:
+        return flatten_loaders(self.loaders, self.hook)
+
+    def _is_combined(self) -> bool:
+        return _is_collection(self.loaders)
+
+    def _local_length(self) -> float:
+        if any(source.count() == 0 for source in self.sources):
+            return 0
+        return max(self._steps_from(0, source) for source in self.sources)
+
+    def _open(self, source: IterableSource, epoch: int, position: int, at_most: float) -> Iterator[RankBatch]:
+        stop = self._stop(source)
+        if at_most < math.inf:
+            cap = int(at_most) * source.ranks
+            stop = cap if stop is None else min(stop, cap)
+        is_whole = at_most == math.inf and isinstance(self.limit, float) and self.limit == 1
+        return source.batches(epoch, self._start(source, position), stop, is_whole)
 
     def _agree_on_resumed_place(self) -> None:
         """Each rank may have a loader of its own, which alone has changed or cannot find its place."""
@@ -149,10 +168,10 @@ class BatchStream:
         if batch.is_filler:
             batch.data = data
 
-    def _combined(self, epoch: int, position: int) -> Iterator[RankBatch]:
+    def _combined(self, epoch: int, position: int, at_most: float) -> Iterator[RankBatch]:
         """A batch of each loader in every step. Shorter loaders start over. Loading begins at once."""
         iterators = [source.endless_batches(epoch, self._start(source, position)) for source in self.sources]
-        steps_left = [self._steps_from(source.start, source) for source in self.sources]
+        steps_left = [min(at_most, self._steps_from(source.start, source)) for source in self.sources]
         return self._zip_batches(iterators, steps_left)
 
     def _zip_batches(self, iterators: list[Iterator[RankBatch]], steps_left: list[float]) -> Iterator[RankBatch]:
@@ -163,10 +182,12 @@ class BatchStream:
                 return
             # A loader without a length has infinitely many steps left, until it gives its last batch.
             steps_left = [0 if part.is_last else steps - 1 for part, steps in zip(parts, steps_left, strict=True)]
-            indices = _joined_indices(parts)
-            size = None if indices is None else len(indices)
-            data = _nested_like(self.loaders, (part.data for part in parts))
-            yield RankBatch(data, 0, indices, size, is_last=max(steps_left) <= 0, global_batches=1)
+            yield self._joined(parts, is_last=max(steps_left) <= 0)
+
+    def _joined(self, parts: list[RankBatch], is_last: bool) -> RankBatch:
+        indices = joined_indices(parts)
+        data = _nested_like(self.loaders, (part.data for part in parts))
+        return RankBatch(data, 0, indices, None if indices is None else len(indices), is_last, global_batches=1)
 
     def _steps_from(self, start: int, source: IterableSource) -> float:
         """How many batches this rank gets from the source's batch `start` on. Infinite if that is not known."""
@@ -205,16 +226,16 @@ def _is_collection(value: Any) -> bool:
     if not isinstance(value, list | tuple | Mapping) or not value:
         return False
     members = value.values() if isinstance(value, Mapping) else value
-    return all(_is_collection(member) or _is_loader(member) for member in members)
+    return all(_is_collection(member) or is_loader(member) for member in members)
 
 
-def _is_loader(value: Any) -> bool:
+def is_loader(value: Any) -> bool:
     """Whether `value`, found inside a list or a dict, is a loader rather than a batch or a part of one."""
     is_data = isinstance(value, list | tuple | Mapping | Tensor | str | bytes) or hasattr(value, "__array__")
     return isinstance(value, Iterable) and not is_data and not hasattr(value, "to")
 
 
-def _joined_indices(parts: list[RankBatch]) -> list[Any] | None:
+def joined_indices(parts: list[RankBatch]) -> list[Any] | None:
     """The indices of all samples in `parts`, or None unless every loader tells them."""
     indices = []
     for part in parts:

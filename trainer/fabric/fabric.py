@@ -38,6 +38,7 @@ from fulmen.strategies.comm.devices import Devices
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
 from fulmen.strategies.common.tree import map_batch, move_to_device
+from fulmen.strategies.common.user_code import call_in_any_form
 from fulmen.strategies.processes import all_gather_collection, map_as_tensors, prepare_worker
 from fulmen.strategies.registry import choose_strategy
 from fulmen.utilities import rank_zero_only, rank_zero_warn
@@ -385,7 +386,8 @@ class Fabric(HasRanks):
         if not self.is_global_zero:
             return
         for logger in self.loggers:
-            logger.log_metrics(apply_to_collection(dict(metrics), Tensor, Tensor.item), step)
+            numbers = apply_to_collection(dict(metrics), Tensor, Tensor.item)
+            call_in_any_form(logger.log_metrics, metrics=numbers, step=step)
             logger.save()
 
     def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:

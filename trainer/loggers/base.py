@@ -7,7 +7,7 @@ import os
 from abc import ABC, abstractmethod
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -106,6 +106,15 @@ class FolderLogger(Logger):
         return self._save_dir
 
     @property
+    def _root_dir(self) -> str:
+        """Lightning's subclasses know `save_dir` by this name."""
+        return self._save_dir
+
+    @_root_dir.setter
+    def _root_dir(self, folder: str | os.PathLike[str]) -> None:
+        self._save_dir = os.fspath(folder)
+
+    @property
     def root_dir(self) -> str:
         return os.path.join(self.save_dir, self.name)
 
@@ -117,26 +126,36 @@ class FolderLogger(Logger):
     @property
     def version(self) -> int | str:
         """The version given, or the next free number, whose folder the first read creates."""
-        while self._version is None:
-            root = Path(self.root_dir)
-            suffixes = (path.name.removeprefix("version_") for path in root.glob("version_*"))
-            newest = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=-1)
-            if not is_rank_zero():
-                return max(newest, 0)  # A guess, until the Trainer assigns what rank 0 chose.
-            with explaining_errors(root):
-                root.mkdir(parents=True, exist_ok=True)
-                try:
-                    (root / f"version_{newest + 1}").mkdir()
-                except FileExistsError:
-                    continue  # Another run took it first.
-            self._version = newest + 1
+        if self._version is not None:
+            return self._version
+        if not is_rank_zero():
+            return max(self._newest_version(), 0)  # A guess, until the Trainer assigns what rank 0 chose.
+        self._version = self._get_next_version()
         return self._version
 
     @version.setter
     def version(self, version: int | str) -> None:
+        self.adopt_version(version)
+
+    def adopt_version(self, version: int | str) -> None:
+        """The Trainer calls this and not the setter, which a subclass with its own `version` does not have."""
         if version != self._version:
             self._version = version
             self._experiment = None
+
+    def _get_next_version(self) -> int:
+        root = Path(self.root_dir)
+        with explaining_errors(root):
+            root.mkdir(parents=True, exist_ok=True)
+            while True:
+                number = self._newest_version() + 1
+                with suppress(FileExistsError):  # Another run may take it first.
+                    (root / f"version_{number}").mkdir()
+                    return number
+
+    def _newest_version(self) -> int:
+        suffixes = (path.name.removeprefix("version_") for path in Path(self.root_dir).glob("version_*"))
+        return max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=-1)
 
     @property
     def has_version(self) -> bool:
@@ -177,19 +196,23 @@ class FolderLogger(Logger):
 
     def _write_hparams(self, params: Mapping[str, Any] | Namespace | None) -> dict[str, Any]:
         """Add `params` to hparams.yaml, and return them as plain values."""
-        import yaml
-
-        added: dict[str, Any] = as_plain(params) or {}
-        self.hparams.update(added)
-        path = Path(self.log_dir, self.NAME_HPARAMS_FILE)
-        if added or not path.exists():
-            with explaining_errors(path):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_text(yaml.safe_dump(self.hparams, allow_unicode=True), encoding="utf-8")
-        return added
+        return add_hparams(self.hparams, params, Path(self.log_dir, self.NAME_HPARAMS_FILE))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_experiment": None}
+
+
+def add_hparams(known: dict[str, Any], params: Mapping[str, Any] | Namespace | None, path: Path) -> dict[str, Any]:
+    """Add `params` to `known`, and write that to `path`. Returns `params` as plain values."""
+    import yaml
+
+    added: dict[str, Any] = as_plain(params) or {}
+    known.update(added)
+    if added or not path.exists():
+        with explaining_errors(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(yaml.safe_dump(known, allow_unicode=True), encoding="utf-8")
+    return added
 
 
 @contextmanager
@@ -211,7 +234,7 @@ def start_loggers(loggers: list[Any], strategy: Strategy) -> None:
     """Give every rank the folders that rank 0 chose, and let rank 0 begin to use them."""
     for logger in loggers:
         if isinstance(logger, FolderLogger):
-            logger.version = strategy.broadcast(logger.version if strategy.is_global_zero else None)
+            logger.adopt_version(strategy.broadcast(logger.version if strategy.is_global_zero else None))
             if strategy.is_global_zero:
                 logger.begin_run()
 

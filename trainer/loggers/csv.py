@@ -6,12 +6,13 @@ import itertools
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from lightning_utilities.core.rank_zero import rank_zero_only
 from torch import Tensor
 
-from fulmen.loggers.base import FolderLogger, explaining_errors
+from fulmen.loggers.base import FolderLogger, add_hparams, explaining_errors
 from fulmen.loggers.csv_file import CSVFile
 from fulmen.strategies.common.errors import require_int
 from fulmen.strategies.common.file_locks import using_folder
@@ -41,7 +42,9 @@ class CSVLogger(FolderLogger):
         self._flush_every = flush_logs_every_n_steps
 
     def _open(self) -> ExperimentWriter:
-        return ExperimentWriter(self.log_dir)
+        writer = ExperimentWriter(self.log_dir)
+        writer.hparams = self.hparams
+        return writer
 
     def begin_run(self) -> None:
         if self._folder_lock is not None:
@@ -94,14 +97,24 @@ class ExperimentWriter:
     """Buffers rows and appends them to metrics.csv."""
 
     NAME_METRICS_FILE = "metrics.csv"
+    NAME_HPARAMS_FILE = FolderLogger.NAME_HPARAMS_FILE
 
     def __init__(self, log_dir: str) -> None:
         self.log_dir = log_dir
         self.metrics_file_path = os.path.join(log_dir, self.NAME_METRICS_FILE)
         self.metrics: list[dict[str, Any]] = []
+        self.hparams: dict[str, Any] = {}
         self._file = CSVFile(self.metrics_file_path)
         self._rows_logged = 0
         self._earlier: _EarlierRows | None = None
+
+    @property
+    def metrics_keys(self) -> list[str]:
+        """The columns that have been written."""
+        return sorted(self._file.columns)
+
+    def log_hparams(self, params: Mapping[str, Any]) -> None:
+        add_hparams(self.hparams, params, Path(self.log_dir, self.NAME_HPARAMS_FILE))
 
     def resume_at(self, step: int) -> None:
         """The run goes on with update `step`, and may log again what the file has."""

@@ -26,7 +26,7 @@ class CSVFile:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        self._columns: list[str] = []
+        self.columns: list[str] = []
         #: In bytes: the header without its line end, and the blank lines after it.
         self._header_size = self._room = 0
         self._rewrites = 0
@@ -45,9 +45,9 @@ class CSVFile:
         names = set().union(*rows)
         while True:
             with self._editing():
-                new_columns = names.difference(self._columns)
+                new_columns = names.difference(self.columns)
                 if not new_columns:
-                    self._append_bytes(_encode(_cells(rows, self._columns)))
+                    self._append_bytes(_encode(_cells(rows, self.columns)))
                     return
                 self._add_columns(sorted(new_columns))  # This may replace the file, so the rows need a new lock.
 
@@ -55,13 +55,13 @@ class CSVFile:
         """Move some rows to a new file."""
         with self._editing():
             rows = list(self._rows())
-            _write(destination, self._columns, (row for index, row in enumerate(rows) if index in indices))
-            self._rewrite(self._columns, (row for index, row in enumerate(rows) if index not in indices))
+            _write(destination, self.columns, (row for index, row in enumerate(rows) if index in indices))
+            self._rewrite(self.columns, (row for index, row in enumerate(rows) if index not in indices))
 
     def tidy(self) -> None:
         if self._room:
             with self._editing():
-                self._rewrite(self._columns, self._rows())
+                self._rewrite(self.columns, self._rows())
 
     @contextmanager
     def _editing(self) -> Iterator[None]:
@@ -108,7 +108,7 @@ class CSVFile:
 
     def _read_header(self) -> None:
         with open(self.path, "rb") as file:
-            self._columns = next(csv.reader(_decoded(file)), [])
+            self.columns = next(csv.reader(_decoded(file)), [])
             end = file.tell()
             self._header_size = end - len(_ROW_END)
             self._room = sum(1 for _ in itertools.takewhile(b"\n".__eq__, file))
@@ -130,13 +130,13 @@ class CSVFile:
             with open(self.path, "rb+") as file:
                 file.seek(self._header_size)
                 file.write(added)
-            self._columns += names
+            self.columns += names
             self._header_size += growth
             self._room -= growth
             return
         self._rewrites += 1
         room = self._header_size + growth if self._rewrites > _PLAIN_REWRITES else 0
-        self._rewrite([*self._columns, *names], self._rows(), room)
+        self._rewrite([*self.columns, *names], self._rows(), room)
 
     def _rewrite(self, columns: list[str], rows: Iterable[Row], room: int = 0) -> None:
         _write(self.path, sorted(columns), rows, room)

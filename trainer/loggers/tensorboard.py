@@ -50,6 +50,9 @@ class TensorBoardLogger(FolderLogger):
     def log_dir(self) -> str:
         return os.path.join(super().log_dir, self.sub_dir) if self.sub_dir else super().log_dir
 
+    def begin_run(self) -> None:
+        self._write_hparams(None)
+
     def _open(self) -> SummaryWriter:
         from torch.utils.tensorboard import SummaryWriter
 

@@ -54,6 +54,8 @@ def read_call(
 ) -> CallArguments:
     """Check the arguments and fill in what they leave out. This changes nothing on the Trainer."""
     enforce(check_not_running(name, None if trainer._session is None else trainer.state.fn))
+    if ckpt_path is None:
+        ckpt_path = trainer._assigned_ckpt_path
     if model is None and name != "fit" and trainer.lightning_module is not None:
         model = trainer.lightning_module
         if ckpt_path is None:
@@ -77,6 +79,7 @@ def read_call(
 def attach(trainer: Trainer, call: CallArguments) -> None:
     """Give the Trainer the call's module, its DataModule and the module's callbacks, and check their hooks."""
     trainer.state.fn = call.name
+    trainer._assigned_ckpt_path = None
     trainer.lightning_module = trainer.strategy.module = call.module
     if call.datamodule is not None:
         trainer.datamodule = call.datamodule

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from fulmen.data.iterable import RankBatch
-from fulmen.data.stream import BatchStream, flatten_loaders
+from fulmen.data.stream import BatchStream, make_streams
 from fulmen.hooks import DataHooks, ModuleHooks
 from fulmen.metrics.recorder import Metrics
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.tree import move_to_device
-from fulmen.strategies.common.user_code import overrides
+from fulmen.strategies.common.user_code import defines, overrides
 from fulmen.utilities import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -24,9 +24,10 @@ _TRANSFER_HOOKS = ("on_before_batch_transfer", "transfer_batch_to_device", "on_a
 
 def find_data_hook(trainer: Trainer, name: str, module_only: bool = False) -> Callable[..., Any] | None:
     """The DataModule's override of a data hook, or else the module's."""
-    if not module_only and overrides(trainer.datamodule, name, DataHooks):
+    has_hook = overrides if name in _TRANSFER_HOOKS else defines
+    if not module_only and has_hook(trainer.datamodule, name, DataHooks):
         return getattr(trainer.datamodule, name)
-    if overrides(trainer.lightning_module, name, DataHooks):
+    if has_hook(trainer.lightning_module, name, DataHooks):
         return getattr(trainer.lightning_module, name)
     return None
 
@@ -58,14 +59,14 @@ class DataSources:
         #: There is something to validate.
         self.validates = False
         self.update_has_validation()
-        if trainer.state.fn == "fit" and self._source("validation") is not None and not self._has_validation_step():
+        if trainer.state.fn == "fit" and self.source("validation") is not None and not self._has_validation_step():
             rank_zero_warn("There is a validation loader but no validation_step, so nothing is validated.")
 
     # Loaders
 
     def update_has_validation(self) -> None:
         """Hooks may have added a validation loader, or changed the limit."""
-        has_data = self._source("validation") is not None and not self._validation_is_empty
+        has_data = self.source("validation") is not None and not self._validation_is_empty
         self.validates = has_data and self._has_validation_step() and self._trainer.limit_val_batches > 0
 
     def is_validation_epoch(self) -> bool:
@@ -73,7 +74,7 @@ class DataSources:
         return self.validates and (every is None or (self._trainer.progress.epoch + 1) % every == 0)
 
     def require(self, stage: str) -> None:
-        if self._source(stage) is None:
+        if self.source(stage) is None:
             raise ConfigurationError(
                 f"There is no data to {self._trainer.state.fn} on. Pass a loader or a DataModule, "
                 f"or define {_HOOK_PREFIX[stage]}_dataloader."
@@ -94,13 +95,23 @@ class DataSources:
         """Ask for the loaders again if that is due, and take up a limit that a hook has changed."""
         every = self._trainer.reload_dataloaders_every_n_epochs
         limit = self._limit(stage)
-        was_off = stage == "validation" and not self._streams[stage]
+        was_off = stage == "validation" and not self._streams.get(stage)
         if was_off or (every and self._trainer.current_epoch - self._loaded_in_epoch[stage] >= every):
             self._load(stage)
         for index, stream in enumerate(self._streams[stage]):
             if limit and (stream.limit, type(stream.limit)) != (limit, type(limit)):  # 1 is a count, and 1.0 is all.
                 stream.limit = limit
                 self._trainer.batch_counts[stage][index] = stream.measure()
+
+    def postpones_validation(self) -> bool:
+        """Loaders that are reloaded are first asked for in an epoch that validates, and the count starts there."""
+        trainer = self._trainer
+        return trainer.reload_dataloaders_every_n_epochs > 0 and (trainer.is_resumed or not self.is_validation_epoch())
+
+    def forget(self, stage: str) -> None:
+        """The stage's next pass asks for the loaders again."""
+        self.close(stage)
+        self._loaded_from.pop(stage, None)
 
     def close(self, *stages: str) -> None:
         """End the loaders' workers. Without `stages`, those of all stages."""
@@ -188,9 +199,9 @@ class DataSources:
         return resumed
 
     def _has_validation_step(self) -> bool:
-        return overrides(self._trainer.lightning_module, "validation_step", ModuleHooks)
+        return defines(self._trainer.lightning_module, "validation_step", ModuleHooks)
 
-    def _source(self, stage: str) -> Callable[[], Any] | None:
+    def source(self, stage: str) -> Callable[[], Any] | None:
         """What gives the stage's loaders, if anything does."""
         if self._given.get(stage) is not None:
             return lambda: self._given[stage]
@@ -207,28 +218,24 @@ class DataSources:
         limit = self._limit(stage)
         if trainer.reload_dataloaders_every_n_epochs:
             self._loaded_from[stage] = rng.capture()
-        source = self._source(stage)
-        loaders = None
-        members = []
-        if source is not None and limit != 0 and (stage != "validation" or self.validates):
-            loaders = source()
-            if stage == "train":  # Several training loaders make one stream.
-                members = [loaders]
-            elif trainer.state.fn == "fit" and (loaders is None or loaders == []):  # A fit may do without validation.
-                self._validation_is_empty = True
-            else:
-                members = flatten_loaders(loaders, hook)
-        if stage == "validation" and not members:
+        source = self.source(stage)
+        is_wanted = limit != 0 and (stage != "validation" or self.validates)
+        loaders = source() if source is not None and is_wanted else None
+        if source is None:
+            is_wanted = False
+        elif is_wanted and stage == "validation" and trainer.state.fn == "fit" and (loaders is None or loaders == []):
+            self._validation_is_empty = True  # A fit may do without validation.
+            is_wanted = False
+        if stage == "validation" and not is_wanted:
             self.validates = False
         self.close(stage)
-        group = trainer.strategy.mesh.data
         overfits = stage == "train" and trainer.overfit_batches > 0
-        self._streams[stage] = [
-            BatchStream(member, hook, limit, group, split=trainer.use_distributed_sampler, same_batches=overfits)
-            for member in members
-        ]
+        options = {"split": trainer.use_distributed_sampler, "same_batches": overfits}
+        group = trainer.strategy.mesh.data
+        self._streams[stage] = make_streams(loaders, hook, limit, group, **options) if is_wanted else []
         self._loaded_in_epoch[stage] = trainer.current_epoch
-        trainer.loaders[stage] = loaders
+        # As in Lightning, the Trainer shows the loaders inside a CombinedLoader.
+        trainer.loaders[stage] = loaders.iterables if hasattr(type(loaders), "as_streams") else loaders
         trainer.batch_counts[stage] = [stream.length for stream in self._streams[stage]]
 
     def _transfer_with_hooks(self, data: Any, loader: int) -> Any:

@@ -19,7 +19,7 @@ from fulmen.metrics.recorder import Row
 from fulmen.metrics.series import MetricKey
 from fulmen.strategies.comm.fillers import FillerVote
 from fulmen.strategies.common.tree import move_to_device
-from fulmen.strategies.common.user_code import is_user_code, overrides
+from fulmen.strategies.common.user_code import defines, is_user_code
 
 #: During a fit's validation the ranks exchange their signals every so many batches, and otherwise run freely.
 _SIGNAL_INTERVAL = 8
@@ -60,6 +60,7 @@ def evaluate(session: Session, stage: str, verbose: bool = False) -> list[dict[s
 def predict(session: Session, keep: bool) -> list[Any] | None:
     """Every batch's prediction, from all ranks, in the loader's order: a list, or a list for each loader."""
     predictions: list[dict[int, Any]] = [{} for _ in session.data.evaluation("predict")]
+    session.trainer._predictions = predictions if keep else None
     with evaluation_mode(session, "predict"):
         session.hooks.call("on_predict_start")
         session.hooks.call("on_predict_epoch_start")
@@ -127,7 +128,7 @@ def evaluation_mode(session: Session, stage: str) -> Iterator[None]:
         restoring.callback(set_modes, [(layer, layer.training) for layer in module.modules()])
         getattr(module, f"on_{stage}_model_eval")()
         yield
-        if overrides(module, f"on_{stage}_model_train", ModuleHooks):
+        if defines(module, f"on_{stage}_model_train", ModuleHooks):
             getattr(module, f"on_{stage}_model_train")()
             restoring.pop_all()
     if uses_inference_mode:

@@ -36,7 +36,7 @@ def fit_loop(session: Session) -> None:
     if session.stop.is_finished() and not (progress.validation_due or progress.is_last_batch):
         progress.cut_short = progress.batches_done > 0
         return
-    if len(session.data.evaluation("validation")) > 1:
+    if not session.data.postpones_validation() and len(session.data.evaluation("validation")) > 1:
         step_arguments(session.module.validation_step, several_loaders=True)  # It fails now, not after an epoch.
     enforce(check_validation_interval(trainer))
 
@@ -236,6 +236,8 @@ def sanity_check(session: Session) -> None:
         evaluate(session, "validation")
         session.hooks.call("on_sanity_check_end")
     session.trainer.published.clear_values()
+    if session.data.postpones_validation():
+        session.data.forget("validation")
 
 
 def validate(session: Session) -> None:

@@ -10,6 +10,7 @@ from fulmen.checks.signatures import step_arguments
 from fulmen.data.iterable import RankBatch
 from fulmen.hooks import ModuleHooks
 from fulmen.loops.parts import Session
+from fulmen.optim.closures import insists_on_closure
 from fulmen.strategies.comm.fillers import FillerVote
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.optimizers import needs_closure
@@ -31,8 +32,9 @@ class TrainingForward:
         self.training_step = session.step_function("training_step")
         #: Picks what `training_step` takes from `(batch, batch_idx, dataloader_idx)`.
         self.arguments = step_arguments(module.training_step, several_loaders=False)
+        wants_closure = needs_closure(strategy.optimizers[0]) or insists_on_closure(strategy.optimizers[0])
         #: The last micro-batch of an update runs inside a closure, and the module's `optimizer_step` steps.
-        self.uses_closure = overrides(module, "optimizer_step", ModuleHooks) or needs_closure(strategy.optimizers[0])
+        self.uses_closure = overrides(module, "optimizer_step", ModuleHooks) or wants_closure
         #: That hook may return -1, so the ranks must ask each other before every step.
         self.may_skip_epoch = overrides(module, "on_train_batch_start", ModuleHooks)
         syncs_statistics = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())

@@ -13,7 +13,7 @@ from fulmen.checks.signatures import STAGE_HOOKS, hook_names, with_stage
 from fulmen.hooks import ModuleHooks
 from fulmen.loops.profiler import Profiler
 from fulmen.metrics.recorder import Metrics
-from fulmen.strategies.common.user_code import accepts, is_user_code, overrides
+from fulmen.strategies.common.user_code import accepts, call_in_any_form, is_user_code, is_wrapped_by_user, overrides
 
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
@@ -47,6 +47,7 @@ class Hooks:
         self._metrics = metrics
         self._profiler = profiler
         self._callbacks: list[Callback] = []
+        self._assigned: list[dict[str, Any]] = []
         self._callbacks_with_log: list[Callback] = []
         #: An event that nobody listens to is no key.
         self.listeners: dict[str, list[Callable[..., Any]]] = {}
@@ -82,6 +83,7 @@ class Hooks:
         """Find out who listens to what."""
         trainer, module = self._trainer, self._module
         self._callbacks = list(trainer.callbacks)
+        self._assigned = self._assigned_hooks()
         self.listeners = {}
         for name in _EVENTS | STAGE_HOOKS:
             for callback in trainer.callbacks:
@@ -100,7 +102,7 @@ class Hooks:
     def refresh_from_trainer(self) -> None:
         """Take up what hooks have changed on the Trainer. This is done around an epoch's start, not at every step."""
         trainer, module = self._trainer, self._module
-        if self._callbacks != trainer.callbacks:
+        if self._callbacks != trainer.callbacks or self._assigned != self._assigned_hooks():
             self.collect()
             self.attach_log()
         clips = trainer.gradient_clip_val or overrides(module, "configure_gradient_clipping", ModuleHooks)
@@ -125,7 +127,7 @@ class Hooks:
 
     def is_written_by_user(self, name: str) -> bool:
         hooks = (getattr(owner, name, None) for owner in (*self._trainer.callbacks, self._module))
-        return any(hook is not None and is_user_code(hook) for hook in hooks)
+        return any(hook is not None and (is_user_code(hook) or is_wrapped_by_user(hook)) for hook in hooks)
 
     def attach_log(self) -> None:
         """Let the callbacks call `self.log`."""
@@ -140,13 +142,23 @@ class Hooks:
             for method in ("log", "log_dict"):
                 vars(callback).pop(method, None)
 
+    def _assigned_hooks(self) -> list[dict[str, Any]]:
+        """The hooks that have been set on the objects themselves, which may happen at any time."""
+        attributes = map(vars, (*self._trainer.callbacks, self._module))
+        return [{name: values[name] for name in _EVENTS & values.keys()} for values in attributes]
+
     def _listener(self, owner: object, name: str, hook: Callable[..., Any]) -> Callable[..., Any]:
         adapted = with_stage(hook) if name in STAGE_HOOKS else _with_optional_loader_index(name, hook)
         return self._profiler.timed(f"{type(owner).__name__}.{name}", adapted)
 
     def _clip_gradients(self, optimizer: Optimizer) -> None:
         trainer = self._trainer
-        self._module.configure_gradient_clipping(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
+        call_in_any_form(
+            self._module.configure_gradient_clipping,
+            optimizer,
+            gradient_clip_val=trainer.gradient_clip_val,
+            gradient_clip_algorithm=trainer.gradient_clip_algorithm,
+        )
 
 
 def _with_optional_loader_index(name: str, hook: Callable[..., Any]) -> Callable[..., Any]:

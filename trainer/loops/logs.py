@@ -10,6 +10,7 @@ from torch import Tensor
 from fulmen.hparams import HasHyperparameters
 from fulmen.loggers.base import FolderLogger
 from fulmen.loops.parts import Session
+from fulmen.strategies.common.user_code import call_in_any_form
 
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
@@ -29,7 +30,7 @@ def write_logs(session: Session, values: dict[str, Tensor], step: int | None = N
             step = max(0, step - 1)  # The row belongs to the update that has just been counted.
         row.setdefault("epoch", trainer.current_epoch)
     for logger in trainer.loggers:
-        logger.log_metrics(row, step)
+        call_in_any_form(logger.log_metrics, metrics=row, step=step)
         logger.save()
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from fulmen.callbacks import Callback
 from fulmen.data.iterable import not_exact
+from fulmen.loops.lightning_counters import read_progress
 from fulmen.loops.parts import Session
 from fulmen.loops.resume_state import set_train_flags, train_flags
 from fulmen.metrics.recorder import merge_sums
@@ -66,7 +67,7 @@ def restore(session: Session, checkpoint: dict[str, Any]) -> None:
     """Take back what `capture` gave, and the progress. Lightning's checkpoints have counters and a loss scale only."""
     group, progress = session.strategy.mesh.data, session.progress
     state = checkpoint.get("fulmen", {})
-    saved = Progress(**state["progress"]) if "progress" in state else _lightning_progress(checkpoint, group.size)
+    saved = Progress(**state["progress"]) if "progress" in state else read_progress(checkpoint, group.size)
     vars(progress).update(vars(saved))  # In place, because the Trainer holds the same object.
     progress.move_to(progress.position, group.size)
     if "ranks" in state:
@@ -96,23 +97,6 @@ def _warn_if_not_exact(state: dict[str, Any], ranks: int) -> None:
             f"The checkpoint comes from {len(state['ranks'])} process(es) and this run has {ranks}, so the resume is "
             "not exact. It goes on with the same data, but sums round differently and random draws may differ."
         )
-
-
-def _lightning_progress(checkpoint: dict[str, Any], ranks: int) -> Progress:
-    """The counters of a checkpoint that Lightning wrote."""
-    loop = checkpoint.get("loops", {}).get("fit_loop")
-    step = checkpoint.get("global_step", 0)
-    if loop is None:
-        return Progress(checkpoint.get("epoch", 0), step, logger_step=step, epoch_ended=step > 0)
-    epochs = loop["epoch_progress"]["current"]
-    batches = loop["epoch_loop.batch_progress"]
-    progress = Progress(epochs["processed"], step, total_batches=batches["total"]["processed"])
-    progress.logger_step = loop["epoch_loop.state_dict"].get("_batches_that_stepped", step)
-    if epochs["started"] > epochs["processed"]:  # Saved inside a batch or its validation, before Lightning counts it.
-        progress.logger_step += 1
-        progress.position = batches["current"]["processed"] * ranks
-        progress.is_last_batch = batches["is_last_batch"]
-    return progress
 
 
 def _back_up_weights(session: Session, hook: str) -> WeightBackup | None:

@@ -54,7 +54,7 @@ _MAIN_STAGE = {"fit": "train", "validate": "validation", "test": "test", "predic
 @contextmanager
 def open_session(trainer: Trainer, call: CallArguments) -> Iterator[Session]:
     """Set everything up for the loop, and tear everything down afterwards, after a failure too."""
-    module, name = trainer.lightning_module, call.name
+    module, name = trainer.lightning_module, trainer.state.fn
     # A callback may run a second Trainer on the module in the middle of the first one's run.
     outer_trainer = module._trainer if module._trainer and module._trainer._session else trainer
     module.trainer = trainer
@@ -98,7 +98,7 @@ def dry_session(trainer: Trainer) -> Session:
     """
     session = trainer._session = _build_session(trainer, {}, None, is_dry=True)
     session.lifecycle.is_placed = True
-    _set_up_optimizers(session)
+    set_up_optimizers(session)
     return session
 
 
@@ -212,7 +212,7 @@ def _restore_and_prepare(session: Session, call: CallArguments, checkpoint: dict
     _require_initialised(session.strategy)
     if call.name == "fit":
         session.resume.begin_fit(is_resumed=checkpoint is not None and "progress" in parts)
-        _set_up_optimizers(session)
+        set_up_optimizers(session)
         session.hooks.call("on_fit_start")
     log_hyperparameters(session.trainer)
     session.module.zero_grad()
@@ -231,7 +231,8 @@ def _require_initialised(strategy: Strategy) -> None:
         )
 
 
-def _set_up_optimizers(session: Session) -> None:
+def set_up_optimizers(session: Session, again: bool = False) -> None:
+    """With `again`, new optimizers take the place of those that the strategy has been set up with."""
     trainer, module = session.trainer, session.module
     returned = module.configure_optimizers()
     if returned is None:
@@ -241,8 +242,9 @@ def _set_up_optimizers(session: Session) -> None:
     if module.automatic_optimization:
         enforce(check_automatic(trainer))
     enforce(check_sharded_gradients(trainer))
-    session.resume.record_initial_settings(trainer.optimizers)
-    session.strategy.setup_optimizers(trainer.optimizers, not module.automatic_optimization)
+    if not again:
+        session.resume.record_initial_settings(trainer.optimizers)
+        session.strategy.setup_optimizers(trainer.optimizers, not module.automatic_optimization)
     session.hooks.refresh_from_trainer()
     session.data.update_has_validation()
 

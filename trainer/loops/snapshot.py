@@ -16,7 +16,7 @@ from fulmen.checkpoints.io import mode_for, open_checkpoint
 from fulmen.checkpoints.lazy import editable
 from fulmen.checks.call import CHECKPOINT_PARTS
 from fulmen.checks.hyperparameters import unstorable_hyperparameters
-from fulmen.loops import resume
+from fulmen.loops import lightning_counters, resume
 from fulmen.loops.call import CallArguments
 from fulmen.loops.find_last import origin
 from fulmen.loops.parts import Session
@@ -55,6 +55,7 @@ def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> d
     checkpoint: dict[str, Any] = {
         "epoch": trainer.current_epoch,
         "global_step": trainer.global_step,
+        **lightning_counters.VERSION,
         "state_dict": strategy.module_state(),
         "fulmen": origin(trainer),
     }
@@ -63,8 +64,10 @@ def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> d
     for owner, prefix in ((module, ""), (datamodule, "datamodule_")):
         if owner is not None and owner.hparams:
             left_out = unstorable_hyperparameters(owner)
-            checkpoint[f"{prefix}hparams_name"] = owner.hparams_name
-            checkpoint[f"{prefix}hyper_parameters"] = {
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_NAME] = owner.hparams_name
+            if owner.hparams_name != "kwargs":  # With this, Lightning too passes an object that has attributes.
+                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_TYPE] = "AttributeDict"
+            checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = {
                 name: value for name, value in owner.hparams.items() if name not in left_out
             }
             checkpoint["fulmen"][f"{prefix}unstored_hparams"] = sorted(left_out)
@@ -97,6 +100,7 @@ def _add_training_state(trainer: Trainer, checkpoint: dict[str, Any]) -> None:
     else:
         checkpoint["fulmen"] |= resume.with_all_ranks(trainer.resume_state, trainer.strategy.mesh.data)
     checkpoint["fulmen"]["progress"] = dataclasses.asdict(trainer.progress)
+    checkpoint |= lightning_counters.training_state(trainer)
 
 
 def has_nan(checkpoint: dict[str, Any], group: Group) -> bool:
@@ -113,7 +117,7 @@ def has_nan(checkpoint: dict[str, Any], group: Group) -> bool:
 def load(trainer: Trainer, call: CallArguments) -> dict[str, Any] | None:
     """Open the requested checkpoint, and show it to the module, which is not placed yet and may still build layers."""
     path = trainer.strategy.broadcast(_best(trainer)) if call.ckpt_path == "best" else call.ckpt_path
-    trainer.ckpt_path = None if path is None else os.fspath(path)
+    trainer._loaded_ckpt_path = None if path is None else os.fspath(path)
     if path is None:
         return None
     rank_zero_info(f"Loading {trainer.ckpt_path}")

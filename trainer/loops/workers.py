@@ -32,7 +32,7 @@ def run_in_workers(trainer: Trainer, call: CallArguments, loop: Callable[[Sessio
     resolve_last(trainer, call)
     for logger in trainer.loggers:
         if isinstance(logger, FolderLogger):
-            logger.version = logger.version  # It is chosen here, so that this process knows the folder too.
+            logger.adopt_version(logger.version)  # It is chosen here, so that this process knows the folder too.
     work = partial(_work, trainer, call, loop, rng.capture())
     strategy = trainer.strategy
     result, outcome = launch.run_in_workers(
@@ -64,7 +64,9 @@ def _work(trainer: Trainer, call: CallArguments, loop: Callable[[Session], Any],
         {
             "checkpoint": saved,
             "published": vars(trainer.published),
-            "attributes": {name: getattr(trainer, name) for name in ("should_stop", "batch_counts", "ckpt_path")},
+            "attributes": {
+                name: getattr(trainer, name) for name in ("should_stop", "batch_counts", "_loaded_ckpt_path")
+            },
             "random": rng.capture(),
         }
     )
@@ -80,7 +82,7 @@ def _load_outcome(trainer: Trainer, outcome: dict[str, Any]) -> None:
     if saved["state_dict"].keys() - trainer.strategy.module_state().keys():  # `setup` builds some layers.
         for owner in (trainer.datamodule, module):
             if owner is not None:
-                with_stage(owner.setup)(str(trainer.state.fn))
+                with_stage(owner.setup)(trainer.state.fn)
     if trainer.strategy.precision.weight_dtype is not None:
         module.to(trainer.strategy.precision.weight_dtype)
     load_module_state(module, saved["state_dict"], strict=False)

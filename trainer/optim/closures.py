@@ -1,6 +1,9 @@
 """When the closure of `optimizer.step(closure)` runs: before the strategy's `step` if possible, or else inside it."""
 
+import ast
+import inspect
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -42,3 +45,35 @@ class ReplayingClosure:
         replays = not (self._is_replayed or is_cleared)
         self._is_replayed = True
         return self._loss if replays else self._evaluate()
+
+
+def insists_on_closure(optimizer: Optimizer) -> bool:
+    """Whether `step` fails without a closure, although its signature may give it a default."""
+    return _class_insists(type(optimizer))
+
+
+@cache
+def _class_insists(kind: type) -> bool:
+    """Only the source can tell: a step without a closure would have changed the optimizer before it failed."""
+    for cls in filter(is_user_code, kind.__mro__):
+        try:
+            source = inspect.getsource(vars(cls)["step"])
+            tree = ast.parse(f"if True:\n{source}" if source[0].isspace() else source)
+        except (KeyError, OSError, TypeError, SyntaxError):
+            continue
+        if _has_use_of_closure(tree):
+            return True
+    return False
+
+
+def _has_use_of_closure(function: ast.AST) -> bool:
+    """Whether the code calls `closure`, and never asks for it except to raise an error."""
+    is_called = False
+    for node in ast.walk(function):
+        if isinstance(node, ast.If | ast.IfExp | ast.BoolOp):
+            asked = node if isinstance(node, ast.BoolOp) else node.test
+            raises = isinstance(node, ast.If) and any(isinstance(line, ast.Raise) for line in node.body + node.orelse)
+            if not raises and any(isinstance(part, ast.Name) and part.id == "closure" for part in ast.walk(asked)):
+                return False
+        is_called |= isinstance(node, ast.Call) and ast.unparse(node.func) == "closure"
+    return is_called

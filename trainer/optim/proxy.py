@@ -1,7 +1,7 @@
 """What the user's code gets in place of its optimizer: the optimizer itself, with `step` sent through an Updater."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, SupportsIndex
 
 from torch.optim import Optimizer
@@ -53,6 +53,8 @@ class OptimizerProxy(Proxy):
     def optimizer(self) -> Optimizer:
         return self._inner
 
+    _optimizer = optimizer
+
     def step(self, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         return self._routed_step(self._inner, closure, **options)
 
@@ -77,10 +79,10 @@ class ModuleOptimizer(OptimizerProxy):
     def __init__(
         self,
         optimizer: Optimizer,
-        step: Callable[..., Any],
-        toggled: Callable[[Optimizer], AbstractContextManager[None]],
+        step: Callable[..., Any] | None = None,
+        toggled: Callable[[Optimizer], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        super().__init__(optimizer, step)
+        super().__init__(optimizer, step or _step_directly)
         vars(self)["_toggled"] = toggled
 
     @contextmanager
@@ -88,3 +90,7 @@ class ModuleOptimizer(OptimizerProxy):
         """`module.toggled_optimizer(self)`. `sync_grad` is needless: the result is the same either way."""
         with self._toggled(self._inner):
             yield
+
+
+def _step_directly(optimizer: Optimizer, closure: Callable[[], Any] | None, **options: Any) -> Any:
+    return optimizer.step(**options) if closure is None else optimizer.step(closure, **options)

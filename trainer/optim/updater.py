@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen.optim.accumulation import Accumulation
-from fulmen.optim.closures import ReplayingClosure, evaluates_closure_first
+from fulmen.optim.closures import ReplayingClosure, evaluates_closure_first, insists_on_closure
 from fulmen.optim.nonfinite import NonFiniteGuard
 from fulmen.progress import Progress
 from fulmen.strategies import Strategy
@@ -178,10 +178,13 @@ class Updater:
     def manual_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
         """`step_with_closure`, counted in `global_step`."""
         loss = self.step_with_closure(optimizer, closure, **options)
-        self.progress.global_step += 1
+        # Lightning counts in `_on_after_step`, which a step may replace to leave an optimizer out for that batch.
+        self.progress.global_step += "_on_after_step" not in vars(optimizer)
         return loss
 
     def end_manual_batch(self) -> None:
+        for optimizer in self.strategy.optimizers:
+            vars(optimizer).pop("_on_after_step", None)
         self.progress.logger_step += 1
         self.has_unused_gradients = self.progress.global_step == self._steps_before_batch
 
@@ -210,7 +213,7 @@ class Updater:
         def evaluate() -> Any:
             nonlocal loss
             if closure is not None:
-                with filler_flag(strategy, is_filler):
+                with filler_flag(strategy, is_filler), torch.enable_grad():  # An optimizer's step may have it off.
                     loss = closure()
             self._prepare_gradients(optimizer)
             return loss
@@ -220,9 +223,10 @@ class Updater:
         with filler_flag(strategy, False):
             if closure is None or may_skip:
                 evaluate()
+                if insists_on_closure(optimizer):
+                    options["closure"] = ReplayingClosure(evaluate, loss, optimizer)
             elif self._evaluates_closure_first(optimizer):
-                with torch.enable_grad():
-                    options["closure"] = ReplayingClosure(evaluate, evaluate(), optimizer)
+                options["closure"] = ReplayingClosure(evaluate, evaluate(), optimizer)
             else:
                 options["closure"] = evaluate
             self.weights_moved = self._step_unless_skipped(optimizer, **options)

@@ -270,30 +270,3 @@ def test_settings_that_manual_optimization_would_ignore(option):
 def test_the_wrong_kind_of_model():
     assert_refused("change that import", regression(lightning)())
     assert_refused("subclass of fulmen.Module", torch.nn.Linear(1, 1))
-
-
-def public(value):
-    return {name for name in dir(value) if name[0] != "_" and not name.isupper()}
-
-
-def test_all_of_lightnings_names_are_there_or_accounted_for():
-    absent = {
-        "LightningModule": {"configure_sharded_model", "device_mesh", "fabric"},
-        "LightningDataModule": {"name"},
-        "Callback": set(),
-        "Trainer": {"barebones", "received_sigterm"},
-    }
-    needless = {"allow_zero_length_dataloader_with_multiple_devices", "remove_ignored_hparams"}
-    for name, known in absent.items():
-        assert public(getattr(lightning, name)()) - public(getattr(L, name)()) <= known | needless
-
-
-def test_what_fulmen_lacks_names_the_alternative():
-    with pytest.raises(AttributeError, match=r"trainer\.max_epochs"):
-        L.Trainer(**OPTIONS).fit_loop.max_epochs = 2
-    with pytest.raises(AttributeError, match="by name"):
-        L.Trainer.from_argparse_args(None)
-    with pytest.raises(NotImplementedError, match=r"torch\.onnx\.export"):
-        Regression().to_onnx("model.onnx")
-    with pytest.raises(NotImplementedError, match="DataLoaders"):
-        L.DataModule.from_datasets([1])

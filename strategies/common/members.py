@@ -1,0 +1,55 @@
+"""Members that exist for the sake of Lightning's code. They are written in compat/members/, and load on first use."""
+
+import pkgutil
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NoReturn, TypeVar
+
+Class = TypeVar("Class", bound=type)
+
+
+class LazyMember:
+    """Stands for the property or the method `name` of another class. An assignment hides it, as it would a method."""
+
+    def __init__(self, source: str, name: str) -> None:
+        self._source = source
+        self._name = name
+
+    @cached_property
+    def _member(self) -> Any:
+        return vars(pkgutil.resolve_name(self._source))[self._name]
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self._member.__get__(instance, owner)
+
+
+class LazyProperty(LazyMember):
+    """An assignment goes to the property's setter."""
+
+    def __set__(self, instance: object, value: Any) -> None:
+        self._member.__set__(instance, value)
+
+
+def with_members(source: str, names: str, settable: str = "") -> Callable[[Class], Class]:
+    """A decorator that gives a class these members of the class at the path `source`, without importing it."""
+
+    def decorate(cls: Class) -> Class:
+        for kind, listed in ((LazyMember, names), (LazyProperty, settable)):
+            for name in listed.split():
+                setattr(cls, name, kind(source, name))
+        return cls
+
+    return decorate
+
+
+class Absent:
+    """A member of Lightning's class that has no counterpart. Reading it says what to use."""
+
+    def __init__(self, remedy: str) -> None:
+        self.remedy = remedy
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, instance: object, owner: type) -> NoReturn:
+        raise AttributeError(f"Fulmen's {owner.__name__} has no {self.name}. {self.remedy}")
