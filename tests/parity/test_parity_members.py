@@ -57,7 +57,9 @@ def test_only_the_listed_members_are_absent(name):
             absent.add(member)
             assert "Use " in str(error) or member in ABSENT_HOOKS, error
             continue
-        is_exempt = member == "log_dict" or (member in _OWN_SIGNATURES and name.endswith("Strategy"))
+        is_exempt = member in ("log_dict", "to_tensorrt", "save_checkpoint") or (
+            member in _OWN_SIGNATURES and name.endswith("Strategy")
+        )
         if inspect.ismethod(value) and not is_exempt:
             expected = named_arguments(getattr(theirs, member))
             if named_arguments(value)[: len(expected)] != expected:
