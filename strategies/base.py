@@ -22,6 +22,7 @@ from fulmen.strategies.comm.group import Group
 from fulmen.strategies.comm.mesh import Mesh, MeshSizes
 from fulmen.strategies.common.blocks import Policy, recompute_activations
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
+from fulmen.strategies.common.fit_setup import FitSetup, TrainerSettings
 from fulmen.strategies.common.members import with_members
 from fulmen.strategies.common.names import for_loading
 from fulmen.strategies.common.optimizers import parameters_of
@@ -88,6 +89,8 @@ class Strategy(Collectives):
     timeout: timedelta | None = None
     #: Whether a rank without a batch must still run the training step, which may write to weights that only it holds.
     needs_fillers = False
+    #: Whether `build_optimizers` can do without the module's `configure_optimizers`.
+    provides_optimizer = False
 
     # What the planner knows of a strategy, together with `layout_for`
     label = "single_device"
@@ -231,6 +234,13 @@ class Strategy(Collectives):
         placement.close(failed)
 
     # Smaller steps of a run, which a subclass may override too
+
+    def adjust_trainer(self, trainer: TrainerSettings) -> None:
+        """Give a new Trainer the accumulation and the clipping that the strategy's own settings ask for, if any."""
+
+    def build_optimizers(self, fit: FitSetup) -> tuple[list[Optimizer], list[Any]]:
+        """The optimizers and the schedulers of a fit."""
+        return fit.module_optimizers()
 
     def building(self) -> AbstractContextManager[None]:
         """The context in which `configure_model` runs."""

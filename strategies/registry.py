@@ -19,6 +19,19 @@ from fulmen.strategies.fsdp import FSDPStrategy
 from fulmen.strategies.offload import OffloadStrategy
 from fulmen.strategies.sharded import ShardedStrategy
 
+
+def _deepspeed(stage: int, offload: str | None = None) -> Strategy:
+    from fulmen.strategies.deepspeed.strategy import DeepSpeedStrategy
+
+    return DeepSpeedStrategy(
+        stage=stage,
+        offload_optimizer=offload is not None,
+        offload_parameters=offload is not None and stage == 3,
+        offload_optimizer_device=offload or "cpu",
+        offload_params_device=offload or "cpu",
+    )
+
+
 _DDP = {"ddp": "popen", "ddp_spawn": "spawn", "ddp_fork": "fork", "ddp_notebook": "fork"}
 STRATEGIES: dict[str, Callable[[], Strategy]] = {
     "single_device": Strategy,
@@ -28,6 +41,10 @@ STRATEGIES: dict[str, Callable[[], Strategy]] = {
     "offload": OffloadStrategy,
     "zero2_offload": partial(ShardedStrategy, cpu_offload=True),
     **dict.fromkeys(("fsdp_offload", "fsdp_cpu_offload"), partial(FSDPStrategy, cpu_offload=True)),
+    "deepspeed": partial(_deepspeed, 2),
+    **{f"deepspeed_stage_{stage}": partial(_deepspeed, stage) for stage in (1, 2, 3)},
+    **{f"deepspeed_stage_{stage}_offload": partial(_deepspeed, stage, "cpu") for stage in (1, 2, 3)},
+    "deepspeed_stage_3_offload_nvme": partial(_deepspeed, 3, "nvme"),
     **{
         name + suffix: partial(DDPStrategy, start_method=start_method)
         for name, start_method in _DDP.items()
@@ -35,9 +52,7 @@ STRATEGIES: dict[str, Callable[[], Strategy]] = {
     },
 }
 #: Lightning's names that Fulmen does not have, by prefix, and what to use instead.
-_REPLACED = {"deepspeed_stage_2_offload": "zero2_offload", "deepspeed_stage_3_offload": "fsdp_offload"}
-_REPLACED |= {"deepspeed_stage_1": "zero1", "deepspeed_stage_3": "fsdp", "deepspeed": "zero2", "fsdp_native": "fsdp"}
-_REPLACED |= {"dp": "ddp", "ddp2": "ddp", "horovod": "ddp"}
+_REPLACED = {"fsdp_native": "fsdp", "dp": "ddp", "ddp2": "ddp", "horovod": "ddp"}
 
 
 class _TrainerSettings(NamedTuple):

@@ -128,6 +128,7 @@ class Trainer(TrainerAttributes):
         self.fast_dev_run = fast_dev_run
         self.barebones = barebones
         enforce(arguments.check(self))
+        self.strategy.adjust_trainer(self)
         settings.apply_shortcuts(self)
         settings.set_torch_flags(deterministic, benchmark)
 

@@ -218,16 +218,16 @@ def open_saved_dict(
 
 def _find(path: PathLike) -> StoragePath:
     source = storage.resolve(path).readable()
-    if source.is_whole():
-        return source
     if source.exists():
-        raise DamagedCheckpointError(f"{source} is a folder without a {MANIFEST}: unfinished, or no checkpoint.")
+        return source
     raise FileNotFoundError(f"There is no checkpoint at {source}.")
 
 
 def _open(source: StoragePath | IO[bytes], weights_only: bool | None, mode: ReadMode) -> Opened:
     if not isinstance(source, StoragePath):
         return _require_readable(Opened(read_archive(source, source, weights_only), [], {}), source)
+    if not source.is_whole():
+        return _open_other_folder(source, weights_only, mode)
     if source.is_folder():
         manifest = open_archive(source / MANIFEST, weights_only, "whole" if mode == "whole" else "mapped")
         return _with_folder_tensors(_require_readable(manifest, source), source, mode)
@@ -235,6 +235,17 @@ def _open(source: StoragePath | IO[bytes], weights_only: bool | None, mode: Read
         weights, records = open_safetensors(source)
         return Opened({"state_dict": read_all(weights) if mode == "whole" else weights}, records, {})
     return _require_readable(open_archive(source, weights_only, mode), source)
+
+
+def _open_other_folder(folder: StoragePath, weights_only: bool | None, mode: ReadMode) -> Opened:
+    """A folder that Fulmen has not written, or not to its end."""
+    from fulmen.checkpoints import deepspeed
+
+    found = deepspeed.find_tag_folder(folder)
+    if found is None:
+        raise DamagedCheckpointError(f"{folder} is a folder without a {MANIFEST}: unfinished, or no checkpoint.")
+    opened = deepspeed.open_tag_folder(found, weights_only)
+    return Opened(read_all(opened.content), [], {}) if mode == "whole" else opened
 
 
 def _require_readable(opened: Opened, source: object) -> Opened:

@@ -58,7 +58,7 @@ def check_hooks(trainer: Trainer) -> Iterator[Finding]:
     for owner, base in owners_and_bases:
         yield from _check_names(owner, base, entry_point, owners)
         yield from _check_signatures(owner, base)
-    yield from _check_required(module, entry_point)
+    yield from _check_required(module, entry_point, trainer.strategy.provides_optimizer)
     yield from _check_strategy(trainer.strategy, owners)
     if entry_point == "fit" and not module.automatic_optimization:
         if trainer.gradient_clip_val:
@@ -107,9 +107,9 @@ def _check_strategy(strategy: Strategy, owners: list[Any]) -> Iterator[Finding]:
             yield Finding("warning", message, "Move its code to a method of fulmen.strategies.Strategy, or a callback.")
 
 
-def _check_required(module: Module, entry_point: str | None) -> Iterator[Finding]:
+def _check_required(module: Module, entry_point: str | None, has_optimizer: bool) -> Iterator[Finding]:
     for hook in _REQUIRED.get(str(entry_point), []):
-        if defines(module, hook, ModuleHooks):
+        if defines(module, hook, ModuleHooks) or (hook == "configure_optimizers" and has_optimizer):
             continue
         helpers = [name for _, name, _ in user_methods(type(module)) if not hasattr(ModuleHooks, name)]
         closest = get_close_matches(hook, helpers, n=1, cutoff=0.8)

@@ -248,7 +248,7 @@ _STRATEGIES = {
     )
     | absent("StrategyRegistry STRATEGY_REGISTRY", _REGISTRY),
     "strategies.ddp": at("fulmen.strategies", "DDPStrategy"),
-    "strategies.deepspeed": absent("DeepSpeedStrategy", _PENDING),
+    "strategies.deepspeed": at("fulmen.strategies", "DeepSpeedStrategy"),
     "strategies.dp": absent("DataParallelStrategy", "Use strategy='ddp'."),
     "strategies.fsdp": at("fulmen.strategies", "FSDPStrategy"),
     "strategies.launchers": absent("_MultiProcessingLauncher _SubprocessScriptLauncher", _LAUNCHERS)
@@ -281,7 +281,9 @@ _UTILITY_MODULES = {
     "utilities.data": at("fulmen.utilities", "AttributeDict")
     | at("fulmen.metrics.batch_size", "extract_batch_size=guess_batch_size")
     | at(f"{_UTILITIES}.data", "has_iterable_dataset has_len has_len_all_ranks sized_len suggested_max_num_workers"),
-    "utilities.deepspeed": absent("convert_zero_checkpoint_to_fp32_state_dict ds_checkpoint_dir", _PENDING),
+    "utilities.deepspeed": at(
+        f"{_UTILITIES}.deepspeed", "convert_zero_checkpoint_to_fp32_state_dict ds_checkpoint_dir"
+    ),
     "utilities.device_dtype_mixin": at("fulmen", "_DeviceDtypeModuleMixin=Module"),
     "utilities.distributed": at(f"{_UTILITIES}.files", "is_shared_filesystem")
     | at("torch.distributed", "ReduceOp group _distributed_is_initialized=is_initialized")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,7 @@ from fulmen.strategies.comm import signals
 from fulmen.strategies.comm.watchdog import watching
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.fit_setup import FitSetup
 from fulmen.strategies.engine.batchnorm import synchronized_batchnorm
 from fulmen.utilities import rank_zero_warn
 
@@ -234,11 +236,8 @@ def _require_initialised(strategy: Strategy) -> None:
 def set_up_optimizers(session: Session, again: bool = False) -> None:
     """With `again`, new optimizers take the place of those that the strategy has been set up with."""
     trainer, module = session.trainer, session.module
-    returned = module.configure_optimizers()
-    if returned is None:
-        rank_zero_warn("configure_optimizers returned None, so no optimizer will change the weights.")
-        returned = SGD([{"params": []}])
-    trainer.optimizers, trainer.lr_scheduler_configs = read_configuration(returned)
+    fit = FitSetup(trainer, partial(_module_optimizers, session), partial(_training_loader, session))
+    trainer.optimizers, trainer.lr_scheduler_configs = read_configuration(session.strategy.build_optimizers(fit))
     if module.automatic_optimization:
         enforce(check_automatic(trainer))
     enforce(check_sharded_gradients(trainer))
@@ -247,6 +246,20 @@ def set_up_optimizers(session: Session, again: bool = False) -> None:
         session.strategy.setup_optimizers(trainer.optimizers, not module.automatic_optimization)
     session.hooks.refresh_from_trainer()
     session.data.update_has_validation()
+
+
+def _module_optimizers(session: Session) -> tuple[list[Any], list[Any]]:
+    returned = session.module.configure_optimizers()
+    if returned is None:
+        rank_zero_warn("configure_optimizers returned None, so no optimizer will change the weights.")
+        returned = SGD([{"params": []}])
+    return read_configuration(returned)
+
+
+def _training_loader(session: Session) -> Any:
+    if "train" not in session.trainer.batch_counts:
+        session.data.training()
+    return session.trainer.train_dataloader
 
 
 @contextmanager

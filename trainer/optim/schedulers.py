@@ -22,6 +22,8 @@ class SchedulerConfig:
 
 def read_scheduler(entry: Any, monitor: str | None = None) -> SchedulerConfig:
     """A scheduler, or a dict of one and its settings."""
+    if isinstance(entry, SchedulerConfig):
+        return entry
     settings = dict(entry) if isinstance(entry, Mapping) else {"scheduler": entry}
     fields = [field.name for field in dataclasses.fields(SchedulerConfig)]
     unknown = [key for key in settings if key not in fields]

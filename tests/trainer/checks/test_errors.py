@@ -36,7 +36,7 @@ def assert_refused(match, model=None, data=None, val=None, **options):
         ({"acumulate_grad_batches": 2}, "'accumulate_grad_batches'"),
         ({"callback": []}, "'callbacks'"),
         ({"strategy": "dpp"}, "'ddp'"),
-        ({"strategy": "deepspeed_stage_2"}, "Use strategy="),
+        ({"strategy": "horovod"}, "Use strategy="),
         ({"accelerator": "cpus"}, "'cpu'"),
         ({"precision": "bf16-mix"}, "'bf16-mixed'"),
         ({"profiler": "simpel"}, "'simple'"),
