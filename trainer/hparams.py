@@ -48,6 +48,8 @@ class HasHyperparameters:
     #: The one constructor argument that holds all hyperparameters, or "kwargs" if each is an argument.
     hparams_name: str = "kwargs"
     logs_hparams: bool = False
+    #: Whether checkpoints also hold the hyperparameters that need pickle. The alias for Lightning switches it on.
+    pickles_hparams: bool = False
     #: If that argument is an OmegaConf config: its entries without a value, such as `???`, which `hparams` leaves out.
     _unset_hparams: dict[str, str] | None = None
 
@@ -123,6 +125,15 @@ def construct(
     The checkpoint's keys that begin with `prefix` say how they were passed.
     """
     parameters = inspect.signature(cls.__init__).parameters
+    if (
+        unread := set(checkpoint.get("fulmen", {}).get(f"{prefix}pickled_hparams", []))
+        - saved.keys()
+        - overrides.keys()
+    ):
+        raise ConfigurationError(
+            f"The hyperparameters {sorted(unread)} are Python objects, whose loading would run code. If you trust the "
+            "checkpoint, pass weights_only=False. Or pass them as arguments."
+        )
     hparams_name = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME, "kwargs")
     unset = checkpoint.get("fulmen", {}).get(f"{prefix}unset_hparams")
     if hparams_name == "kwargs" or hparams_name not in parameters:

@@ -1,11 +1,13 @@
 """Every use of a private torch API, in one place, so that a torch upgrade has one file to check."""
 
 import copy
+import io
 import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import IO, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -20,6 +22,16 @@ def unwrap_compiled(module: Any) -> tuple[Any, Callable[..., Any] | None]:
     """The module inside `torch.compile(module)`, and a function that compiles with the same settings."""
     inner = getattr(module, "_orig_mod", None)
     return (module, None) if inner is None else (inner, module.dynamo_ctx)
+
+
+def weights_only_pickle_module(edit: Callable[[bytes], bytes]) -> Any:
+    """A `pickle_module` for `torch.load`: the reader of `weights_only=True`, on what `edit` makes of the pickle."""
+
+    class Unpickler(torch._weights_only_unpickler.Unpickler):
+        def __init__(self, file: IO[bytes], **options: Any) -> None:
+            super().__init__(io.BytesIO(edit(file.read())), **options)
+
+    return SimpleNamespace(__name__="weights_only", Unpickler=Unpickler, load=torch._weights_only_unpickler.load)
 
 
 def persistent_buffers(module: nn.Module) -> Iterator[Tensor]:

@@ -8,6 +8,7 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import IO, Any, Literal, NamedTuple
 
@@ -18,8 +19,9 @@ from torch import Tensor, nn
 from fulmen.checkpoints.checksums import Record, read_summed, read_summed_in_parts, thread_pool
 from fulmen.checkpoints.errors import CheckpointError, explaining_damage
 from fulmen.checkpoints.lazy import tensor_in_file
+from fulmen.checkpoints.pickled_hparams import before_marker
 from fulmen.checkpoints.storage import StoragePath, is_remote
-from fulmen.strategies.common.torch_private import offset_in_checkpoint
+from fulmen.strategies.common.torch_private import offset_in_checkpoint, weights_only_pickle_module
 from fulmen.strategies.common.tree import leaves, map_leaves
 
 #: How tensors are read. "whole" reads all at once. The other two leave them on disk until they are used, so that a
@@ -238,11 +240,17 @@ def _address_of_mapping(content: Any, records: list[Record]) -> int | None:
 
 
 def _load(source: Any, file: object, weights_only: bool | None, device: str = "cpu", maps: bool = False) -> Any:
+    load = partial(torch.load, source, map_location=device, mmap=maps)
+    start = None if isinstance(source, str) else source.tell()
     try:
-        return torch.load(source, map_location=device, weights_only=weights_only is not False, mmap=maps)
+        return load(weights_only=weights_only is not False)
     except pickle.UnpicklingError as error:
         if "GLOBAL" not in str(error):
             raise ValueError("it is not in torch's format") from error
+        if start is not None:
+            source.seek(start)
+        with suppress(pickle.UnpicklingError):  # The objects may all be hyperparameters, which can be left unread.
+            return load(weights_only=False, pickle_module=weights_only_pickle_module(before_marker))
         name = str(error).partition("GLOBAL ")[2].split()[0]
         raise CheckpointError(
             f"{file} holds Python objects, such as {name}, whose loading would run code. "

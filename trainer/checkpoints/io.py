@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fulmen.callbacks.averages.reading import averages_in
-from fulmen.checkpoints import storage
+from fulmen.checkpoints import pickled_hparams, storage
 from fulmen.checkpoints.archive import Opened, ReadMode, open_archive, read_archive, storage_address
 from fulmen.checkpoints.checksums import Record, on_every_rank, verify
 from fulmen.checkpoints.errors import CheckpointError, DamagedCheckpointError, explaining_damage
@@ -48,6 +48,8 @@ class Snapshot:
         self.is_folder = is_folder
         converted = to_safe_types(checkpoint, keeps_tensors=group.rank == 0, copies=copies)
         for where, kind in converted.unsafe.items():
+            if len(where) > 1 and where[0] in pickled_hparams.KEYS:
+                continue
             keys = "".join(f"[{key!r}]" for key in where)
             rank_zero_warn(
                 f"checkpoint{keys} is a {kind}, so the file may load only with "
@@ -61,6 +63,7 @@ class Snapshot:
             "saved_at": time.time_ns(),
             "conversions": converted.conversions,
         }
+        pickled_hparams.move_behind_marker(self.content, converted.unsafe)
         #: What this rank writes to a folder's large files.
         self.shards: dict[str, Shard] = {}
         if is_folder:
@@ -257,6 +260,7 @@ def _require_readable(opened: Opened, source: object) -> Opened:
             f"{source} has format version {version}, and this Fulmen reads up to {ANY_SPLIT_FORMAT_VERSION}. "
             "Upgrade it."
         )
+    pickled_hparams.finish_reading(opened.content)
     return opened
 
 

@@ -91,9 +91,10 @@ def check_stored_state(trainer: Trainer) -> Iterator[Finding]:
         return
     for owner in (trainer.lightning_module, trainer.datamodule):
         if owner is not None and (left_out := unstorable_hyperparameters(owner)):
+            reason = "they cannot be pickled" if owner.pickles_hparams else "loading them would run code"
             yield Finding(
                 "warning",
-                f"Checkpoints will not hold the hyperparameters {left_out}, since loading them would run code.",
+                f"Checkpoints will not hold the hyperparameters {left_out}, since {reason}.",
                 "Pass them to load_from_checkpoint, and silence this with "
                 f"save_hyperparameters(ignore={sorted(left_out)}).",
             )

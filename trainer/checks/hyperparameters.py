@@ -2,14 +2,24 @@
 
 from typing import Any
 
+from fulmen.checkpoints.pickled_hparams import can_be_pickled
 from fulmen.checkpoints.safe_types import to_safe_types
 from fulmen.hparams import HasHyperparameters
 from fulmen.loggers.base import as_plain
 
 
-def unstorable_hyperparameters(owner: HasHyperparameters) -> dict[str, str]:
+def object_hyperparameters(owner: HasHyperparameters) -> dict[str, str]:
     """The hyperparameters that only pickle could store, and the types that stand in the way."""
     return {where[0]: kind for where, kind in to_safe_types(dict(owner.hparams)).unsafe.items() if where}
+
+
+def unstorable_hyperparameters(owner: HasHyperparameters) -> dict[str, str]:
+    """Those of them that a checkpoint leaves out."""
+    return {
+        name: kind
+        for name, kind in object_hyperparameters(owner).items()
+        if not (owner.pickles_hparams and can_be_pickled(owner.hparams[name]))
+    }
 
 
 def conflicting_hyperparameters(module: HasHyperparameters, datamodule: HasHyperparameters | None) -> list[str]:

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from fulmen.compat import modules
+from fulmen.hparams import HasHyperparameters
 from fulmen.strategies.common.errors import ConfigurationError
 
 FOLDER = str(Path(__file__).resolve().with_name("on_path"))
@@ -29,12 +30,12 @@ def alias_lightning() -> None:
                 "fulmen.alias_lightning() before every other import, restarting a notebook first, or start the script "
                 "with `fulmen run`."
             )
-    _put_on_paths()
+    _switch_on()
 
 
 def take_name(name: str) -> None:
     """Fill the module of `on_path` that is being imported."""
-    _put_on_paths()
+    _switch_on()
     modules.fill(sys.modules[name])
 
 
@@ -44,13 +45,14 @@ def python_path() -> str:
     return os.pathsep.join(dict.fromkeys([FOLDER, *others]))
 
 
-def _put_on_paths() -> None:
+def _switch_on() -> None:
     os.environ["PYTHONPATH"] = python_path()
     if FOLDER not in sys.path:
         sys.path.insert(1, FOLDER)  # As on `PYTHONPATH`: a `lightning.py` beside the script stays the user's.
     if _FINDER not in sys.meta_path:
         sys.meta_path.insert(0, _FINDER)
         logging.getLogger("fulmen").addFilter(_is_wanted)
+        HasHyperparameters.pickles_hparams = True  # Libraries rebuild their models from these.
 
 
 class _Finder:

@@ -15,7 +15,7 @@ from fulmen.callbacks import Callback
 from fulmen.checkpoints.io import mode_for, open_checkpoint
 from fulmen.checkpoints.lazy import editable
 from fulmen.checks.call import CHECKPOINT_PARTS
-from fulmen.checks.hyperparameters import unstorable_hyperparameters
+from fulmen.checks.hyperparameters import object_hyperparameters, unstorable_hyperparameters
 from fulmen.loops import lightning_counters, resume
 from fulmen.loops.call import CallArguments
 from fulmen.loops.find_last import origin
@@ -71,6 +71,8 @@ def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> d
                 name: value for name, value in owner.hparams.items() if name not in left_out
             }
             checkpoint["fulmen"][f"{prefix}unstored_hparams"] = sorted(left_out)
+            if pickled := object_hyperparameters(owner).keys() - left_out.keys():
+                checkpoint["fulmen"][f"{prefix}pickled_hparams"] = sorted(pickled)
             checkpoint["fulmen"][f"{prefix}unset_hparams"] = owner._unset_hparams
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state
