@@ -57,7 +57,7 @@ class HasRanks:
 
 @with_members(
     "fulmen.compat.members.trainer:TrainerMembers",
-    "accelerator precision_plugin distributed_sampler_kwargs received_sigterm",
+    "accelerator precision_plugin distributed_sampler_kwargs received_sigterm _accelerator_connector",
     settable="fit_loop validate_loop test_loop predict_loop val_check_batch",
 )
 class TrainerAttributes(HasRanks):

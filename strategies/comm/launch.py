@@ -24,7 +24,7 @@ from typing import Any
 
 import torch
 
-from fulmen.strategies.comm import failures, rendezvous, signals
+from fulmen.strategies.comm import command_line, failures, rendezvous, signals
 from fulmen.strategies.comm.cluster import World, first_rank_of_node
 from fulmen.strategies.comm.devices import Hardware
 from fulmen.strategies.common.errors import ConfigurationError
@@ -49,9 +49,10 @@ def start_script_copies(hardware: Hardware) -> World:
     world = _first_world(hardware, folder)
     failures.keep_in(folder)
     parent = {"FULMEN_PARENT": str(os.getpid()), "FULMEN_FAILURES": folder}
+    command = command_line.for_copy()
     children = {
         child_world.rank: subprocess.Popen(
-            [sys.executable, *sys.orig_argv[1:]],
+            command,
             cwd=_start_directory(),
             env={**os.environ, **child_world.environment(), **parent},
             stdin=subprocess.DEVNULL,

@@ -34,9 +34,9 @@ class Job:
                     found.append(int(path.parent.name))
         return found
 
-    def finish(self, succeeds=True):
+    def finish(self, succeeds=True, seconds=150):
         """The output, once every process has ended."""
-        deadline = time.monotonic() + 150
+        deadline = time.monotonic() + seconds
         while self.process.poll() is None or self.alive():
             assert time.monotonic() < deadline, f"Still running: {self.alive()}\n{self.log.read_text()}"
             time.sleep(0.1)

@@ -6,7 +6,7 @@ import torch
 
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm.cluster import launched_world
-from fulmen.strategies.comm.devices import Devices, choose_hardware, device_indices
+from fulmen.strategies.comm.devices import Devices, Hardware, choose_hardware, device_indices
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.user_code import user_methods
 
@@ -110,10 +110,21 @@ class SingleDeviceStrategy(Strategy):
 
 
 class DeviceChoice:
-    """What a Trainer would make of `accelerator` and `devices`. Libraries ask this before they have a Trainer."""
+    """What a Trainer makes of `accelerator` and `devices`. Libraries read it, also before they have a Trainer."""
 
     def __init__(self, devices: Devices = "auto", num_nodes: int = 1, accelerator: str = "auto") -> None:
-        chosen = choose_hardware(accelerator, devices, num_nodes, launched_world()).devices
-        self._parallel_devices = list(chosen)
-        self._accelerator_flag = chosen[0].type
-        self._devices_flag = len(chosen) if chosen[0].type == "cpu" else [device.index for device in chosen]
+        self._describe(choose_hardware(accelerator, devices, num_nodes, launched_world()))
+
+    @classmethod
+    def of(cls, strategy: Strategy) -> "DeviceChoice":
+        choice = cls.__new__(cls)
+        choice._describe(strategy.hardware)
+        choice.is_distributed = strategy.is_distributed
+        return choice
+
+    def _describe(self, hardware: Hardware) -> None:
+        devices = self._parallel_devices = list(hardware.devices)
+        self._accelerator_flag = devices[0].type
+        self._devices_flag = len(devices) if devices[0].type == "cpu" else [device.index for device in devices]
+        self._num_nodes_flag = hardware.num_nodes
+        self.is_distributed = hardware.world_size > 1

@@ -4,6 +4,7 @@ import math
 import signal
 from typing import Any
 
+from fulmen.compat.accelerators import DeviceChoice
 from fulmen.compat.members.loops import EvaluationLoop, FitLoop, PredictionLoop
 from fulmen.strategies.comm import signals
 
@@ -24,6 +25,10 @@ class TrainerMembers:
     @property
     def accelerator(self: Any) -> Any:
         return self.strategy.accelerator
+
+    @property
+    def _accelerator_connector(self: Any) -> DeviceChoice:
+        return DeviceChoice.of(self.strategy)
 
     @property
     def precision_plugin(self: Any) -> Any:
