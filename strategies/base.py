@@ -7,6 +7,7 @@ and a stepper. The built-in strategies differ in which parts they choose.
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from datetime import timedelta
+from functools import partial
 from operator import attrgetter
 from typing import Any
 from weakref import WeakSet
@@ -26,7 +27,8 @@ from fulmen.strategies.common.fit_setup import FitSetup, TrainerSettings
 from fulmen.strategies.common.members import with_members
 from fulmen.strategies.common.names import for_loading
 from fulmen.strategies.common.optimizers import parameters_of
-from fulmen.strategies.common.streams import use_device
+from fulmen.strategies.common.streams import has_streams, use_device
+from fulmen.strategies.common.torch_private import multiply_all
 from fulmen.strategies.engine.gradients import clip_by_norm, clip_by_value
 from fulmen.strategies.engine.layout import Layout
 from fulmen.strategies.engine.options import OffloadOptions, ShardingOptions
@@ -36,8 +38,9 @@ from fulmen.strategies.engine.precision import Precision
 from fulmen.strategies.engine.reducers.base import Reducer
 from fulmen.strategies.engine.replicas.keeper import Replicas
 from fulmen.strategies.engine.run_state import RunState
-from fulmen.strategies.engine.scaler import LossScaler, all_finite
+from fulmen.strategies.engine.scaler import AreFinite, LossScaler, Moved, can_skip_on_device, step_unless_overflowed
 from fulmen.strategies.engine.steppers.base import Stepper
+from fulmen.strategies.engine.steppers.methods import intercepted
 
 #: Arguments of Lightning's strategies that Fulmen's do not have, and what to use instead.
 _ABSENT_ARGUMENTS = {
@@ -106,7 +109,7 @@ class Strategy(Collectives):
     manual: bool = _of_run("manual")
     layout: Layout = _of_run("layout")
     scaler: LossScaler | None = _of_run("scaler")
-    gradient_scale: float = _of_run("gradient_scale")
+    gradient_scale: float | Tensor = _of_run("gradient_scale")
     uninitialised: set[str] = _of_run("uninitialised")
 
     def __init__(
@@ -184,7 +187,7 @@ class Strategy(Collectives):
         factor = scale if scaler is None else scale * scaler.begin_backward(self.scale_gradients)
         if loss is not None and scaler is not None:
             loss = loss.float()
-        if loss is not None and factor != 1:
+        if loss is not None and (isinstance(factor, Tensor) or factor != 1):
             loss = loss * factor
         self._parts.reducer.backward(loss, run, last, scale == 0)
 
@@ -197,15 +200,22 @@ class Strategy(Collectives):
             return None
         return clip_by_norm(self.gradients(optimizer), optimizer, limit, self._run)
 
-    def optimizer_step(self, optimizer: Optimizer, **options: Any) -> bool:
-        """Step, and say whether the weights moved: an overflow of scaled gradients skips the update on every rank."""
+    def optimizer_step(self, optimizer: Optimizer, **options: Any) -> Moved:
+        """Step, and say whether the weights moved: an overflow of scaled gradients skips the update on every rank.
+
+        Under loss scaling the answer may still be on the device, and testing it waits for it.
+        """
         scaler = self._run.scaler
-        overflowed = scaler is not None and scaler.overflowed.pop(optimizer, False)
-        if not overflowed:
+        moves = True if scaler is None else scaler.checks.pop(optimizer, True)
+        may_go_ahead = has_streams(self.device) and type(self).step is Strategy.step
+        if isinstance(moves, AreFinite) and may_go_ahead and can_skip_on_device(optimizer):
+            with intercepted(optimizer, "step", partial(step_unless_overflowed, optimizer, moves)):
+                self.step(optimizer, **options)
+        elif moves := bool(moves):
             self.step(optimizer, **options)
         if scaler is not None:
-            scaler.update(overflowed)
-        return not overflowed
+            scaler.update(moves)
+        return moves
 
     def module_state(self) -> dict[str, Any]:
         """The module's state dict under plain names. It holds a Shard for a tensor of which this rank has a part."""
@@ -232,6 +242,8 @@ class Strategy(Collectives):
         stepper.close(failed)
         self.cleanup.close()
         placement.close(failed)
+        if self.scaler is not None and not failed:
+            self.scaler.move_to_host()
 
     # Smaller steps of a run, which a subclass may override too
 
@@ -280,20 +292,18 @@ class Strategy(Collectives):
         """A tensor for the parameter's `grad`, of which this rank stores as much as it does of any gradient."""
         return self._parts.placement.empty_gradient(parameter)
 
-    def scale_gradients(self, factor: float) -> None:
+    def scale_gradients(self, factor: float | Tensor) -> None:
         """Multiply the gradients that have accumulated so far."""
-        for gradient in self.gradients(*self.optimizers):
-            gradient.mul_(factor)
+        multiply_all(self.gradients(*self.optimizers), factor)
 
     def finish_gradients(self, optimizer: Optimizer) -> None:
         """Make the gradients the true ones: reduced over the ranks and free of the loss scale. Safe to repeat."""
         if self._run.manual:
             self._parts.reducer.flush()
         scaler = self._run.scaler
-        if scaler is not None and optimizer not in scaler.overflowed:
+        if scaler is not None and optimizer not in scaler.checks:
             scaler.unscale(self.scale_gradients)
-            is_finite = all_finite(self.gradients(optimizer))
-            scaler.overflowed[optimizer] = self.mesh.world.any(not is_finite, "an optimizer step")
+            scaler.checks[optimizer] = AreFinite(self.gradients(optimizer), self.mesh.world, self.device)
 
     def step(self, optimizer: Optimizer, **options: Any) -> None:
         """`optimizer_step` calls this, unless the update is skipped."""

@@ -66,6 +66,8 @@ class Collectives:
         if isinstance(group, bool):  # the short form, all_gather(tensor, sync_grads)
             group, sync_grads = None, group
         require_all_ranks(group)
+        if self.mesh.data.size > 1:  # A tensor on the CPU would go to gloo, and the other ranks' to NCCL.
+            tensor = tensor.to(self.device)
         return self.mesh.data.all_gather(tensor, is_filler=self.is_filler_batch, sync_grads=sync_grads)
 
     def reduce(self, tensor: Tensor | float, group: Any = None, reduce_op: Any = "mean") -> Tensor:

@@ -135,16 +135,30 @@ def fsdp_end_forward(holder: Any, output: Any) -> Any:
     return holder._get_fsdp_state()._post_forward(holder, (), output)
 
 
-def multiply_all(tensors: list[Tensor], factor: Tensor) -> None:
-    """In place, in one kernel where the device has one."""
-    is_plain = (
-        type(tensor) is Tensor and not tensor.is_sparse and tensor.device == factor.device for tensor in tensors
-    )
-    if tensors and all(is_plain):
-        torch._foreach_mul_(tensors, factor)
-        return
-    for tensor in tensors:
-        tensor.mul_(factor.to(tensor.device))
+def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
+    """In place, in one kernel for each device that has one. A factor on a device is brought to the host only once."""
+    for device in dict.fromkeys(tensor.device for tensor in tensors):
+        here = [tensor for tensor in tensors if tensor.device == device]
+        local = factor.to(device) if isinstance(factor, Tensor) and not factor.is_cpu else factor
+        is_beside = not isinstance(local, Tensor) or local.device == device
+        if is_beside and all(type(tensor) is Tensor and not tensor.is_sparse for tensor in here):
+            torch._foreach_mul_(here, local)
+        else:
+            for tensor in here:
+                tensor.mul_(local)
+
+
+def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one kernel where the device has one."""
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def has_step_hooks(optimizer: Any) -> bool:
+    """Of its own, or for all optimizers."""
+    module = sys.modules["torch.optim.optimizer"]
+    of_this_one = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(of_this_one or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
 
 
 def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
@@ -282,6 +296,11 @@ def remove_write_flag(tensor: Tensor) -> None:
 def norms(tensors: list[Tensor]) -> Tensor:
     """The norm of each in float32, in few kernels where the device has them."""
     return torch.stack(torch._foreach_norm(tensors)).float()
+
+
+def norms_in(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """The norm of each, computed in `dtype`, in few kernels where the device has them."""
+    return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
 def base_of(tensor: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The gradients of an update, wherever the Layout puts them: their norm, clipping, and their place in a checkpoint."""
 
+from collections import defaultdict
 from typing import Any, Protocol
 
 import torch
@@ -9,14 +10,15 @@ from torch.optim import Optimizer
 from fulmen.strategies.comm.mesh import Mesh
 from fulmen.strategies.common.names import parameter_names
 from fulmen.strategies.common.optimizers import parameters_of
-from fulmen.strategies.common.torch_private import is_sharded, multiply_all
+from fulmen.strategies.common.torch_private import is_sharded, multiply_all, norms_in
 from fulmen.strategies.engine.layout import Layout
 from fulmen.strategies.engine.run_state import RunState
 from fulmen.strategies.engine.scaler import LossScaler, stored_values
 from fulmen.strategies.engine.shards import local_tensor, share_owned
 
 
-def clip_by_value(gradients: list[Tensor], bound: float) -> None:
+def clip_by_value(gradients: list[Tensor], bound: float | Tensor) -> None:
+    bound = float(bound)
     for gradient in gradients:
         if bound < torch.finfo(gradient.dtype).max:
             gradient.clamp_(-bound, bound)
@@ -35,13 +37,14 @@ def clip_by_norm(gradients: list[Tensor], optimizer: Optimizer, limit: float, ru
 
 def _sharded_norm(optimizer: Optimizer, run: RunState) -> Tensor:
     dtype = _at_least_float32(run.precision.weight_dtype or torch.float32)  # the same on every rank
-    norms = []
+    by_kind: dict[tuple[torch.device, torch.dtype], list[Tensor]] = defaultdict(list)
     for parameter in parameters_of(optimizer):
         if parameter.grad is not None and run.layout.counts_in_norm(parameter):
             gradient = local_tensor(parameter.grad)
-            norm = torch.linalg.vector_norm(gradient, dtype=_at_least_float32(gradient.dtype))
-            norms.append(norm.to(run.device, dtype))
-    squares = torch.stack(norms).square().sum() if norms else torch.zeros((), dtype=dtype, device=run.device)
+            by_kind[gradient.device, _at_least_float32(gradient.dtype)].append(gradient)
+    squares = torch.zeros((), dtype=dtype, device=run.device)
+    for (_, wide), gradients in by_kind.items():
+        squares += torch.stack(norms_in(gradients, wide)).to(dtype).square().sum()  # One on the host is a scalar here.
     run.mesh.world.sum_tensors([squares])
     return squares.sqrt()
 

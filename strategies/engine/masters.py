@@ -6,6 +6,10 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
+from fulmen.strategies.common import streams
+from fulmen.strategies.common.torch_private import copy_all
+from fulmen.strategies.offloading import bulk
+
 
 class MasterWeights(dict[Tensor, Tensor]):
     """The master of each parameter that this rank steps. Until there are owners, that of every parameter."""
@@ -34,30 +38,45 @@ class MasterWeights(dict[Tensor, Tensor]):
                 del self[parameter]
 
     def _placed(self, master: Tensor, device: torch.device) -> Tensor:
-        if not self.on_host:
-            return master.to(device)
-        return master.cpu().pin_memory() if device.type == "cuda" else master.cpu()
+        return master.to("cpu" if self.on_host else device)
 
     def current(self, parameter: Tensor) -> Tensor:
         """The master, after taking over any value that the user has written to the weight since the last step."""
         master = self[parameter]
-        if master.dtype == parameter.dtype:
-            return master.copy_(parameter.detach())
-        weight = parameter.detach().to(master.device)
-        return master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))
+        return _take_over(master, parameter.detach().to(master.device))
 
     @contextmanager
-    def stepping(self, parameters: list[Tensor], gradient_scale: float) -> Iterator[None]:
+    def stepping(self, parameters: list[Tensor], gradient_scale: float | Tensor) -> Iterator[None]:
         """Inside, the masters have the gradients. Afterwards the weights have the masters' new values."""
         stepped = [parameter for parameter in parameters if parameter in self]
-        for parameter in stepped:
-            master = self.current(parameter)
-            if parameter.grad is not None:
-                master.grad = parameter.grad.to(master, copy=True).div_(gradient_scale)
+        travels = bool(stepped) and self.on_host and streams.has_streams(stepped[0].device)
+        self._take_weights_and_gradients(stepped, gradient_scale, travels)
         yield
         for parameter in stepped:
-            master = self[parameter]
-            if master.grad is None:  # the optimizer may have called its own `zero_grad`
+            if self[parameter].grad is None:  # the optimizer may have called its own `zero_grad`
                 parameter.grad = None
-            master.grad = None
-            parameter.data.copy_(master)
+            self[parameter].grad = None
+        masters, weights = [self[parameter] for parameter in stepped], [parameter.data for parameter in stepped]
+        if travels:
+            bulk.start_upload(masters, weights)
+        else:
+            copy_all(weights, [master.detach() for master in masters])
+
+    def _take_weights_and_gradients(self, stepped: list[Tensor], gradient_scale: float | Tensor, travels: bool) -> None:
+        with_grad = {parameter: parameter.grad for parameter in stepped if parameter.grad is not None}
+        weights, gradients = [parameter.detach() for parameter in stepped], list(with_grad.values())
+        if travels:
+            weights, gradients = bulk.start_download(weights), bulk.start_download(gradients)
+            streams.wait_for(streams.record_event(stepped[0].device))
+        for parameter, weight in zip(stepped, weights, strict=True):
+            _take_over(self[parameter], weight.to(self[parameter].device))
+        is_scaled = isinstance(gradient_scale, Tensor) or gradient_scale != 1
+        for parameter, gradient in zip(with_grad, gradients, strict=True):
+            converted = gradient.to(self[parameter], copy=not travels)
+            self[parameter].grad = converted.div_(gradient_scale) if is_scaled else converted
+
+
+def _take_over(master: Tensor, weight: Tensor) -> Tensor:
+    if master.dtype == weight.dtype:
+        return master.copy_(weight)
+    return master.copy_(torch.where(master.to(weight.dtype) == weight, master, weight))

@@ -43,7 +43,7 @@ class RunState:
     may_have_new_nodes: bool = False
 
     @property
-    def gradient_scale(self) -> float:
+    def gradient_scale(self) -> float | Tensor:
         """The loss scale that the gradients carry at present."""
         return 1.0 if self.scaler is None else self.scaler.gradient_scale
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fulmen.strategies.common import torch_private
+from fulmen.strategies.common.streams import has_streams
 from fulmen.strategies.offloading.store import LOCK, Page, Store
 from fulmen.strategies.offloading.tensor import Offloaded, can_offload, offload
 
@@ -35,7 +36,16 @@ def offloading_activations(store: Store) -> Any:
             page = pages[key] = offload(tensor, store).page
             with LOCK:
                 store.evict(page)  # It is written at once, while the memory still holds what was saved.
-        return Offloaded(page, layout, tensor.device).loaded
+        load = Offloaded(page, layout, tensor.device).loaded
+        if not has_streams(tensor.device):
+            return load
+        check_unchanged = _version_check(tensor)  # The copy runs beside the forward pass, and would race with a write.
+
+        def unpack() -> Tensor:
+            check_unchanged()
+            return load()
+
+        return unpack
 
     return _saving_with(pack)
 
@@ -87,6 +97,13 @@ def _kept(tensor: Tensor) -> Callable[[], Tensor]:
         return tensor
 
     return unpack
+
+
+def _version_check(tensor: Tensor) -> Callable[[], Tensor]:
+    """The same check, which does not hold on to the tensor's memory."""
+    without_memory = tensor.detach()
+    without_memory.data = tensor.new_empty(0)  # It goes on sharing the count of changes.
+    return _kept(without_memory)
 
 
 def _is_worth_offloading(tensor: Tensor) -> bool:

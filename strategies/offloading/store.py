@@ -106,7 +106,7 @@ class Store:
     def evict_all(self) -> None:
         for page in list(self._loaded):
             self.evict(page)
-        self.tier.copier.synchronize()
+        self.tier.finish_writes()
 
     @contextmanager
     def expecting(self, pages: Iterable[Page]) -> Iterator[PrefetchOrder]:
@@ -134,11 +134,18 @@ class Store:
 
     def _start_loading(self, page: Page, device: torch.device, is_prefetch: bool) -> None:
         if page.device != device:
+            if device == CPU and self.tier.copier.stream is not None:
+                self._start_downloads()
             self.evict(page)
             self._make_room(device, page.nbytes)
             page.pending_copy = self.tier.read(page.backing, device, is_prefetch)
             page.device = device
         self._mark_used(page)
+
+    def _start_downloads(self) -> None:
+        """The host is about to compute. With all changed pages on their way, it waits for the device only once."""
+        for page in [page for page in self._loaded if page.is_dirty and page.device != CPU]:
+            self.evict(page)
 
     def _wait_for(self, page: Page) -> Tensor:
         if page.pending_copy is not None:

@@ -19,6 +19,7 @@ from torch import Tensor
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.memory import size_text
 from fulmen.strategies.common.streams import CPU, use_device
+from fulmen.strategies.offloading.bulk import BUCKET_BYTES
 from fulmen.strategies.offloading.copier import DeviceCopier, PendingCopy
 
 
@@ -41,6 +42,9 @@ class HostMemory:
     def expose(self, backing: Tensor) -> Tensor:
         self.copier.synchronize()
         return backing
+
+    def finish_writes(self) -> None:
+        self.copier.synchronize()
 
 
 class Extent:
@@ -75,6 +79,8 @@ class Disk:
         self._map: mmap.mmap | None = None
         #: The offsets of extents that are free again, by their padded size.
         self._free_offsets: defaultdict[int, list[int]] = defaultdict(list)
+        #: Bytes on their way from the device. They go to the file a bucket at a time, since that takes a wait.
+        self._unwritten: weakref.WeakKeyDictionary[Extent, Tensor] = weakref.WeakKeyDictionary()
 
     def reserve(self, total: int) -> None:
         """Claim the space now, so that neither this run nor another one finds the disk full later."""
@@ -100,15 +106,28 @@ class Disk:
                 "A forked process, such as a DataLoader's worker, cannot use a model that is offloaded to disk. Use "
                 "num_workers=0, or use the model in the step."
             )
-        if not data.is_cpu:
-            data = self.copier.download(data, self.copier.host_buffer(len(data)))
-            self.copier.synchronize()
         backing = backing or self._allocate(len(data))
-        self._transfer(os.pwritev, data, backing)
+        if data.is_cpu:
+            self._transfer(os.pwritev, data, backing)
+            self._unwritten.pop(backing, None)
+            return backing
+        self._unwritten[backing] = self.copier.download(data, self.copier.host_buffer(len(data)))
+        if self.copier.stream is None or sum(extent.nbytes for extent in self._unwritten) >= BUCKET_BYTES:
+            self.finish_writes()
         return backing
+
+    def finish_writes(self) -> None:
+        self.copier.synchronize()
+        for extent, data in list(self._unwritten.items()):
+            self._transfer(os.pwritev, data, extent)
+            del self._unwritten[extent]
 
     def read(self, backing: Extent, device: torch.device, is_prefetch: bool) -> PendingCopy:
         """A prefetch runs on the reader thread. A read that is needed at once does not queue behind those."""
+        if backing in self._unwritten:
+            if device == self.copier.device:
+                return self.copier.upload(self._unwritten[backing], device)
+            self.finish_writes()
         buffer = self.copier.host_buffer(backing.nbytes)
 
         def load() -> PendingCopy:
@@ -124,6 +143,8 @@ class Disk:
 
     def expose(self, backing: Extent) -> Tensor:
         """The file's own bytes, always at one address. They take no memory that the system cannot take back."""
+        if backing in self._unwritten:
+            self.finish_writes()
         if backing.map is None:
             if self._map is None or len(self._map) < backing.offset + backing.nbytes:
                 self._map = mmap.mmap(self._file.fileno(), 0)

@@ -12,6 +12,7 @@ from fulmen.optim.proxy import unwrap
 from fulmen.optim.updater import filler_flag
 from fulmen.strategies import Strategy
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.engine.scaler import Moved
 
 
 class Averages:
@@ -51,7 +52,9 @@ class Averages:
                     self._started.add(ema)
                 ema.on_before_optimizer_step(self._owner, model, optimizer)
 
-    def after_step(self, optimizer: Optimizer) -> None:
+    def after_step(self, optimizer: Optimizer, moved: Moved) -> None:
+        if not (self._model_of and moved):
+            return
         for ema, model in self._model_of.items():
             with filler_flag(self._strategy, False):
                 ema.on_after_optimizer_step(self._owner, model, optimizer)

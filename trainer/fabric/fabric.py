@@ -287,8 +287,7 @@ class Fabric(HasRanks):
         self._models.averages.before_step(optimizer)
         loss = self._updater.step_with_closure(optimizer, closure, **options)
         self._updater.sync_buffers()
-        if self._updater.weights_moved:
-            self._models.averages.after_step(optimizer)
+        self._models.averages.after_step(optimizer, self._updater.weights_moved)
         self._tracker.update_strategy_flag()  # The closure may have fetched another batch.
         return loss
 

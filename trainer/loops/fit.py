@@ -199,8 +199,8 @@ def after_batch(session: Session) -> bool:
         validate(session)
         stops = session.stop.agree_to_stop()
         progress.validation_due = False
-    if trainer.lr_scheduler_configs and updater.weights_moved and updater.accumulation.micro_batches == 0:
-        session.schedulers.step("step", on_plateau=True)
+    if trainer.lr_scheduler_configs and updater.accumulation.micro_batches == 0:
+        session.schedulers.step("step", on_plateau=True, only_if=updater.weights_moved)
     return stops or progress.is_last_batch or 0 <= trainer.max_steps <= progress.global_step
 
 

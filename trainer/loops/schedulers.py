@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.optim.schedulers import SchedulerConfig
 from fulmen.strategies.common.errors import ConfigurationError, suggest
+from fulmen.strategies.engine.scaler import Moved
 from fulmen.utilities import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -20,7 +21,7 @@ class Schedulers:
         self._trainer = trainer
         self._enabled = enabled
 
-    def step(self, interval: str, *, on_plateau: bool = False) -> None:
+    def step(self, interval: str, *, on_plateau: bool = False, only_if: Moved = True) -> None:
         """Step the schedulers of this `interval`: the plain ones, or those that follow a score."""
         trainer = self._trainer
         if not trainer.lr_scheduler_configs or not self._enabled or trainer.strategy.manual:
@@ -28,6 +29,8 @@ class Schedulers:
         for index, config in enumerate(trainer.lr_scheduler_configs):
             if config.interval != interval or config.reduce_on_plateau != on_plateau or not self._is_due(config):
                 continue
+            if not only_if:
+                return
             score = self._fresh_score(index, config) if on_plateau else None
             if score is not None or not on_plateau:
                 trainer.lightning_module.lr_scheduler_step(config.scheduler, score)

@@ -30,8 +30,9 @@ def automatic_step(
         _zero_grad_with_hooks(session, batch)
     updater.backward(loss, weight, session.trainer.accumulate_grad_batches, last=ends_update)
 
-    if ends_update and not in_closure and updater.step(optimizer):  # Unscale, hook, clip, step.
-        session.schedulers.step("step")
+    if ends_update and not in_closure:
+        moved = updater.step(optimizer)  # Unscale, hook, clip, step.
+        session.schedulers.step("step", only_if=moved)
     return outputs
 
 
@@ -59,8 +60,7 @@ def closure_step(session: Session, forward: TrainingForward, batch: RankBatch) -
             "optimizer_step did not call its closure, so training_step never ran. "
             "Call optimizer.step(closure=optimizer_closure)."
         )
-    if updater.end_update():
-        session.schedulers.step("step")
+    session.schedulers.step("step", only_if=updater.end_update())
     return all_outputs[-1]
 
 

@@ -16,6 +16,7 @@ from fulmen.optim.nonfinite import NonFiniteGuard
 from fulmen.progress import Progress
 from fulmen.strategies import Strategy
 from fulmen.strategies.engine.gradients import gradient_state, load_gradient_state
+from fulmen.strategies.engine.scaler import Moved
 
 
 class UpdateHooks(Protocol):
@@ -85,7 +86,7 @@ class Updater:
         hooks: UpdateHooks | None = None,
         guard: NonFiniteGuard | None = None,
         progress: Progress | None = None,
-        timed: Callable[[str, Callable[..., bool]], Callable[..., bool]] | None = None,
+        timed: Callable[[str, Callable[..., Moved]], Callable[..., Moved]] | None = None,
     ) -> None:
         self.strategy = strategy
         self.hooks: UpdateHooks = NoHooks() if hooks is None else hooks
@@ -93,7 +94,7 @@ class Updater:
         self.progress = Progress() if progress is None else progress
         self.accumulation = Accumulation()
         #: The last step was not skipped.
-        self.weights_moved = True
+        self.weights_moved: Moved = True
         #: Under manual optimization, the last batch stepped no optimizer.
         self.has_unused_gradients = False
         #: The accumulated gradients have been reduced ahead of their update, and none were added since.
@@ -129,13 +130,13 @@ class Updater:
         if "on_after_backward" in hooks.listeners:
             hooks.call("on_after_backward")
 
-    def step(self, optimizer: Optimizer) -> bool:
+    def step(self, optimizer: Optimizer) -> Moved:
         """Unscale, clip and step, and count the update. Returns whether the weights moved."""
         self._prepare_gradients(optimizer)
         self.weights_moved = self.accumulation.weight > 0 and self._step_unless_skipped(optimizer)
         return self.end_update()
 
-    def end_update(self) -> bool:
+    def end_update(self) -> Moved:
         """Count the update and begin the next one. Returns whether the weights moved."""
         self.accumulation = Accumulation()
         self.progress.global_step += 1
@@ -267,7 +268,7 @@ class Updater:
         if hooks.may_write_inside_update:
             self.strategy.sync_weights()
 
-    def _step_unless_skipped(self, optimizer: Optimizer, **options: Any) -> bool:
+    def _step_unless_skipped(self, optimizer: Optimizer, **options: Any) -> Moved:
         """Returns whether the weights moved."""
         if self.guard is not None and self.guard.skips and self.guard.must_skip(optimizer):
             return False
@@ -278,8 +279,8 @@ class Updater:
         finally:  # A loop under Fabric may catch the error and go on.
             replicas.end_update()
         # With a closure, it may be known only now whether any batch weighed something.
-        moved = stepped and (self.accumulation.weight > 0 or self.strategy.manual)
-        if moved and "on_after_optimizer_step" in self.hooks.listeners:
+        moved = (self.accumulation.weight > 0 or self.strategy.manual) and stepped
+        if "on_after_optimizer_step" in self.hooks.listeners and moved:
             self.hooks.call("on_after_optimizer_step", optimizer)
         return moved
 
@@ -318,7 +319,7 @@ class Updater:
                 "batches": self.accumulation.micro_batches * strategy.mesh.data.size,
                 "weight": self.accumulation.weight,
                 "divisor": self.accumulation.divisor,
-                "scale": strategy.gradient_scale,
+                "scale": float(strategy.gradient_scale),
                 "gradients": gradient_state(strategy),
             }
         return state

@@ -347,6 +347,9 @@ class MemorySimulator:
         master_gradients = sum(map(self._master_bytes, with_masters))
         whole_weights_and_gradients = 2 * total_bytes(filter(self._is_owner, stepped_whole))
         nbytes = master_gradients + whole_weights_and_gradients + self._temporary_bytes(optimizer)
+        if self._moves_to_host:  # Weights arrive in pinned buffers. So do gradients, which need no other in their type.
+            converted = [weight for weight in with_masters if self._master_bytes(weight) != weight.nbytes]
+            nbytes += total_bytes(with_masters) + total_bytes(converted)
         self._memory.allocate_briefly(nbytes, self._sharding.cpu_offload)
 
         buckets = {self._bucket_of[parameter] for parameter in parameters if parameter in self._bucket_of}

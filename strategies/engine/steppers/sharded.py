@@ -132,6 +132,8 @@ class ShardedStepper(Stepper):
                 stepped = [self._tensors.stepped_tensor(optimizer, parameter) for parameter in trained]
                 nbytes = sum(tensor.nbytes for tensor in stepped if tensor is not None)
                 on_host += nbytes * (2 + state_copies(optimizer, group))  # with the weights and their gradients
+                if self.run.device.type != "cpu":  # and the pinned buffers in which whole weights travel
+                    on_host += sum(weight.nbytes for weight in trained if weight in self._masters)
         whole = sum(tensor.nbytes for tensor in self._placement.replicated_tensors())
         remark = " The model computes on the CPU, so this saves nothing." if self.run.device.type == "cpu" else ""
         rank_zero_info(

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader
 
 import fulmen as L
 from fulmen.strategies import OffloadStrategy, Strategy
+from fulmen.strategies.offloading import bulk
 from fulmen.strategies.offloading.copier import DeviceCopier
 from support.matrix import Setup, assert_close
 from support.simulated_device import ledger, on_simulated_device
@@ -181,6 +182,46 @@ def uploads_before_each_block(device):
 def test_the_next_block_is_fetched_while_this_one_computes():
     counts = on_simulated_device(uploads_before_each_block)
     assert all(count >= 4 * (index + 1) for index, count in enumerate(counts) if index), counts
+
+
+class Overwrites(Deep):
+    def training_step(self, batch, batch_idx):
+        loss = (hidden := self.blocks[0](batch)).square().mean()
+        hidden.detach().zero_()
+        return loss
+
+    def backward(self, loss):
+        """On this device an exception in a backward pass aborts the process, so it unpacks what that would."""
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            _ = loss.grad_fn.next_functions[0][0]._saved_self
+
+
+def overwrite_a_saved_tensor(device):
+    strategy = OffloadStrategy(device=device, offload_activations=True)
+    ONE.trainer(strategy=strategy).fit(Overwrites(), DataLoader(torch.ones(32, WIDTH), 32))
+    races, ledger.races = ledger.races, []
+    return len(races)
+
+
+def test_a_write_that_races_with_the_copy_of_a_saved_tensor_is_an_error():
+    assert on_simulated_device(overwrite_a_saved_tensor) == 1
+
+
+def copy_in_buckets(device):
+    bulk.BUCKET_BYTES = 400
+    image = torch.randn(2, 3, 2, 2).contiguous(memory_format=torch.channels_last)
+    values = [torch.randn(50), image, torch.randn(3).bfloat16(), torch.randn(()), torch.randn(200), torch.empty(0, 2)]
+    targets = [torch.empty_like(value, device=device) for value in values]
+    bulk.start_upload(values, targets)
+    copies = bulk.start_download(targets)
+    assert not ledger.waits
+    torch.get_device_module(device).synchronize()
+    torch.testing.assert_close(copies, values, rtol=0, atol=0, check_stride=True)
+    return ledger.copies
+
+
+def test_many_tensors_travel_in_few_pinned_copies():
+    assert sorted(on_simulated_device(copy_in_buckets)) == sorted([(size, True) for size in (300, 6, 800, 0)] * 2)
 
 
 @needs_cuda

@@ -15,7 +15,7 @@ from fulmen.callbacks import TQDMProgressBar
 from fulmen.loggers import CSVLogger
 from fulmen.strategies import Strategy
 from support.models.placement import QUIET, Tied, devices_in, loader, plain_loop
-from support.simulated_device import NAME, ledger, on_simulated_device
+from support.simulated_device import NAME, OnSimulatedDevice, ledger, on_simulated_device
 
 
 def new_trainer(device, **options):
@@ -185,3 +185,14 @@ def test_a_step_that_writes_no_log_does_not_wait_for_the_device(accumulate, logg
         losses = plain_loop(140, 1)[1]
         expected = {"loss_epoch": sum(losses) / 140, "weighted_epoch": sum(losses) / 140, "worst": max(losses)}
         assert {name: metrics[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+
+
+def gather_from_the_host(setup):
+    strategy = setup.trainer().strategy
+    strategy.connect()
+    gathered = strategy.all_gather(torch.full((1,), strategy.global_rank, device=[NAME, "cpu"][strategy.global_rank]))
+    return gathered.device.type, gathered.tolist()
+
+
+def test_all_gather_moves_a_tensor_that_one_rank_has_on_the_host():
+    assert OnSimulatedDevice("ddp", 2).run(gather_from_the_host) == [(NAME, [[0], [1]])] * 2
