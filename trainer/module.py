@@ -52,7 +52,7 @@ class _RunningCall(Protocol):
 
 @with_members(
     "fulmen.compat.members.module:ModuleMembers",
-    "_device _dtype _current_fx_name _on_before_batch_transfer _apply_batch_transfer_handler",
+    "fabric _device _dtype _current_fx_name _on_before_batch_transfer _apply_batch_transfer_handler",
 )
 class Module(ModuleHooks, HasHyperparameters):
     """A `torch.nn.Module` that a Trainer can train: define `training_step` and `configure_optimizers`."""
@@ -63,18 +63,16 @@ class Module(ModuleHooks, HasHyperparameters):
     strict_loading: bool = True
     #: An input for `forward`, from which the summary learns the layers' shapes.
     example_input_array: Any = None
-    #: The Fabric that has set the module up, if any.
-    fabric: Any = None
     #: Lightning has one only under tensor parallelism.
     device_mesh: Any = None
 
     _trainer: Trainer | None = None
     _flags_before_toggle: dict[Tensor, bool] = {}
-    __jit_ignored_attributes__ = ["_trainer", "_flags_before_toggle", "fabric"]
+    __jit_ignored_attributes__ = ["_trainer", "_flags_before_toggle"]
     __jit_unused_properties__ = [
         *("trainer", "logger", "loggers", "global_step", "current_epoch", "global_rank", "local_rank"),
         *("device", "dtype", "on_gpu", "hparams", "hparams_initial"),
-        *("_device", "_dtype", "_current_fx_name", "_log_hyperparams", "_hparams_name"),
+        *("fabric", "_device", "_dtype", "_current_fx_name", "_log_hyperparams", "_hparams_name"),
     ]
 
     # Where the module is
@@ -282,9 +280,9 @@ class Module(ModuleHooks, HasHyperparameters):
         elif ema not in (_NOT_GIVEN, None, False):
             checkpoint["state_dict"] = averaged_state_dict(checkpoint, None if ema is True else ema)
         saved = read_hparams_file(hparams_file) if hparams_file else checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+        module = construct(cls, saved, checkpoint, "", kwargs)
         if unstored := set(checkpoint.get("fulmen", {}).get("unstored_hparams", [])) - kwargs.keys() - saved.keys():
             rank_zero_warn(f"The checkpoint could not hold {sorted(unstored)}. Pass them, or they take their defaults.")
-        module = construct(cls, saved, checkpoint, "", kwargs)
         checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = {**saved, **kwargs}  # As in Lightning, the hook sees both.
         module.configure_model()
         module.on_load_checkpoint(checkpoint)

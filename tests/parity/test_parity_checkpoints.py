@@ -1,5 +1,6 @@
 """Lightning itself loads Fulmen's checkpoints, and goes on from them as it does from its own."""
 
+
 import pytest
 import torch
 
@@ -90,3 +91,10 @@ def test_the_loss_scale_is_one_that_torchs_scaler_loads():
     scaler = torch.amp.GradScaler("cpu")
     scaler.load_state_dict(torch.load(trainer.checkpoint_callback.best_model_path)["MixedPrecision"])
     assert scaler.get_scale() == trainer.scaler.get_scale() < 2**16
+
+
+def test_lightnings_hparams_file():
+    module = scheduled(lightning)((0.1, "object"))
+    lightning.core.saving.save_hparams_to_yaml("./hparams.yaml", module.hparams, use_omegaconf=False)
+    torch.save({"state_dict": module.state_dict()}, "weights.ckpt")
+    assert scheduled(L).load_from_checkpoint("weights.ckpt", hparams_file="hparams.yaml").hparams.lr == (0.1, "object")

@@ -1,6 +1,7 @@
 """Lightning's classes and Fulmen's, member by member, and the views that stand for Lightning's loops."""
 
 import copy
+import importlib
 import inspect
 import pickle
 from functools import wraps
@@ -19,6 +20,12 @@ _STRATEGY_STEPS = """on_exception on_predict_end on_predict_start on_test_end on
     predict_step process_dataloader register_strategies setup setup_environment setup_precision_plugin test_step
     training_step validation_step"""
 _PLUGINS = {"checkpoint_io", "cluster_environment"}
+
+
+def fabric_of(package, **options):
+    return (L if package is L else importlib.import_module("lightning")).Fabric(accelerator="cpu", **options)
+
+
 #: How to build each class under either package, and the members that Fulmen lacks.
 CLASSES = {
     "Trainer": (lambda L: L.Trainer(**QUIET), ""),
@@ -32,6 +39,7 @@ CLASSES = {
     "CSVLogger": (lambda L: L.loggers.CSVLogger("logs"), ""),
     "its writer": (lambda L: L.loggers.CSVLogger("logs").experiment, ""),
     "TensorBoardLogger": (lambda L: L.loggers.TensorBoardLogger("logs"), ""),
+    "Fabric": (lambda L: fabric_of(L), "run"),
     "state": (lambda L: L.Trainer(**QUIET).state, ""),
 }
 #: Their arguments differ, because a strategy has other parts here.
@@ -55,9 +63,9 @@ def test_only_the_listed_members_are_absent(name):
             continue
         except AttributeError as error:
             absent.add(member)
-            assert "Use " in str(error) or member in ABSENT_HOOKS, error
+            assert "Use " in str(error) or member in (*ABSENT_HOOKS, "run"), error
             continue
-        is_exempt = member in ("log_dict", "to_tensorrt", "save_checkpoint") or (
+        is_exempt = member in ("log_dict", "to_tensorrt", "save_checkpoint", "setup_module") or (
             member in _OWN_SIGNATURES and name.endswith("Strategy")
         )
         if inspect.ismethod(value) and not is_exempt:
@@ -166,6 +174,53 @@ def test_what_hooks_read_and_call():
         s.see(trainer.validate(model, loader(), verbose=False), trainer.ckpt_path)
 
     compare(script)
+
+
+def test_a_module_under_fabric():
+    def script(s):
+        class Model(s.Model):
+            def step(self, batch):
+                loss = self.loss(batch)
+                self.log("loss", loss)
+                self.log("hidden", loss, logger=False)
+                self.manual_backward(loss)
+                self.optimizers().step()
+                s.see(self.fabric.world_size, self.trainer.global_rank, self.logger.name, self.global_step)
+
+            def on_train_epoch_end(self, answer):
+                s.see(answer)
+
+        fabric, model = fabric_of(s.L, loggers=s.trainer().logger), Model()
+        s.see(model.fabric)
+        wrapped, _ = fabric.setup(model, model.configure_optimizers())
+        wrapped.mark_forward_method("step")
+        for batch in loader():
+            wrapped.step(batch)
+        fabric.call("on_train_epoch_end", answer=42)
+        s.see(model.state_dict(), type(fabric.accelerator).__name__)
+
+    compare(script)
+
+
+def test_fabrics_loggers_take_root_dir():
+    assert Path(importlib.import_module("fulmen.fabric.loggers").CSVLogger(root_dir="a", name="b").log_dir).parts[
+        :2
+    ] == ("a", "b")
+
+
+def test_a_logger_may_choose_its_own_version():
+    class Numbered(L.loggers.CSVLogger):
+        def _get_next_version(self):
+            return 7
+
+    class Named(L.loggers.TensorBoardLogger):
+        version = property(lambda self: "mine")
+
+    L.Trainer(logger=[Numbered("."), Named(".")], max_epochs=1, **QUIET).fit(regression(L)(), loader())
+    assert sorted(path.name for path in Path("lightning_logs").glob("*") if any(path.glob("*.*"))) == [
+        "mine",
+        "version_7",
+    ]
 
 
 def test_a_strategy_method_that_only_lightning_calls_is_a_warning():

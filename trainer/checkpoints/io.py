@@ -329,7 +329,16 @@ def read_hparams_file(path: PathLike) -> dict[str, Any]:
     """The hyperparameters in a YAML file, such as the one that a logger writes."""
     import yaml
 
-    values = yaml.safe_load(Path(path).read_bytes())
+    class Loader(yaml.SafeLoader):
+        """Lightning's loggers mark a tuple as one."""
+
+    Loader.add_constructor(
+        "tag:yaml.org,2002:python/tuple", lambda loader, node: tuple(loader.construct_sequence(node, True))
+    )
+    try:
+        values = yaml.load(Path(path).read_bytes(), Loader)
+    except yaml.YAMLError as error:
+        raise CheckpointError(f"{path} is not YAML with plain values. Pass the others as keywords. {error}") from error
     if not isinstance(values, dict | None):
         raise CheckpointError(f"{path} holds no hyperparameters. Give a YAML file of names and values.")
     return values or {}

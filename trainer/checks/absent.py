@@ -59,7 +59,6 @@ ABSENT_STEP_PARAMETERS = {
     "optimizer_idx": _OPTIMIZE_MANUALLY,
     "opt_idx": _OPTIMIZE_MANUALLY,
     "hiddens": "Keep the hidden state in an attribute.",
-    "dataloader_iter": "Take (self, batch, batch_idx), and let the loader group what one step needs.",
 }
 
 

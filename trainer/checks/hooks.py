@@ -132,6 +132,8 @@ def _check_signatures(owner: Any, base: type) -> Iterator[Finding]:
         if outdated and hook in (*_STEP_ARGUMENTS, "optimizer_step"):
             message = f"{hook} takes {outdated[0]!r}, which Fulmen does not pass."
             yield Finding("error", message, ABSENT_STEP_PARAMETERS[outdated[0]])
+        elif hook in _STEP_ARGUMENTS and "dataloader_iter" in parameters and not accepts(method, 0, "dataloader_iter"):
+            yield Finding("error", f"{hook} takes more than dataloader_iter.", "Make it the only parameter.")
         elif not _takes_arguments_of(method, base, hook):
             if hook in _STEP_ARGUMENTS:
                 expected = ["self", "batch", "batch_idx"]

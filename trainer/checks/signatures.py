@@ -34,6 +34,7 @@ def step_arguments(step: Callable[..., Any], several_loaders: bool) -> Callable[
     takes_any = any(parameter.kind is parameter.VAR_POSITIONAL for parameter in parameters)
     positional_kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     names = [parameter.name for parameter in parameters if parameter.kind in positional_kinds]
+    several_loaders = several_loaders and "dataloader_iter" not in names  # The iterator tells them apart.
     takes_batch_idx = names[1] != "dataloader_idx" if len(names) > 1 else takes_any
     positions = [0, 1] if takes_batch_idx else [0]
     if several_loaders and not accepts(step, len(positions) + 1):

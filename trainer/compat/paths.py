@@ -173,6 +173,9 @@ _LOGGERS = {
     "loggers.tensorboard": at("fulmen.loggers", "TensorBoardLogger"),
     "loggers.utilities": at(f"{_UTILITIES}.loggers", "_scan_checkpoints=new_checkpoints"),
     "loggers.wandb": at("fulmen.loggers", "WandbLogger"),
+    "fabric.loggers": exports("CSVLogger Logger TensorBoardLogger"),
+    "fabric.loggers.csv_logs": at("fulmen.compat.fabric_loggers", "CSVLogger"),
+    "fabric.loggers.tensorboard": at("fulmen.compat.fabric_loggers", "TensorBoardLogger"),
 }
 
 _LOOP_MODULES = {

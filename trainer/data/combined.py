@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from fulmen.data.iterable import RankBatch, length_of
-from fulmen.data.stream import BatchStream, is_loader, joined_indices
+from fulmen.data.stream import BatchStream, flatten_loaders, is_loader, joined_indices
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.common.tree import tree_map
@@ -100,6 +100,8 @@ class CombinedLoader:
                 f"{type(self).__name__} changes how a CombinedLoader iterates, but the Trainer reads its loaders "
                 "directly, to split and resume them. Write a plain iterable that gives the batches."
             )
+        for loader in self.flattened or [self._iterables or None]:
+            flatten_loaders(loader, hook)  # This refuses what is no loader.
         if self._mode != "sequential":
             return [_CombinedStream(self, hook, limit, group, **options)]
         if hook == "train_dataloader":

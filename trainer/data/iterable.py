@@ -41,6 +41,8 @@ class RankBatch:
     is_filler: bool = False
     #: A rank that has a batch, in a step in which another has none.
     filler_source_rank: int | None = None
+    #: For a step that takes `dataloader_iter`: what it gets in place of `data`.
+    iterator: Any = None
 
     @classmethod
     def filler(cls, index: int, is_last: bool, global_batches: int) -> "RankBatch":

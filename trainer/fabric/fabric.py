@@ -30,6 +30,7 @@ from fulmen.fabric.reductions import choose_reduction, reduce_in_place
 from fulmen.fabric.watchdog import FabricWatchdog
 from fulmen.loggers import Logger
 from fulmen.loggers.base import start_loggers
+from fulmen.module import Module
 from fulmen.optim.proxy import unwrap
 from fulmen.optim.updater import Updater, clip_gradients, filler_flag
 from fulmen.strategies import Strategy
@@ -37,6 +38,8 @@ from fulmen.strategies.comm import launch
 from fulmen.strategies.comm.devices import Devices
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
+from fulmen.strategies.common.members import with_members
+from fulmen.strategies.common.torch_private import unwrap_compiled
 from fulmen.strategies.common.tree import map_batch, move_to_device
 from fulmen.strategies.common.user_code import call_in_any_form
 from fulmen.strategies.processes import all_gather_collection, map_as_tensors, prepare_worker
@@ -44,6 +47,10 @@ from fulmen.strategies.registry import choose_strategy
 from fulmen.utilities import rank_zero_only, rank_zero_warn
 
 
+@with_members(
+    "fulmen.compat.members.fabric:FabricMembers",
+    "accelerator sharded_model _accelerator _precision _strategy _loggers _callbacks _launched _attach",
+)
 class Fabric(HasRanks):
     """Runs your own loop under any strategy. The arguments are Lightning's; docs/fabric.md describes each."""
 
@@ -165,8 +172,12 @@ class Fabric(HasRanks):
         scheduler: Any = None,
         move_to_device: bool = True,
         ema: EMA | list[EMA] | None = None,
+        _reapply_compile: bool = True,
     ) -> Any:
-        """Give a model and its optimizers to the strategy. Returns what to use in their place, in the same order."""
+        """Give a model and its optimizers to the strategy. Returns what to use in their place, in the same order.
+
+        `_reapply_compile` is needless: a compiled model stays compiled.
+        """
         self.launch()
         emas = _as_list(ema)
         self._models.check_new(module, optimizers, emas)
@@ -176,10 +187,19 @@ class Fabric(HasRanks):
         with self._counting_every_rank():
             self._models.add(module, optimizers, emas)
         model = FabricModule(module, self._run_step, self._models)
+        proxies = self._optimizer_proxies(optimizers)
+        if isinstance(original := unwrap_compiled(module)[0], Module):
+            self._attach(original, proxies)  # type: ignore[attr-defined]
         self.call("on_after_setup", fabric=self, module=model)
-        return _one_or_all([model, *self._optimizer_proxies(optimizers), *_as_list(scheduler)])
+        return _one_or_all([model, *proxies, *_as_list(scheduler)])
 
-    def setup_module(self, module: nn.Module, move_to_device: bool = True, ema: EMA | list[EMA] | None = None) -> Any:
+    def setup_module(
+        self,
+        module: nn.Module,
+        move_to_device: bool = True,
+        ema: EMA | list[EMA] | None = None,
+        _reapply_compile: bool = True,
+    ) -> Any:
         return self.setup(module, move_to_device=move_to_device, ema=ema)
 
     def setup_optimizers(self, *optimizers: Optimizer) -> Any:
@@ -399,7 +419,7 @@ class Fabric(HasRanks):
 
 
 def _refuse_sub_group(group: Any) -> None:
-    if group is not None:
+    if group is not None and group is not torch.distributed.group.WORLD:
         raise ConfigurationError("Fabric's collectives work on all ranks. For a sub-group, call torch.distributed.")
 
 

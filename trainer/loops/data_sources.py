@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from fulmen.data.iterable import RankBatch
+from fulmen.data.step_iterator import IteratorStream, takes_iterator
 from fulmen.data.stream import BatchStream, make_streams
 from fulmen.hooks import DataHooks, ModuleHooks
 from fulmen.metrics.recorder import Metrics
@@ -44,7 +45,7 @@ class DataSources:
         self._metrics = metrics
         self._transfer_hooks = [find_data_hook(trainer, name) for name in _TRANSFER_HOOKS]
         self._transfers_plainly = not any(self._transfer_hooks) and trainer.strategy.precision.weight_dtype is None
-        self._streams: dict[str, list[BatchStream]] = {}
+        self._streams: dict[str, list[Any]] = {}
         self._loaded_in_epoch: dict[str, int] = {}
         #: If loaders are reloaded: the random state in which each stage's hook was last called.
         self._loaded_from: dict[str, rng.RandomState] = {}
@@ -141,7 +142,9 @@ class DataSources:
 
     def enter_batch(self, batch: RankBatch, loader: int, number: int) -> None:
         """Put the batch on the device, and make it the one that `self.log` refers to."""
-        if self._transfers_plainly or batch.data is None:
+        if batch.iterator is not None:
+            batch.iterator.loader = loader  # Such a step moves its batches itself.
+        elif self._transfers_plainly or batch.data is None:
             batch.data = move_to_device(batch.data, self._trainer.strategy.device)
         else:
             batch.data = self._transfer_with_hooks(batch.data, loader)
@@ -233,6 +236,8 @@ class DataSources:
         options = {"split": trainer.use_distributed_sampler, "same_batches": overfits}
         group = trainer.strategy.mesh.data
         self._streams[stage] = make_streams(loaders, hook, limit, group, **options) if is_wanted else []
+        if takes_iterator(getattr(trainer.lightning_module, "training_step" if stage == "train" else f"{stage}_step")):
+            self._streams[stage] = [IteratorStream(stream) for stream in self._streams[stage]]
         self._loaded_in_epoch[stage] = trainer.current_epoch
         # As in Lightning, the Trainer shows the loaders inside a CombinedLoader.
         trainer.loaders[stage] = loaders.iterables if hasattr(type(loaders), "as_streams") else loaders

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from fulmen.checkpoints.saver import BackgroundSaver
+from fulmen.data.step_iterator import takes_iterator
 from fulmen.loops.data_sources import DataSources
 from fulmen.loops.hooks import Hooks
 from fulmen.loops.profiler import Profiler
@@ -67,4 +70,19 @@ class Session:
     def step_function(self, name: str) -> Callable[..., Any]:
         """The module's step of this name, compiled and timed if that was asked for."""
         step = getattr(self.module, name)
-        return self.profiler.timed(name, step if self.compiler is None else self.compiler(step))
+        compiled = step if self.compiler is None else self.compiler(step)
+        return self.profiler.timed(name, partial(self._with_iterator, compiled) if takes_iterator(step) else compiled)
+
+    def _with_iterator(self, step: Callable[..., Any], *batch_arguments: Any) -> Any:
+        """Run a step that takes `dataloader_iter`. If the data ends inside it, it counts as returning None."""
+        batch: Any = self.data.batch
+        outputs = None
+        with suppress(StopIteration):
+            outputs = step(dataloader_iter=batch.iterator)
+        # An update that is still accumulating is finished by the loop, when it finds that there is no more data.
+        if self.trainer.training and batch.iterator.done and self._ends_update():
+            batch.is_last = self.progress.is_last_batch = True
+        return outputs
+
+    def _ends_update(self) -> bool:
+        return self.updater.accumulation.micro_batches + 1 >= self.trainer.accumulate_grad_batches

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fulmen.metrics.series import MetricKey
+from fulmen.metrics.series import BY_FUNCTION, MetricKey
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 
+_REDUCTIONS = ("mean", "avg", "sum", "max", "min")
 TRAINING_BATCH_HOOKS = {
     "on_train_batch_start",
     "on_before_zero_grad",
@@ -50,7 +51,11 @@ def key_for(hook: str, name: str, loader: int | None, options: tuple[Any, ...]) 
     if (on_step and hook in EPOCH_HOOKS) or not (on_step or on_epoch):
         raise ConfigurationError(f"self.log({name!r}) in {hook} cannot have {on_step=}, {on_epoch=}. Leave both out.")
     reduction = getattr(reduce_fx, "__name__", reduce_fx)
-    require_choice("reduce_fx", reduction, ["mean", "avg", "sum", "max", "min"])
+    reduction = reduction.lower() if isinstance(reduce_fx, str) else reduction
+    if callable(reduce_fx) and reduction not in _REDUCTIONS:
+        reduction = BY_FUNCTION
+    else:
+        require_choice("reduce_fx", reduction, _REDUCTIONS)
     return MetricKey(
         hook=hook,
         name=name,

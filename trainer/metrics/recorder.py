@@ -13,7 +13,15 @@ from torch import Tensor, nn
 from fulmen.metrics import metric_objects
 from fulmen.metrics.arguments import EPOCH_HOOKS, TRAINING_BATCH_HOOKS, as_scalar, key_for
 from fulmen.metrics.batch_size import guess_batch_size
-from fulmen.metrics.series import MetricAccumulator, MetricKey, WeightedSum, final_value, merge
+from fulmen.metrics.series import (
+    BY_FUNCTION,
+    MetricAccumulator,
+    MetricKey,
+    ValueList,
+    WeightedSum,
+    final_value,
+    merge,
+)
 from fulmen.progress import Progress
 from fulmen.strategies import Strategy
 from fulmen.strategies.common.errors import ConfigurationError
@@ -91,6 +99,8 @@ class Metrics:
         self._undo_filler: Callable[[], None] | None = None
         #: The torchmetrics objects' results in this epoch or pass.
         self._computed: dict[MetricKey, Tensor] = {}
+        #: The user's `reduce_fx`, by hook and name.
+        self._functions: dict[tuple[str, str], Callable[[Tensor], Any]] = {}
         #: What `local_state_dict` gave when training stopped inside an epoch.
         self._state_at_stop: dict[str, Any] | None = None
 
@@ -133,9 +143,9 @@ class Metrics:
         )
         if key.metric_path is not None and key.suffix and key.on_epoch:
             self._warn_if_shared(key)
-        accumulator = self._accumulators.setdefault(
-            (key.hook, name, key.loader), MetricAccumulator(key, options, key.names("step"))
-        )
+        accumulator = self._accumulators.setdefault((key.hook, name, key.loader), self._new_accumulator(key, options))
+        if key.reduction == BY_FUNCTION:
+            self._functions[key.hook, name] = next(filter(callable, options))
         if accumulator.key != key:
             raise ConfigurationError(f"{key.hook} logs {name!r} twice with different options. Use two names.")
         accumulator.options = options
@@ -144,6 +154,11 @@ class Metrics:
         if key.on_epoch:
             self.latest.names.update(key.names("epoch"))
         return accumulator
+
+    def _new_accumulator(self, key: MetricKey, options: tuple[Any, ...]) -> MetricAccumulator:
+        if key.reduction == BY_FUNCTION:
+            return ValueList(key, options, key.names("step"), batch_number=lambda: self.batch_number)
+        return MetricAccumulator(key, options, key.names("step"))
 
     def _warn_if_shared(self, key: MetricKey) -> None:
         keys = self._keys()
@@ -204,6 +219,8 @@ class Metrics:
             value, weight, number = accumulator.last_step
             if only_batch is None or number == only_batch:
                 key = accumulator.key
+                if key.reduction == BY_FUNCTION:  # It is for the epoch's values.
+                    key = key._replace(reduction="mean")
                 row[key] = number, WeightedSum.of(float(value), float(weight), key.reduction)
         return row
 
@@ -246,7 +263,10 @@ class Metrics:
             key = keys[0]
             if any(other.loader != key.loader for other in keys):  # Several loaders have logged under one name.
                 key = key._replace(loader=None)
-            results[key] = final_value(sums, key) if key.metric_path is None else self._compute(key, key.metric_path)
+            value = self._final_value(sums, key) if key.metric_path is None else self._compute(key, key.metric_path)
+            if value is None:
+                continue
+            results[key] = value
             self.latest.put(key, key.names("epoch"), results[key])
             self.latest.measured_at |= dict.fromkeys(key.names("epoch"), self.progress.total_batches)
         return results
@@ -279,6 +299,19 @@ class Metrics:
             values.append(value)
             self.latest.names.update(names)
         return values
+
+    def _final_value(self, sums: Any, key: MetricKey) -> Tensor | None:
+        """The value over all ranks. A function of the user's is called by a rank that has logged the name."""
+        if key.reduction != BY_FUNCTION:
+            return final_value(sums, key)
+        function, value = self._functions.get((key.hook, key.name)), None
+        if function is not None:
+            values = torch.tensor([value for _, value in merge(sums, BY_FUNCTION).total], dtype=torch.float64)
+            value = _as_float(as_scalar(key.name, function(_as_float(values, key))), key)
+        known = [value for value in self.strategy.mesh.data.gather(value, "a reduce_fx") if value is not None]
+        if not known:
+            rank_zero_warn(f"{key.name!r} has no value in this epoch: its reduce_fx was not given since the resume.")
+        return known[0] if known else None
 
     def _compute(self, key: MetricKey, path: str) -> Tensor:
         """A torchmetrics object's result. It is computed once, because an epoch-end hook may reset the object."""
@@ -333,7 +366,7 @@ class Metrics:
             return
         for key_fields, sum_fields in state["sums"]:
             key = MetricKey(*key_fields)
-            accumulator = MetricAccumulator(key, (), key.names("step"))
+            accumulator = self._new_accumulator(key, ())
             if sum_fields is not None:
                 accumulator.resume(WeightedSum(*sum_fields))
             self._accumulators[key.hook, key.name, None] = accumulator

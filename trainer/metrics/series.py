@@ -1,7 +1,9 @@
 """One logged name's values over an epoch, as a sum and a weight, and how the ranks' sums combine."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 
 #: Values wait in a list and are added up this many at a time, which costs far less than one by one.
 _MAX_PENDING = 64
+#: The reduction of a name whose `reduce_fx` is a function of the user's, which gets all values at once.
+BY_FUNCTION = "function"
 
 
 class MetricKey(NamedTuple):
@@ -43,7 +47,8 @@ class WeightedSum(NamedTuple):
     """Some values reduced to two numbers. Checkpoints store the fields by position."""
 
     #: For a mean, the values' weighted sum. Otherwise their sum, maximum or minimum.
-    total: float
+    #: For a function, each value after the number of its batch.
+    total: Any
     weight: float
 
     @classmethod
@@ -57,8 +62,13 @@ class WeightedSum(NamedTuple):
 
 def merge(sums: Iterable[WeightedSum], reduction: str) -> WeightedSum:
     totals, weights = zip(*sums, strict=True)
-    combine: Any = {"max": max, "min": min}.get(reduction, sum)
+    combine: Any = {"max": max, "min": min, BY_FUNCTION: _by_batch}.get(reduction, sum)
     return WeightedSum(combine(totals), sum(weights))
+
+
+def _by_batch(by_rank: Iterable[Any]) -> tuple[tuple[int, float], ...]:
+    """The ranks' values in the order in which one process would have logged them."""
+    return tuple(sorted(chain(*by_rank), key=itemgetter(0)))
 
 
 def final_value(sums: Iterable[WeightedSum], key: MetricKey) -> Tensor:
@@ -121,6 +131,30 @@ class MetricAccumulator:
         else:
             total = values.sum()
         self._reduced = torch.stack([total, weights.sum()])
+
+
+@dataclass(slots=True)
+class ValueList(MetricAccumulator):
+    """Keeps every value, for a `reduce_fx` of the user's."""
+
+    batch_number: Callable[[], int] = int
+    _values: list[tuple[int, float]] = field(default_factory=list)
+
+    def add(self, value: Tensor, weight: Any) -> None:
+        MetricAccumulator.add(self, value, self.batch_number())
+
+    def weighted_sum(self) -> WeightedSum | None:
+        self._reduce_pending()
+        return WeightedSum(tuple(self._values), len(self._values)) if self._values else None
+
+    def resume(self, saved: WeightedSum) -> None:
+        self._values = list(saved.total)
+
+    def _reduce_pending(self) -> None:
+        if self._pending:
+            values, numbers = zip(*self._pending, strict=True)
+            self._values += zip(numbers, _stack(values, _accelerator_of(values)).tolist(), strict=True)
+            self._pending = []
 
 
 def _accelerator_of(numbers: tuple[Any, ...]) -> torch.device | None:

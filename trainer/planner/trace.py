@@ -20,6 +20,7 @@ from fulmen.checks.findings import enforce
 from fulmen.checks.hooks import check_hooks
 from fulmen.checks.signatures import with_stage
 from fulmen.data import sampler_state
+from fulmen.data.combined import CombinedLoader
 from fulmen.data.iterable import RankBatch
 from fulmen.data.stream import flatten_loaders
 from fulmen.datamodule import DataModule
@@ -143,7 +144,7 @@ class DryRun:
 
     def _first_batch(self, given: Any) -> Any:
         """What was `given`, unless that is loaders or nothing."""
-        if given is not None and not leaves(given, DataLoader):
+        if given is not None and not (leaves(given, DataLoader) or isinstance(given, CombinedLoader)):
             return given
         loaders = given
         if given is None and (hook := find_data_hook(self._trainer, "train_dataloader")):
@@ -151,6 +152,8 @@ class DryRun:
         self._trainer.loaders["train"] = loaders
         if loaders is None:
             return None
+        if isinstance(loaders, CombinedLoader):
+            return loaders.nested(map(_peek, loaders.flattened))
         members = flatten_loaders(loaders, "train_dataloader")
         if members[0] is loaders:
             return _peek(loaders)

@@ -106,7 +106,7 @@ def test_misspelt_arguments_of_the_entry_points(entry, argument, meant):
         ("configure_sharded_model(self)", "configure_model"),
         ("training_step(self, batch, batch_idx, optimizer_idx)", "automatic_optimization = False"),
         ("training_step(self, batch, batch_idx, hiddens)", "attribute"),
-        ("validation_step(self, dataloader_iter)", "batch, batch_idx"),
+        ("validation_step(self, batch, dataloader_iter)", "only parameter"),
         ("optimizer_step(self, epoch, batch_idx, optimizer, optimizer_idx=0, closure=None)", "Remove it"),
         ("on_train_epoch_end(self, outputs)", r"Use \(self\)"),
         ("on_train_batch_end(self, outputs, batch, batch_idx, unused)", r"Use \(self, outputs, batch, batch_idx\)"),

@@ -32,6 +32,11 @@ class ModuleMembers:
     _dtype = vars(Module)["dtype"]
 
     @property
+    def fabric(self: Any) -> Any:
+        """The Fabric that has set the module up, or None."""
+        return self._modules.get("fabric", getattr(self._trainer, "_fabric", None))
+
+    @property
     def _current_fx_name(self: Any) -> str | None:
         session = self._trainer._session if self._trainer else None
         return None if session is None else session.metrics.hook

@@ -1,0 +1,16 @@
+"""The loggers under the names of Lightning's Fabric, whose first argument is called `root_dir`."""
+
+import os
+from typing import Any
+
+from fulmen import loggers
+
+
+class CSVLogger(loggers.CSVLogger):
+    def __init__(self, root_dir: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        super().__init__(root_dir, *args, **kwargs)
+
+
+class TensorBoardLogger(loggers.TensorBoardLogger):
+    def __init__(self, root_dir: str | os.PathLike[str], *args: Any, **kwargs: Any) -> None:
+        super().__init__(root_dir, *args, **kwargs)
