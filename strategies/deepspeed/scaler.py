@@ -3,7 +3,7 @@
 from typing import Any
 
 from fulmen.strategies.deepspeed.config import LossScaleSettings
-from fulmen.strategies.engine.scaler import LossScaler
+from fulmen.strategies.engine.scaler import LossScaler, Moved
 
 
 class ConfiguredLossScaler(LossScaler):
@@ -15,17 +15,18 @@ class ConfiguredLossScaler(LossScaler):
         self._scale = float(settings.fixed or 2**settings.initial_power)
         self._overflows = 0
 
-    def update(self, overflowed: bool) -> None:
+    def update(self, are_finite: Moved) -> None:
+        """This waits for the device's answer, as DeepSpeed does."""
         settings = self._settings
         if settings.fixed:
             return
-        if overflowed:
+        if not are_finite:
             self._good_updates = 0
             self._overflows += 1
             if self._overflows >= settings.hysteresis:
-                self._scale = max(self._scale / 2, settings.minimum)
+                self._scale = max(self.get_scale() / 2, settings.minimum)
             return
-        grows = self._good_updates > 0 and self._good_updates % settings.window == 0
+        grows = bool(self._good_updates and self._good_updates % settings.window == 0)
         self._good_updates += 1
         if grows:
             self._scale *= 2
