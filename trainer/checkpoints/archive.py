@@ -83,8 +83,7 @@ def read_archive(stream: IO[bytes], file: object, weights_only: bool | None, fil
 
 def read_tensor(record: Record) -> Tensor:
     """The one tensor of the archive that is `record`. A large one goes from the file straight into its memory."""
-    with explaining_damage(record.file), record.file.open("rb") as stream:
-        stream.seek(record.offset)
+    with explaining_damage(record.file), record.file.open_range(record.offset, record.length) as stream:
         if record.length < _LARGE_BYTES or is_remote(record.file.path):
             data = stream.read(record.length)
             record.require(crc32(data))

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple, TypeVar
 
@@ -204,7 +204,7 @@ def _share(records: list[Record], index: int, count: int) -> Iterator[_Piece]:
 
 
 def _sum_pieces(records: list[Record], pieces: Iterable[_Piece]) -> list[tuple[int, int, int]]:
-    """For each piece, in order: its record's number, its length and its checksum."""
+    """For each piece: its record's number, its length and its checksum. A record's pieces stay in order."""
     tasks: list[list[_Piece]] = [[]]
     size = 0
     for piece in pieces:
@@ -216,18 +216,32 @@ def _sum_pieces(records: list[Record], pieces: Iterable[_Piece]) -> list[tuple[i
 
     def run(task: list[_Piece]) -> list[tuple[int, int, int]]:
         sums = []
-        with ExitStack() as stack:
-            streams: dict[str, IO[bytes]] = {}
-            for number, start, stop in task:
-                record = records[number]
-                file: StoragePath = record.file
-                with explaining_damage(file):
-                    if record.mapped is None and file.path not in streams:
-                        streams[file.path] = stack.enter_context(file.open("rb"))
-                    sums.append((number, stop - start, record.sum_range(streams.get(file.path), start, stop)))
+        for neighbours in _adjoining(records, task):
+            first = records[neighbours[0].number]
+            file: StoragePath = first.file
+            offset, length = first.offset + neighbours[0].start, sum(stop - start for _, start, stop in neighbours)
+            with (
+                explaining_damage(file),
+                file.open_range(offset, length) if first.mapped is None else nullcontext() as stream,
+            ):
+                for number, start, stop in neighbours:
+                    sums.append((number, stop - start, records[number].sum_range(stream, start, stop)))
         return sums
 
     if len(tasks) == 1:
         return run(tasks[0])
     with thread_pool() as threads:
         return [entry for sums in threads.map(run, tasks) for entry in sums]
+
+
+def _adjoining(records: list[Record], pieces: list[_Piece]) -> list[list[_Piece]]:
+    """The pieces in groups that lie side by side in one file, which a store can send in one request."""
+    groups: list[list[_Piece]] = []
+    end = None
+    for piece in sorted(pieces, key=lambda piece: (records[piece.number].file.path, records[piece.number].offset)):
+        record = records[piece.number]
+        if (record.file.path, record.offset + piece.start) != end:
+            groups.append([])
+        groups[-1].append(piece)
+        end = record.file.path, record.offset + piece.stop
+    return groups

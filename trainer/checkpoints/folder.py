@@ -186,7 +186,7 @@ class _Chunk(NamedTuple):
         record = self.record
         if not isinstance(record, _ArchiveRecord):
             return read_tensor(record)
-        with explaining_damage(record.file), record.file.open("rb") as stream:
+        with explaining_damage(record.file), record.file.open_range(record.offset, record.length) as stream:
             return record.load(stream)
 
 
@@ -223,7 +223,7 @@ def list_tensors(folder: StoragePath, checksums: dict[str, Any] | None) -> dict[
 
     `checksums` is what `write_tensors` gave. The first release wrote none.
     """
-    file_sizes = {child.name: child.size() for child in folder.children()}
+    file_sizes = folder.sizes_of_children()
     if _METADATA not in file_sizes:
         raise ValueError(f"its {_METADATA} is missing")
     with explaining_damage(folder / _METADATA), (folder / _METADATA).open("rb") as file:

@@ -126,8 +126,8 @@ def _read(file: StoragePath, offset: int, template: Tensor, record: Record | Non
         return torch.empty_like(template, device="cpu")
     span = 1 + sum((size - 1) * stride for size, stride in zip(template.shape, template.stride(), strict=True))
     data = bytearray(span * template.itemsize)
-    with explaining_damage(file), file.open("rb") as stream:
-        stream.seek(offset + int(template.storage_offset()) * template.itemsize)
+    start = offset + int(template.storage_offset()) * template.itemsize
+    with explaining_damage(file), file.open_range(start, len(data)) as stream:
         if record is not None and record.length == len(data):
             record.require(read_summed(stream, memoryview(data)))
         elif stream.readinto(data) != len(data):  # type: ignore[attr-defined]

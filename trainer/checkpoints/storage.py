@@ -1,5 +1,6 @@
 """Files and folders that appear whole or not at all, on a local disk or, through fsspec, anywhere else."""
 
+import io
 import os
 import re
 import shutil
@@ -11,6 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
+
+from fulmen.checkpoints.errors import CheckpointError
 
 #: The file that makes a folder a checkpoint. It is written last and deleted first.
 MANIFEST = "checkpoint.pt"
@@ -87,6 +90,9 @@ class StoragePath:
     def size(self) -> int:
         return os.path.getsize(self.path)
 
+    def sizes_of_children(self) -> dict[str, int]:
+        return {child.name: child.size() for child in self.children()}
+
     def modified(self) -> float:
         return os.lstat(self.path).st_mtime
 
@@ -97,6 +103,12 @@ class StoragePath:
 
     def open(self, mode: str) -> IO[bytes]:
         return open(self.path, mode)
+
+    def open_range(self, offset: int, length: int) -> IO[bytes]:
+        """The file at `offset`, for a reader that stays within `length` bytes. A store sends only those, at once."""
+        file = self.open("rb")
+        file.seek(offset)
+        return file
 
     def make_folder(self) -> None:
         os.makedirs(self.path, exist_ok=True)
@@ -199,6 +211,20 @@ class StoragePath:
         return time.time() - last_write > _ABANDONED_SECONDS
 
 
+class _DownloadedRange(io.BytesIO):
+    """A part of a file, with the positions that it has there."""
+
+    def __init__(self, data: bytes, offset: int) -> None:
+        super().__init__(data)
+        self._offset = offset
+
+    def seek(self, position: int, whence: int = os.SEEK_SET, /) -> int:
+        return super().seek(position - self._offset if whence == os.SEEK_SET else position, whence) + self._offset
+
+    def tell(self) -> int:
+        return super().tell() + self._offset
+
+
 class _RemotePath(StoragePath):
     """A URL that fsspec can open."""
 
@@ -223,9 +249,17 @@ class _RemotePath(StoragePath):
         return self.exists() and self._file_system.isdir(self._inner_path)
 
     def children(self, prefix: str = "") -> list[StoragePath]:
-        paths = self._file_system.ls(self._inner_path, detail=False) if self.is_folder() else []
-        names = (path.rstrip("/").rpartition("/")[2] for path in sorted(paths) if path != self._inner_path)
-        return [self / name for name in names if name.startswith(prefix)]
+        return [self / name for name in self._listing() if name.startswith(prefix)]
+
+    def sizes_of_children(self) -> dict[str, int]:
+        # A web server's index gives no sizes.
+        return {name: entry.get("size") or (self / name).size() for name, entry in self._listing().items()}
+
+    def _listing(self) -> dict[str, dict[str, Any]]:
+        """What fsspec knows of each child, by name, without a request for each."""
+        entries = self._file_system.ls(self._inner_path, detail=True) if self.is_folder() else []
+        by_path = {entry["name"].rstrip("/"): entry for entry in entries}
+        return {path.rpartition("/")[2]: by_path[path] for path in sorted(by_path) if path != self._inner_path}
 
     def size(self) -> int:
         return self._file_system.size(self._inner_path)
@@ -241,6 +275,21 @@ class _RemotePath(StoragePath):
     def open(self, mode: str) -> IO[bytes]:
         return self._file_system.open(self._inner_path, mode)
 
+    def open_range(self, offset: int, length: int) -> IO[bytes]:
+        # fsspec's files read a block ahead, of 50 MiB on S3. Its generic `cat_file` opens such a file.
+        options = {"cache_type": "none"} if self._has_generic("cat_file") else {}
+        end = offset + length
+        data = self._file_system.cat_file(self._inner_path, start=offset, end=end, **options) if length else b""
+        if len(data) > length:
+            raise CheckpointError(f"The server of {self} cannot send a part of a file. Download the checkpoint first.")
+        return _DownloadedRange(data, offset)
+
+    def _has_generic(self, method: str) -> bool:
+        """Whether the store has no `method` of its own."""
+        from fsspec import AbstractFileSystem
+
+        return getattr(getattr(self._file_system, method), "__func__", None) is getattr(AbstractFileSystem, method)
+
     def make_folder(self) -> None:
         self._file_system.makedirs(self._inner_path, exist_ok=True)
 
@@ -251,20 +300,38 @@ class _RemotePath(StoragePath):
         file.flush()
 
     def move(self, destination: Any) -> None:
-        if not self.is_folder():
+        if self.is_folder():
+            self._copy_folder(destination)  # An object store cannot rename one. At every moment, one of two is whole.
+            self.remove()
+        elif self._file_system.async_impl or self._has_generic("mv"):  # It would read `[` and `*` as a pattern.
+            self._file_system.cp_file(self._inner_path, destination._inner_path)
+            self._file_system.rm_file(self._inner_path)
+        else:
             self._file_system.mv(self._inner_path, destination._inner_path)
-            return
-        # An object store cannot rename a folder. At every moment, one of the two is whole.
+
+    def _copy_folder(self, destination: "_RemotePath") -> None:
+        """The store copies the files itself, if it can. The manifest comes last."""
+        names = sorted(self._listing(), key=lambda name: name == MANIFEST)
+        sources, targets = ([f"{folder._inner_path}/{name}" for name in names] for folder in (self, destination))
         destination.make_folder()
-        for child in sorted(self.children(), key=lambda path: path.name == MANIFEST):
-            with child.open("rb") as source, (destination / child.name).open("wb") as target:
-                shutil.copyfileobj(source, target, 2**24)
-        self.remove()
+        if self._file_system.async_impl:
+            with suppress(NotImplementedError):
+                self._file_system.copy(sources[:-1], targets[:-1])  # All at once. In two lists, no name is a pattern.
+                del sources[:-1], targets[:-1]
+        for source, target in zip(sources, targets, strict=True):
+            try:
+                self._file_system.cp_file(source, target)
+            except NotImplementedError:
+                with self._file_system.open(source, "rb") as old, self._file_system.open(target, "wb") as new:
+                    shutil.copyfileobj(old, new, 2**24)
 
     def remove(self) -> None:
         if self.is_folder():
-            for child in sorted(self.children(), key=lambda path: path.name != MANIFEST):
-                child.remove()
+            for name, entry in sorted(self._listing().items(), key=lambda child: child[0] != MANIFEST):
+                if entry["type"] == "directory":
+                    (self / name).remove()
+                else:
+                    self._file_system.rm_file(entry["name"])
             with suppress(OSError):  # An object store's folders go with their last file.
                 self._file_system.rmdir(self._inner_path)
         elif self.exists():

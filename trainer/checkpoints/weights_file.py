@@ -45,10 +45,11 @@ def open_safetensors(file: StoragePath) -> tuple[dict[str, Tensor], list[Record]
     the memory limits that offload must keep, and with `backend="pread"` it reads a whole tensor for each slice.
     """
     file_size = file.size()
-    with file.open("rb") as stream:
+    with file.open_range(0, _PREFIX_BYTES) as stream:
         header_length = int.from_bytes(stream.read(_PREFIX_BYTES), "little")
-        if header_length > file_size:
-            raise ValueError("its header is longer than it is")
+    if header_length > file_size:
+        raise ValueError("its header is longer than it is")
+    with file.open_range(_PREFIX_BYTES, header_length) as stream:
         header = json.loads(stream.read(header_length))
     checksums = json.loads((header.pop("__metadata__", None) or {}).get(_CHECKSUMS_KEY, "{}"))
     if checksums and checksums.keys() != header.keys():
