@@ -182,6 +182,11 @@ class FolderLogger(Logger):
         """Called on rank 0 when a fit goes on from a checkpoint, with the step of its next update."""
 
     @property
+    def writes_on_a_thread(self) -> bool:
+        """Whether rows reach the file by themselves, so that `save` only waits for them."""
+        return False
+
+    @property
     def _is_open(self) -> bool:
         return self._experiment is not None and self._pid == os.getpid()
 

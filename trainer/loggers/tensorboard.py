@@ -19,6 +19,11 @@ if TYPE_CHECKING:
 
     from torch.utils.tensorboard import SummaryWriter
 
+    from fulmen.callbacks import ModelCheckpoint
+
+#: With torch's 10, a wide row would wait for the disk.
+_QUEUED_VALUES = 1000
+
 
 class TensorBoardLogger(FolderLogger):
     """Writes event files and hparams.yaml. `experiment` is torch's SummaryWriter, which also gets `kwargs`."""
@@ -50,13 +55,17 @@ class TensorBoardLogger(FolderLogger):
     def log_dir(self) -> str:
         return os.path.join(super().log_dir, self.sub_dir) if self.sub_dir else super().log_dir
 
+    @property
+    def writes_on_a_thread(self) -> bool:
+        return type(self).save is TensorBoardLogger.save  # A subclass's `save` may do more, and must follow each row.
+
     def begin_run(self) -> None:
         self._write_hparams(None)
 
     def _open(self) -> SummaryWriter:
         from torch.utils.tensorboard import SummaryWriter
 
-        return SummaryWriter(self.log_dir, **self._kwargs)
+        return SummaryWriter(self.log_dir, **{"max_queue": _QUEUED_VALUES, **self._kwargs})
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -104,6 +113,10 @@ class TensorBoardLogger(FolderLogger):
         if self._is_open:
             with explaining_errors(self.log_dir):
                 self.experiment.flush()
+
+    def after_save_checkpoint(self, checkpoint_callback: ModelCheckpoint) -> None:
+        if self.writes_on_a_thread:
+            self.save()  # A resume will not log the rows before the checkpoint again.
 
     @rank_zero_only
     def finalize(self, status: str) -> None:

@@ -30,8 +30,12 @@ def write_logs(session: Session, values: dict[str, Tensor], step: int | None = N
             step = max(0, step - 1)  # The row belongs to the update that has just been counted.
         row.setdefault("epoch", trainer.current_epoch)
     for logger in trainer.loggers:
+        is_threaded = isinstance(logger, FolderLogger) and logger.writes_on_a_thread
+        if is_threaded:  # Wait for the last row, which has had time. This one is written while training goes on.
+            logger.save()
         call_in_any_form(logger.log_metrics, metrics=row, step=step)
-        logger.save()
+        if not is_threaded:
+            logger.save()
 
 
 def log_hyperparameters(trainer: Trainer) -> None:
