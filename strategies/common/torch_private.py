@@ -14,6 +14,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from fulmen.strategies.common.torch_versions import explain_missing_apis, requiring_private_apis
+
 #: What `torch.compile(module)` adds to the names of the module's parameters.
 COMPILED_PREFIX = "_orig_mod."
 
@@ -186,7 +188,8 @@ def default_store() -> Any:
 
 # Tensors that compute through Python
 
-NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+with requiring_private_apis():
+    NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 
 
 def tensor_without_memory(cls: type, layout: Tensor, device: torch.device) -> Any:
@@ -286,7 +289,8 @@ def clear_write_flag(tensor: Tensor) -> bool:
     return True
 
 
-is_write_flag_clear: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+with requiring_private_apis():
+    is_write_flag_clear: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
 def remove_write_flag(tensor: Tensor) -> None:
@@ -333,13 +337,18 @@ def checkpoint_storage_info(file_name: str, offset: int, length: int) -> Any:
 
 # Tensors that are fetched when they are touched
 
-without_torch_function = torch._C.DisableTorchFunctionSubclass
+with requiring_private_apis():
+    without_torch_function = torch._C.DisableTorchFunctionSubclass
+
+
+with requiring_private_apis():
+    _without_functorch = torch._C._DisableFuncTorch
 
 
 @contextmanager
 def plain_computation() -> Iterator[None]:
     """Inside, operations make ordinary tensors, whatever the caller is in the middle of."""
-    with torch._C._DisableFuncTorch(), torch.inference_mode(False), torch.no_grad():
+    with _without_functorch(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
@@ -365,8 +374,12 @@ def is_in_backward() -> bool:
 
 def caller_name() -> str:
     """The name of the function that has called the one that asks."""
-    return sys._getframe(2).f_code.co_name
+    return sys._getframe(3).f_code.co_name  # `explain_missing_apis` adds a frame
 
 
 def has_hooks_after_accumulation(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
+
+
+# New functions go above this line.
+explain_missing_apis(globals())

@@ -17,12 +17,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fulmen.strategies.common.torch_private import describe_operation
+from fulmen.strategies.common.torch_versions import requiring_private_apis
 from fulmen.strategies.common.tree import leaves, map_leaves
+
+with requiring_private_apis():
+    from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+    from torch.utils._python_dispatch import TorchDispatchMode
 
 #: A larger result is never really computed.
 REAL_BYTES = 16 * 2**20
