@@ -48,6 +48,7 @@ _ABSENT_ARGUMENTS = {
     **dict.fromkeys(("mixed_precision", "precision_plugin"), "Give precision to the Trainer."),
     **dict.fromkeys(("stage", "master_weights"), "It belongs to ShardedStrategy."),
     "cluster_environment": "SLURM and torchrun are found without one.",
+    "model_averaging_period": "Gradients are averaged at every update. Leave it out.",
     "activation_checkpointing": "Use activation_checkpointing_policy={Block}.",
     "use_orig_params": "Parameters always keep their names, shapes and identity.",
 }
@@ -119,7 +120,10 @@ class Strategy(Collectives):
         activation_checkpointing_policy: Policy | None = None,
         **unknown: Any,
     ) -> None:
-        reject_unknown(type(self), unknown, _ABSENT_ARGUMENTS)
+        # Lightning's default for these is None, and `use_orig_params=True` asks for what always holds.
+        given = [name for name, value in unknown.items() if value is not None or name not in _ABSENT_ARGUMENTS]
+        asked = [name for name in given if (name, unknown[name]) != ("use_orig_params", True)]
+        reject_unknown(type(self), asked, _ABSENT_ARGUMENTS)
         self.activation_checkpointing_policy = activation_checkpointing_policy
         self._fixed_device = None if device is None else torch.device(device)
         # `configure` replaces these four.
@@ -143,10 +147,11 @@ class Strategy(Collectives):
     # The twelve core methods, in the order in which a fit calls them
 
     def connect(self, model: nn.Module | None = None) -> None:
-        """Start or join the processes of the run. Lightning's form, with a `model`, lets a Trainer save it unfitted."""
-        if model is not None:
+        """Start or join the processes of the run. Lightning's form only takes a `model`, for the Trainer to save."""
+        if model is None:
+            use_device(self.device)
+        else:
             self.module = model
-        use_device(self.device)
 
     def setup_module(self, module: nn.Module) -> None:
         """Give the module its memory, device and number format. Weights are loaded and optimizers built afterwards."""

@@ -71,9 +71,11 @@ class DistributedStrategy(Strategy):
         return self.start_method
 
     def connect(self, model: torch.nn.Module | None = None) -> None:
+        if model is not None:
+            return super().connect(model)
         launch.follow_parent()
         self._set_world(self._existing_world() or launch.start_script_copies(self.hardware))
-        super().connect(model)
+        super().connect()
         backend = self.process_group_backend or ("cpu:gloo,cuda:nccl" if torch.cuda.device_count() else "gloo")
         # The watchdog ends a stuck run, and can say who is stuck. torch's own timeout is only the last resort.
         last_resort = max(self.timeout or _TIMEOUT, _TIMEOUT) + timedelta(minutes=1)

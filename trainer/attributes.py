@@ -57,8 +57,9 @@ class HasRanks:
 
 @with_members(
     "fulmen.compat.members.trainer:TrainerMembers",
-    "accelerator precision_plugin distributed_sampler_kwargs received_sigterm _accelerator_connector",
-    settable="fit_loop validate_loop test_loop predict_loop val_check_batch",
+    """accelerator precision_plugin distributed_sampler_kwargs received_sigterm _accelerator_connector _logger_connector
+    _checkpoint_connector _callback_connector _data_connector _signal_connector _results _active_loop""",
+    settable="fit_loop validate_loop test_loop predict_loop val_check_batch _default_root_dir _loggers",
 )
 class TrainerAttributes(HasRanks):
     """The Trainer's attributes. Reading never communicates, apart from `estimated_stepping_batches`."""

@@ -3,6 +3,7 @@
 import pkgutil
 from collections.abc import Callable
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, NoReturn, TypeVar
 
 Class = TypeVar("Class", bound=type)
@@ -40,6 +41,16 @@ def with_members(source: str, names: str, settable: str = "") -> Callable[[Class
         return cls
 
     return decorate
+
+
+def alias_of(path: str) -> Any:
+    """A property that is another name for an attribute, or for an attribute's attribute."""
+    owners, _, name = path.rpartition(".")
+
+    def assign(instance: object, value: Any) -> None:
+        setattr(attrgetter(owners)(instance) if owners else instance, name, value)
+
+    return property(attrgetter(path), assign)
 
 
 class Absent:

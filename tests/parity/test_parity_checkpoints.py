@@ -1,5 +1,6 @@
 """Lightning itself loads Fulmen's checkpoints, and goes on from them as it does from its own."""
 
+from argparse import Namespace
 
 import pytest
 import torch
@@ -98,3 +99,23 @@ def test_lightnings_hparams_file():
     lightning.core.saving.save_hparams_to_yaml("./hparams.yaml", module.hparams, use_omegaconf=False)
     torch.save({"state_dict": module.state_dict()}, "weights.ckpt")
     assert scheduled(L).load_from_checkpoint("weights.ckpt", hparams_file="hparams.yaml").hparams.lr == (0.1, "object")
+
+
+@pytest.mark.parametrize("whole", [True, False], ids=["the config", "an argument"])
+def test_lightning_reads_a_configs_entries_as_attributes(whole):
+    config = pytest.importorskip("omegaconf").OmegaConf.create({"net": {"sizes": [{"out": 2}], "items": 1}, "none": {}})
+
+    def configured(package):
+        class Configured(regression(package)):
+            def __init__(self, config, args=None):
+                super().__init__()
+                self.save_hyperparameters(*[config] if whole else [])
+                self.seen = config.net.sizes[0].out, config["net"]["items"], whole or args.rate, type(config.net)
+
+        return Configured
+
+    trainer = L.Trainer(max_steps=1, logger=False, **QUIET)
+    trainer.fit(configured(L)(config, Namespace(rate=True)), loader())
+    path = trainer.checkpoint_callback.best_model_path
+    assert configured(lightning).load_from_checkpoint(path).seen[:3] == (2, 1, True)
+    assert configured(L).load_from_checkpoint(path).seen == (2, 1, True, type(config))

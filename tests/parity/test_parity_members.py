@@ -39,6 +39,7 @@ CLASSES = {
     "CSVLogger": (lambda L: L.loggers.CSVLogger("logs"), ""),
     "its writer": (lambda L: L.loggers.CSVLogger("logs").experiment, ""),
     "TensorBoardLogger": (lambda L: L.loggers.TensorBoardLogger("logs"), ""),
+    "WandbLogger": (lambda L: pytest.importorskip("wandb") and L.loggers.WandbLogger(offline=True), ""),
     "Fabric": (lambda L: fabric_of(L), "run"),
     "state": (lambda L: L.Trainer(**QUIET).state, ""),
 }
@@ -57,10 +58,10 @@ def test_only_the_listed_members_are_absent(name):
     theirs, ours = make(lightning), make(L)
     absent, other_arguments = set(), {}
     for member in (member for member in dir(theirs) if member[0] != "_" and member not in _PLUGINS):
+        if isinstance(inspect.getattr_static(ours, member, None), property):  # Reading it may need or start a run.
+            continue
         try:
             value = getattr(ours, member)
-        except (RuntimeError, ValueError):  # It is known only during a run.
-            continue
         except AttributeError as error:
             absent.add(member)
             assert "Use " in str(error) or member in (*ABSENT_HOOKS, "run"), error
@@ -157,11 +158,16 @@ def test_what_hooks_read_and_call():
                 s.see(self.optimizers().optimizer is trainer.optimizers[0], self.CHECKPOINT_HYPER_PARAMS_KEY)
                 s.see(strategy.batch_to_device([torch.ones(1)]), strategy.lightning_module_state_dict())
 
+            def on_train_batch_end(self, outputs, batch, batch_idx):
+                connector = self.trainer._logger_connector
+                s.see(connector.should_update_logs, self.trainer._checkpoint_connector.dump_checkpoint()["global_step"])
+                connector.log_metrics({"mine": torch.ones(())})
+
             def on_predict_epoch_end(self):
                 s.see(self.trainer.predict_loop.predictions)
 
         model = Reader()
-        trainer = s.fit(model, max_epochs=2)
+        trainer = s.fit(model, max_epochs=2, log_every_n_steps=3)
         s.see(model.optimizers().optimizer is trainer.optimizers[0], trainer.state.stopped)
         trainer.predict(model, loader(2))
         trainer.loggers = None
@@ -174,6 +180,16 @@ def test_what_hooks_read_and_call():
         s.see(trainer.validate(model, loader(), verbose=False), trainer.ckpt_path)
 
     compare(script)
+
+
+def test_strategy_arguments_that_ask_for_nothing():
+    strategy = L.strategies.FSDPStrategy(mixed_precision=None, cluster_environment=None, use_orig_params=True)
+    trainer = L.Trainer(strategy=strategy, devices=2, **QUIET)
+    trainer.strategy.connect(Silent())  # It starts no process.
+    trainer.save_checkpoint("unfitted.ckpt", sharded=False)
+    assert list(L.load_checkpoint("unfitted.ckpt")["state_dict"]) == ["layer.weight", "layer.bias"]
+    with pytest.raises(ValueError, match="always keep their names"):
+        L.strategies.FSDPStrategy(use_orig_params=False)
 
 
 def test_a_module_under_fabric():

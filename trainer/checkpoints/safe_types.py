@@ -15,6 +15,7 @@ from torch import Tensor
 
 from fulmen.checkpoints import omegaconf_types
 from fulmen.checkpoints.lazy import read_all
+from fulmen.strategies.common.tree import tree_map
 from fulmen.strategies.engine.shards import Shard
 from fulmen.strategies.offloading.tensor import Offloaded, on_host
 from fulmen.utilities import AttributeDict, as_dict, is_settings_object
@@ -68,7 +69,31 @@ def from_safe_types(value: Any, conversions: list[Conversion]) -> Any:
 
 def _undo_conversion(kind: str, value: Any) -> Any:
     # Lazy tensors are read first, because nothing would find them inside a deque or a Namespace.
-    return _UNDO_CONVERSION[kind](read_all(value))
+    return _UNDO_CONVERSION[kind](_without_attributes(read_all(value)))
+
+
+def _is_hyperparameter(where: KeyPath) -> bool:
+    return len(where) > 1 and where[0] in ("hyper_parameters", "datamodule_hyper_parameters")
+
+
+def _with_attributes(config: Any) -> Any:
+    """Lightning undoes no conversion, and the module reads `config.name`. Of the safe types, an OrderedDict can."""
+
+    def readable(entries: dict[Any, Any]) -> dict[Any, Any]:
+        result = OrderedDict((key, _with_attributes(value)) for key, value in entries.items())
+        vars(result).update((key, result[key]) for key in result if type(key) is str and not hasattr(result, key))
+        return result if vars(result) else dict(result)
+
+    return tree_map(
+        lambda value: isinstance(value, dict), lambda value: readable(value) if type(value) is dict else value, config
+    )
+
+
+def _without_attributes(config: Any) -> Any:
+    def has_attributes(value: Any) -> bool:
+        return type(value) is OrderedDict and bool(vars(value).keys() & value.keys())
+
+    return tree_map(has_attributes, lambda value: _without_attributes(dict(value)), config)
 
 
 def replace_at(container: Any, where: KeyPath, change: Callable[..., Any]) -> Any:
@@ -120,7 +145,8 @@ class _Converter:
             return str(value)
         if omegaconf_types.is_config(value):
             self.conversions.append((where, "omegaconf"))
-            return self.convert(omegaconf_types.to_containers(value), where)
+            plain = self.convert(omegaconf_types.to_containers(value), where)
+            return _with_attributes(plain) if _is_hyperparameter(where) else plain
 
         is_safe_set = type(value) is set and all(type(item) in _SAFE_TYPES for item in value)
         if type(value) in (list, tuple) or is_safe_set:
@@ -138,7 +164,8 @@ class _Converter:
             return self._convert_items(dict(value), where)
         if is_settings_object(value) and not isinstance(value, defaultdict):
             self.conversions.append((where, "namespace" if type(value) is Namespace else "settings"))
-            return self._convert_items(as_dict(value), where)
+            plain = self._convert_items(as_dict(value), where)
+            return _with_attributes(plain) if _is_hyperparameter(where) else plain
 
         self.unsafe[where] = type(value).__qualname__
         return copy.deepcopy(value) if self._copies else value

@@ -15,6 +15,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fulmen.checkpoints import omegaconf_types
 from fulmen.strategies.common.errors import ConfigurationError, require_int
+from fulmen.strategies.common.members import alias_of
 
 if TYPE_CHECKING:
     from fulmen.callbacks import ModelCheckpoint
@@ -81,6 +82,8 @@ class FolderLogger(Logger):
 
     LOGGER_JOIN_CHAR = "-"
     NAME_HPARAMS_FILE = "hparams.yaml"
+    #: Subclasses that were written for Lightning know `save_dir` by this name.
+    _root_dir = alias_of("_save_dir")
 
     def __init__(
         self, save_dir: str | os.PathLike[str], name: str | None, version: int | str | None, prefix: str
@@ -104,15 +107,6 @@ class FolderLogger(Logger):
     @property
     def save_dir(self) -> str:
         return self._save_dir
-
-    @property
-    def _root_dir(self) -> str:
-        """Lightning's subclasses know `save_dir` by this name."""
-        return self._save_dir
-
-    @_root_dir.setter
-    def _root_dir(self, folder: str | os.PathLike[str]) -> None:
-        self._save_dir = os.fspath(folder)
 
     @property
     def root_dir(self) -> str:

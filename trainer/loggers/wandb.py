@@ -16,6 +16,7 @@ from fulmen.checkpoints import storage
 from fulmen.loggers.base import NoWriter, as_plain, is_rank_zero
 from fulmen.loggers.runs import RunLogger
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
+from fulmen.strategies.common.members import alias_of
 
 if TYPE_CHECKING:
     from argparse import Namespace
@@ -32,6 +33,9 @@ class WandbLogger(RunLogger):
     """Logs to a W&B run, which starts on first use. `experiment` is the run, and `kwargs` go to `wandb.init`."""
 
     LOGGER_JOIN_CHAR = "-"
+    add_file_policy = alias_of("_file_policy")
+    #: Code that was written for Lightning adds arguments of `wandb.init` here.
+    _wandb_init = alias_of("_options")
     #: Whether the id is random. A pickle of version 0.1.0 does not say, and keeps its id.
     _has_drawn_id = False
 
@@ -128,7 +132,9 @@ class WandbLogger(RunLogger):
             else:
                 folder = os.path.abspath(self._save_dir)  # W&B's service may have another working directory.
                 os.makedirs(folder, exist_ok=True)  # Otherwise W&B would write to the temporary folder.
-                self._experiment = wandb.init(project=self._project, dir=folder, id=self._id, **self._options)
+                self._experiment = wandb.init(
+                    **{"project": self._project, "dir": folder, "id": self._id, **self._options}
+                )
                 self._started_in = os.getpid()
         if not self._has_axis:
             self._experiment.define_metric(_STEP)

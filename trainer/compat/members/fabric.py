@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,20 +11,17 @@ from torch.optim import Optimizer
 from fulmen.hooks import ModuleHooks
 from fulmen.module import Module
 from fulmen.optim.proxy import unwrap
+from fulmen.strategies.common.members import alias_of
 from fulmen.strategies.common.user_code import overrides
 
 
-def _alias(path: str) -> property:
-    return property(attrgetter(path))
-
-
 class FabricMembers:
-    accelerator = _accelerator = _alias("strategy.accelerator")
-    _precision = _alias("strategy.precision_plugin")
-    _strategy = _alias("strategy")
-    _loggers = _alias("loggers")
-    _callbacks = _alias("callbacks")
-    _launched = _alias("_is_launched")
+    accelerator = _accelerator = alias_of("strategy.accelerator")
+    _precision = alias_of("strategy.precision_plugin")
+    _strategy = alias_of("strategy")
+    _loggers = alias_of("loggers")
+    _callbacks = alias_of("callbacks")
+    _launched = alias_of("_is_launched")
 
     def sharded_model(self: Any) -> AbstractContextManager[None]:
         return self.init_module()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -10,9 +9,10 @@ from fulmen.data.combined import CombinedLoader
 from fulmen.loops import lightning_counters
 from fulmen.loops.data_sources import DataSources
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.members import alias_of
 
 
-class _View:
+class View:
     """Reading or setting what a view lacks is an error, because nothing would act on it."""
 
     trainer: Any
@@ -35,15 +35,11 @@ class _View:
         )
 
 
-def _of_trainer(name: str) -> Any:
-    return property(attrgetter(f"trainer.{name}"), lambda view, value: setattr(view.trainer, name, value))
-
-
 def _counts(name: str) -> Any:
     return property(lambda view: view.read()[name], lambda view, value: view.write(value))
 
 
-class Counter(_View):
+class Counter(View):
     """How many epochs, batches or steps have reached each phase. Setting any phase sets Fulmen's one count."""
 
     ready = _counts("ready")
@@ -60,7 +56,7 @@ class Counter(_View):
         return self.read()
 
 
-class Counters(_View):
+class Counters(View):
     """A `total` count, and the `current` one of the epoch or pass."""
 
     def __init__(
@@ -90,7 +86,7 @@ class StepCounters(Counters):
         self.trainer.progress.global_step += 1
 
 
-class _Loop(_View):
+class _Loop(View):
     """A loop over the loaders of `stage`, which the Trainer's `entry_point` runs."""
 
     def __init__(self, trainer: Any, stage: str = "train", entry_point: str = "fit") -> None:
@@ -126,7 +122,7 @@ class _Loop(_View):
 
 
 class EvaluationLoop(_Loop):
-    inference_mode = _of_trainer("inference_mode")
+    inference_mode = alias_of("trainer.inference_mode")
 
     @property
     def max_batches(self) -> list[Any]:
@@ -177,8 +173,8 @@ class PredictionLoop(EvaluationLoop):
 
 
 class EpochLoop(_Loop):
-    max_steps = _of_trainer("max_steps")
-    min_steps = _of_trainer("min_steps")
+    max_steps = alias_of("trainer.max_steps")
+    min_steps = alias_of("trainer.min_steps")
 
     @property
     def global_step(self) -> int:
@@ -206,14 +202,14 @@ class EpochLoop(_Loop):
 
     @property
     def automatic_optimization(self) -> Any:
-        optimizer = _View(self.trainer, step=StepCounters(self.trainer))
-        return _View(
-            self.trainer, optim_progress=_View(self.trainer, optimizer=optimizer, optimizer_steps=self.global_step)
+        optimizer = View(self.trainer, step=StepCounters(self.trainer))
+        return View(
+            self.trainer, optim_progress=View(self.trainer, optimizer=optimizer, optimizer_steps=self.global_step)
         )
 
     @property
     def manual_optimization(self) -> Any:
-        return _View(self.trainer, optim_step_progress=StepCounters(self.trainer))
+        return View(self.trainer, optim_step_progress=StepCounters(self.trainer))
 
     @property
     def val_loop(self) -> EvaluationLoop:
@@ -229,8 +225,8 @@ class EpochLoop(_Loop):
 
 
 class FitLoop(EpochLoop):
-    max_epochs = _of_trainer("max_epochs")
-    min_epochs = _of_trainer("min_epochs")
+    max_epochs = alias_of("trainer.max_epochs")
+    min_epochs = alias_of("trainer.min_epochs")
 
     @property
     def epoch_loop(self) -> EpochLoop:

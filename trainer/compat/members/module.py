@@ -7,16 +7,13 @@ import torch
 
 from fulmen.loops.data_sources import find_data_hook
 from fulmen.module import Module
+from fulmen.strategies.common.members import alias_of
 from fulmen.utilities import as_dict
 
 
-def _alias(name: str) -> property:
-    return property(lambda owner: getattr(owner, name), lambda owner, value: setattr(owner, name, value))
-
-
 class HyperparameterMembers:
-    _log_hyperparams = _alias("logs_hparams")
-    _hparams_name = _alias("hparams_name")
+    _log_hyperparams = alias_of("logs_hparams")
+    _hparams_name = alias_of("hparams_name")
 
     def _set_hparams(self: Any, hp: Any) -> None:
         self.hparams.update(as_dict(hp))

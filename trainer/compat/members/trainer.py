@@ -5,8 +5,10 @@ import signal
 from typing import Any
 
 from fulmen.compat.accelerators import DeviceChoice
+from fulmen.compat.members.connectors import CheckpointConnector, LoggerConnector
 from fulmen.compat.members.loops import EvaluationLoop, FitLoop, PredictionLoop
 from fulmen.strategies.comm import signals
+from fulmen.strategies.common.members import Absent, alias_of
 
 
 def _loop(make: Any, *arguments: str) -> property:
@@ -17,6 +19,16 @@ def _loop(make: Any, *arguments: str) -> property:
 
 
 class TrainerMembers:
+    _logger_connector = property(LoggerConnector)
+    _checkpoint_connector = property(CheckpointConnector)
+    _callback_connector = Absent("Use trainer.callbacks.")
+    _data_connector = Absent("Use trainer.train_dataloader and its siblings, or trainer.datamodule.")
+    _signal_connector = Absent("Use trainer.received_sigterm. The Trainer saves and exits on a signal by itself.")
+    _results = Absent("Use trainer.callback_metrics.")
+    _active_loop = Absent("Use trainer.state.stage.")
+    _default_root_dir = alias_of("default_root_dir")
+    _loggers = alias_of("loggers")
+
     fit_loop = _loop(FitLoop)
     validate_loop = _loop(EvaluationLoop, "validation", "validate")
     test_loop = _loop(EvaluationLoop, "test", "test")
