@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from fulmen.strategies.base import Strategy
-from fulmen.strategies.comm import launch, rendezvous
+from fulmen.strategies.comm import allocation, launch, rendezvous
 from fulmen.strategies.comm.cluster import World, is_interactive, launched_world
 from fulmen.strategies.comm.devices import Hardware
 from fulmen.strategies.comm.mesh import MeshSizes, build_mesh
@@ -61,6 +61,8 @@ class DistributedStrategy(Strategy):
         if hardware.devices[0].type == "mps":
             raise ConfigurationError("MPS cannot run several processes. Use strategy='auto', or accelerator='cpu'.")
         self._set_world(self._existing_world() or World(size=hardware.world_size, local_size=len(hardware.devices)))
+        if self.sharding is not None and self.sharding.cpu_offload:
+            allocation.warn_of_one_thread(self.world)
 
     @property
     def worker_start_method(self) -> str | None:  # type: ignore[override]
@@ -76,10 +78,15 @@ class DistributedStrategy(Strategy):
         launch.follow_parent()
         self._set_world(self._existing_world() or launch.start_script_copies(self.hardware))
         super().connect()
-        backend = self.process_group_backend or ("cpu:gloo,cuda:nccl" if torch.cuda.device_count() else "gloo")
+        # The group lasts until exit, and a later run may want the GPUs. NCCL connects only on first use.
+        has_nccl = torch.cuda.device_count() > 0 and dist.is_nccl_available()
+        backend = self.process_group_backend or ("cpu:gloo,cuda:nccl" if has_nccl else "gloo")
+        is_first_run = not dist.is_initialized()
         # The watchdog ends a stuck run, and can say who is stuck. torch's own timeout is only the last resort.
         last_resort = max(self.timeout or _TIMEOUT, _TIMEOUT) + timedelta(minutes=1)
         world = rendezvous.join(self.world, backend, last_resort)
+        if is_first_run and self.device.type == "cuda" and self.process_group_backend != "gloo":
+            allocation.require_separate_gpus(world, self.device)
         # A group with a gloo side costs a socket to every other rank.
         uses_nccl = self.device.type == "cuda" and "nccl" in dist.get_backend_config()
         world.connections.device_backend = "nccl" if uses_nccl else None
@@ -113,8 +120,8 @@ class DistributedStrategy(Strategy):
             return None
         devices, nodes = len(self.hardware.devices), self.hardware.num_nodes
         if world.size == devices * nodes:
-            return replace(world, local_size=devices)
-        if devices == world.local_size and nodes == 1:  # the launcher knows the number of nodes
+            return world if world.node_count else replace(world, local_size=devices)
+        if devices == world.local_size and nodes in (1, world.node_count):  # the launcher knows the number of nodes
             return world
         if world.size == 1 and launched_world() is None:
             raise ConfigurationError(
@@ -127,5 +134,13 @@ class DistributedStrategy(Strategy):
         )
 
     def _set_world(self, world: World) -> None:
+        devices = self.hardware.devices
+        # One device may be all that each process sees. `connect` finds out whether it is shared.
+        is_one_device = len(set(devices)) == 1
+        if not is_one_device and (processes := max(world.local_size, world.local_rank + 1)) > len(devices):
+            raise ConfigurationError(
+                f"The Trainer has {len(devices)} devices on each node, but this node runs {processes} processes. Use "
+                f"devices='auto', or launch {len(devices)} on every node (under SLURM, with --ntasks-per-node)."
+            )
         self.world = world
-        self.device = self.hardware.devices[world.local_rank % len(self.hardware.devices)]
+        self.device = devices[0 if is_one_device else world.local_rank]

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from fulmen.strategies.comm import allocation
 from fulmen.strategies.comm.devices import Hardware
 from fulmen.strategies.comm.mesh import MeshSizes
 from fulmen.strategies.comm.requests import RequestChannel
@@ -70,6 +71,8 @@ class FSDPStrategy(DistributedStrategy):
         mesh, size = self.device_mesh, self.world.size
         if mesh is not None and not (isinstance(mesh, tuple | list) and len(mesh) == 2 and mesh[0] * mesh[1] == size):
             raise ConfigurationError(f"device_mesh={mesh!r} is not valid. Give (replicas, shards), with {size} in all.")
+        if mesh is None and self.sharding_strategy == "HYBRID_SHARD":
+            allocation.require_equal_nodes(self.world)
 
     @property
     def label(self) -> str:  # type: ignore[override]

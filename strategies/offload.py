@@ -46,6 +46,8 @@ class OffloadStrategy(Strategy):
         super().__init__(**options)
         if not isinstance(to, str | os.PathLike) or (isinstance(to, str) and re.fullmatch(_NO_FOLDER, to)):
             raise ConfigurationError(f"to={to!r} is not valid. Give 'cpu' for host memory, or the path of a folder.")
+        if to != "cpu" and not hasattr(os, "preadv"):
+            raise ConfigurationError("Offloading to a folder needs Linux or macOS. On Windows, use to='cpu' or WSL.")
         require_int("resident_blocks", resident_blocks, 0)
         require_int("micro_batches", micro_batches, 1)
         self.folder = None if to == "cpu" else Path(to).expanduser().absolute()

@@ -9,9 +9,9 @@ from typing import NamedTuple
 from lightning_utilities.core.rank_zero import rank_zero_warn
 
 from fulmen.strategies.base import Strategy
-from fulmen.strategies.comm import rendezvous
+from fulmen.strategies.comm import allocation, rendezvous
 from fulmen.strategies.comm.cluster import World, launched_world
-from fulmen.strategies.comm.devices import Devices, Hardware, choose_hardware
+from fulmen.strategies.comm.devices import Devices, Hardware, choose_hardware, is_automatic
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.ddp import DDPStrategy
 from fulmen.strategies.engine.precision import Precision
@@ -73,6 +73,7 @@ def choose_strategy(
 ) -> Strategy:
     launched = rendezvous.joined_world() or launched_world()
     hardware = choose_hardware(accelerator, devices, num_nodes, launched)
+    allocation.warn_of_launch(hardware, launched, is_automatic(devices))
     if strategy == "auto":
         strategy = _automatic_name(hardware, launched)
     if isinstance(strategy, str):

@@ -44,7 +44,7 @@ class HasRanks:
 
     @property
     def node_rank(self) -> int:
-        return self.global_rank // self.strategy.world.local_size
+        return self.strategy.world.node_rank
 
     @property
     def world_size(self) -> int:
@@ -99,7 +99,7 @@ class TrainerAttributes(HasRanks):
 
     @property
     def num_nodes(self) -> int:
-        return math.ceil(self.world_size / self.strategy.world.local_size)
+        return self.strategy.world.num_nodes
 
     @property
     def device_ids(self) -> list[int]:

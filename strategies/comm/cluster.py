@@ -5,8 +5,13 @@ import os
 import re
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
+from fulmen.strategies.comm import network
 from fulmen.strategies.common.errors import ConfigurationError
+
+#: From here on, step ids stand for a batch script, the shell of `salloc` and the like.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,22 @@ class World:
     port: int = 29500
     store_path: str | None = None
     by_slurm: bool = False
+    #: As the launcher has told them. Without them, nodes count as equal, and as filled one after another.
+    node_index: int | None = None
+    node_count: int | None = None
+
+    @property
+    def node_rank(self) -> int:
+        return self.rank // self.local_size if self.node_index is None else self.node_index
+
+    @property
+    def num_nodes(self) -> int:
+        return self.node_count or math.ceil(self.size / self.local_size)
 
     @property
     def is_loopback(self) -> bool:
-        return self.store_path is not None or self.address == "localhost" or self.address.startswith("127.")
+        """Whether the run is known to stay on this machine. The first of several nodes may say "localhost" too."""
+        return self.store_path is not None or (self.size == self.local_size and network.is_loopback(self.address))
 
     def environment(self) -> dict[str, str]:
         """The variables from which `launched_world` reads this place back."""
@@ -46,20 +63,30 @@ def is_interactive() -> bool:
     return script is None or not os.path.exists(script) or hasattr(sys, "ps1")
 
 
+def is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def launched_world() -> World | None:
     """This process's place if a launcher started it, or None."""
     if all(name in os.environ for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")):
-        size = _read_number("WORLD_SIZE")
+        size = read_number("WORLD_SIZE")
         return World(
-            rank=_read_number("RANK"),
+            rank=read_number("RANK"),
             size=size,
-            local_rank=_read_number("LOCAL_RANK"),
-            local_size=_read_number("LOCAL_WORLD_SIZE", default=size),
+            local_rank=read_number("LOCAL_RANK"),
+            local_size=read_number("LOCAL_WORLD_SIZE", default=size),
             address=os.environ.get("MASTER_ADDR", World.address),
-            port=_read_number("MASTER_PORT", default=World.port),
+            port=read_number("MASTER_PORT", default=World.port),
             store_path=os.environ.get("FULMEN_STORE") or None,
+            node_index=_read_optional("GROUP_RANK"),
+            node_count=_read_optional("GROUP_WORLD_SIZE"),
         )
-    return _slurm_world()
+    return _slurm_world() if is_slurm_task() else None
 
 
 def first_rank_of_node(local_size: int, num_nodes: int) -> World:
@@ -71,38 +98,66 @@ def first_rank_of_node(local_size: int, num_nodes: int) -> World:
             f"or srun, or set {', '.join(missing)} on every node."
         )
     return World(
-        rank=_read_number("NODE_RANK") * local_size,
+        rank=read_number("NODE_RANK") * local_size,
         size=num_nodes * local_size,
         local_rank=0,
         local_size=local_size,
         address=os.environ["MASTER_ADDR"],
-        port=_read_number("MASTER_PORT"),
+        port=read_number("MASTER_PORT"),
     )
+
+
+def is_slurm_task() -> bool:
+    """Whether srun has started this script. A batch script and an interactive shell have most of its variables too."""
+    if "SLURM_PROCID" not in os.environ:
+        return False
+    if read_number("SLURM_PROCID") > 0:
+        return True
+    is_step = _first_set("SLURM_STEP_ID", "SLURM_STEPID", "SLURM_STEP_NUM_TASKS") is not None
+    return is_step and read_number("SLURM_STEP_ID", default=0) < _FIRST_SPECIAL_STEP and not _is_in_slurm_shell()
+
+
+def _is_in_slurm_shell() -> bool:
+    """Under `srun -n4 --pty bash`, only the first task has the terminal, and the others have ended.
+
+    A step that is started from such a shell inherits the variable of `--pty`, but its task is a command with operands.
+    """
+    if "SLURM_PTY_PORT" not in os.environ:
+        return False
+    try:
+        task = Path(f"/proc/{read_number('SLURM_TASK_PID', default=0)}/cmdline").read_bytes()
+    except OSError:
+        return True
+    return all(word.startswith(b"-") for word in task.rstrip(b"\0").split(b"\0")[1:])
 
 
 def _slurm_world() -> World | None:
-    # A batch script and an interactive shell see the job's task count too, but each is a single process.
-    is_batch_script = os.environ.get("ENVIRONMENT") == "BATCH" and "SLURM_STEP_ID" not in os.environ
-    is_shell = os.environ.get("SLURM_JOB_NAME") in ("bash", "interactive") and "SLURM_STEP_NUM_TASKS" not in os.environ
-    if "SLURM_PROCID" not in os.environ or is_batch_script or is_shell:
-        return None
-    size = _read_number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
+    size = read_number("SLURM_STEP_NUM_TASKS", "SLURM_NTASKS")
     if size == 1:
         return None
-    nodes = _read_number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
+    nodes = read_number("SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES")
     nodelist_variable = _first_set("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST")
     address = first_host(os.environ[nodelist_variable]) if nodelist_variable and nodes > 1 else World.address
     # Jobs, and steps of one job, may share a node. Each gets another port.
-    job_port = 15000 + (_read_number("SLURM_JOB_ID") + 1009 * _read_number("SLURM_STEP_ID", default=0)) % 15000
+    job_port = 15000 + (read_number("SLURM_JOB_ID") + 1009 * read_number("SLURM_STEP_ID", default=0)) % 15000
+    node = _read_optional("SLURM_NODEID")
+    tasks = tasks_by_node(os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     return World(
-        rank=_read_number("SLURM_PROCID"),
+        rank=read_number("SLURM_PROCID"),
         size=size,
-        local_rank=_read_number("SLURM_LOCALID", default=0),
-        local_size=math.ceil(size / nodes),
+        local_rank=read_number("SLURM_LOCALID", default=0),
+        local_size=tasks[node] if node is not None and node < len(tasks) else math.ceil(size / nodes),
         address=os.environ.get("MASTER_ADDR", address),
-        port=_read_number("MASTER_PORT", default=job_port),
+        port=read_number("MASTER_PORT", default=job_port),
         by_slurm=True,
+        node_index=node,
+        node_count=nodes,
     )
+
+
+def tasks_by_node(counts: str) -> list[int]:
+    """SLURM's short form written out: `4(x2),3` gives 4, 4 and 3."""
+    return [int(count) for count, times in re.findall(r"(\d+)(?:\(x(\d+)\))?", counts) for _ in range(int(times or 1))]
 
 
 def first_host(nodelist: str) -> str:
@@ -114,7 +169,11 @@ def _first_set(*names: str) -> str | None:
     return next((name for name in names if os.environ.get(name)), None)
 
 
-def _read_number(*names: str, default: int = 1) -> int:
+def _read_optional(name: str) -> int | None:
+    return read_number(name) if os.environ.get(name) else None
+
+
+def read_number(*names: str, default: int = 1) -> int:
     """The value of the first of these environment variables that is set."""
     name = _first_set(*names)
     if name is None:

@@ -9,6 +9,7 @@ import graphlib
 import json
 import linecache
 import sys
+import threading
 import traceback
 from types import FrameType
 from typing import Any, NamedTuple
@@ -54,9 +55,7 @@ class DeadlockDetector:
         """True, on rank 0 only, if the ranks are in a deadlock."""
         self._checks += 1
         before, self._collectives = self._collectives, collectives_by_group()
-        process_group = (
-            _blocked_on(sys._current_frames()[self._watched_thread]) if before == self._collectives else None
-        )
+        process_group = _blocked_on(top_frames(self._watched_thread)[-1]) if before == self._collectives else None
         if process_group is None:
             self._suspected = []
             return False
@@ -70,6 +69,18 @@ class DeadlockDetector:
         if [wait[:2] for wait in waits] != [wait[:2] for wait in self._suspected]:
             self._suspected = waits
         return all(now.checks > first.checks for now, first in zip(waits, self._suspected, strict=True))
+
+
+def top_frames(thread: int) -> list[FrameType]:
+    """The top frame of `thread`; and after it that of autograd's, which runs the hooks of a backward pass on a GPU."""
+    frames = sys._current_frames()
+    top_frame = frames.pop(thread)
+    if not top_frame.f_globals.get("__name__", "").startswith("torch.autograd"):
+        return [top_frame]
+    frames.pop(threading.main_thread().ident or 0, None)
+    # Python has not started autograd's threads, so their stacks do not begin in `threading`.
+    foreign = [frame for frame in frames.values() if traceback.extract_stack(frame)[0].filename != threading.__file__]
+    return [top_frame, *foreign[:1]]
 
 
 def describe_wait(top_frame: FrameType) -> str:

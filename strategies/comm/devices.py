@@ -1,5 +1,6 @@
 """Which devices a run uses."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,19 +29,38 @@ def choose_hardware(accelerator: str, devices: Devices, num_nodes: int, launched
     require_int("num_nodes", num_nodes, 1)
     kind = _device_type(accelerator)
     available = _device_count(kind)
-    if devices in ("auto", -1, "-1"):
-        devices = launched.local_size if launched else _default_count(devices, kind)
+    if is_automatic(devices) and launched:
+        devices, num_nodes = _launched_counts(launched, num_nodes, available if kind == "cuda" else launched.size)
+    elif is_automatic(devices):
+        devices = _default_count(devices, kind)
     indices = device_indices(devices, kind)
     if kind == "cpu":
         return Hardware((torch.device("cpu"),) * len(indices), num_nodes)
     if launched and launched.by_slurm and available == 1:
         indices = [0] * len(indices)  # SLURM shows each task only its GPU.
+    if max(indices) >= available and launched and len(indices) == launched.local_size > available:
+        raise ConfigurationError(
+            f"{launched.local_size} processes were launched on this node, but this one sees {available} {kind} "
+            "device(s). Launch one for each device, and let each see all of them, or use accelerator='cpu'."
+        )
     if max(indices) >= available:
         raise ConfigurationError(
             f"devices={devices!r} asks for {kind}:{max(indices)}, but this machine has {available} such device(s). "
             "Ask for fewer, or use accelerator='cpu'."
         )
     return Hardware(tuple(torch.device(kind, index) for index in indices), num_nodes)
+
+
+def is_automatic(devices: Devices) -> bool:
+    return devices in ("auto", -1, "-1")
+
+
+def _launched_counts(launched: World, num_nodes: int, available: int) -> tuple[int, int]:
+    """The processes on this node, and the nodes. Some launchers tell only the total, which then counts as local."""
+    if launched.node_count or launched.store_path or launched.local_size < launched.size:
+        return launched.local_size, num_nodes
+    nodes = num_nodes if num_nodes > 1 else math.ceil(launched.size / available)
+    return (launched.size // nodes, nodes) if launched.size % nodes == 0 else (launched.size, num_nodes)
 
 
 def _default_count(devices: Devices, kind: str) -> int:

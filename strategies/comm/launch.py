@@ -17,7 +17,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,6 +34,15 @@ _DIRECTORY_AT_IMPORT = os.getcwd()
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.1
 _started: list["_ScriptCopies"] = []
+#: What torch raises in a forked process, if its parent has started CUDA or autograd's threads.
+_UNUSABLE_FORK = ("Cannot re-initialize CUDA in forked subprocess", "autograd's threading in combination with fork")
+_FORK_REMEDY = (
+    "CUDA is already in use in this process, so it cannot fork workers. Restart the notebook, and until the Trainer "
+    "runs keep tensors off the GPU and run no backward pass, not even that of trainer.plan. Or train from a script."
+)
+
+# Otherwise `torch.cuda.is_available()` starts the driver, and a process that is forked afterwards cannot use a GPU.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 
 class WorkerError(RuntimeError):
@@ -80,12 +89,19 @@ def follow_parent() -> None:
     if folder := os.environ.pop("FULMEN_FAILURES", None):
         failures.keep_in(folder)
 
-    def wait() -> None:
-        while str(os.getppid()) == parent:
-            time.sleep(_POLL_SECONDS)
-
     if parent is not None:
-        _exit_after(wait)
+        _exit_after(lambda: _wait_for_end_of(int(parent)))
+
+
+def _wait_for_end_of(parent: int) -> None:
+    if sys.platform == "win32":  # There the parent's id never changes, and in a venv it is that of a redirector.
+        import psutil
+
+        with suppress(psutil.NoSuchProcess):
+            psutil.Process(parent).wait()
+    else:
+        while os.getppid() == parent:
+            time.sleep(_POLL_SECONDS)
 
 
 class _ScriptCopies:
@@ -178,9 +194,11 @@ def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: st
     Work that `is_interruptible` looks at `signals.received` and ends by itself, so signals are passed on to it.
     """
     if start_method == "fork" and torch.cuda.is_initialized():
+        raise ConfigurationError(_FORK_REMEDY)
+    if start_method not in multiprocessing.get_all_start_methods():
         raise ConfigurationError(
-            "CUDA is already in use in this process, so it cannot fork workers. Restart the notebook and keep "
-            "tensors off the GPU until the Trainer runs, or train from a script."
+            f"This platform cannot start processes by {start_method!r}. A notebook needs 'fork' for several devices, "
+            "so use devices=1 there, or train from a script with strategy='ddp'."
         )
     context: Any = multiprocessing.get_context(start_method)
     # multiprocessing's pickler would put the weights in memory that all ranks share.
@@ -205,7 +223,10 @@ def run_in_workers(work: Callable[[], Any], hardware: Hardware, start_method: st
                     worker.join()
         if any(codes.values()):
             report = Path(folder, "error")
-            raise WorkerError(report.read_text("utf-8") if report.exists() else _describe_cause(codes, folder))
+            cause = report.read_text("utf-8") if report.exists() else str(_describe_cause(codes, folder))
+            if start_method == "fork" and any(words in cause for words in _UNUSABLE_FORK):
+                raise ConfigurationError(_FORK_REMEDY) from WorkerError(cause)
+            raise WorkerError(cause)
         with Path(folder, "result").open("rb") as file:
             return pickle.load(file)
 

@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from fulmen.strategies.comm import failures, launch
-from fulmen.strategies.comm.deadlock import DeadlockDetector, describe_deadlock, describe_wait
+from fulmen.strategies.comm.deadlock import DeadlockDetector, describe_deadlock, describe_wait, top_frames
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common import torch_private
 
@@ -104,13 +104,13 @@ class _Watchdog:
             os._exit(1)
 
     def _collect_reports(self) -> dict[int, Any]:
-        top_frame = sys._current_frames()[self._watched_thread]
-        stack = traceback.extract_stack(top_frame)
+        frames = top_frames(self._watched_thread)
+        stack = [entry for frame in frames for entry in traceback.extract_stack(frame)]
         report = {
-            "wait": describe_wait(top_frame),
+            "wait": describe_wait(frames[-1]),
             "is_waiting": any(frame.name == Group._all_gather_bytes.__name__ for frame in stack),
             "collectives": self._group.collectives_issued,
-            "stack": "".join(stack.format()),
+            "stack": "".join(traceback.format_list(stack)),
         }
         if self._store is None:
             return {0: report}

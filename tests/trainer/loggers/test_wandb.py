@@ -7,6 +7,7 @@ import pickle
 import struct
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from torch.utils.data import DataLoader
@@ -16,22 +17,16 @@ from fulmen.loggers import WandbLogger
 from fulmen.strategies.errors import ConfigurationError
 from support.matrix import Setup
 from support.ranks import run_ranks
+from support.trackers import offline_wandb
 
 os.environ["WANDB_ERROR_REPORTING"] = "false"  # before the import, so that the client contacts no host
 wandb = pytest.importorskip("wandb")
 
 
-def go_offline(folder):
-    places = {f"WANDB_{name}_DIR": str(folder) for name in ("CACHE", "CONFIG", "DATA")}
-    # No description of the machine: collecting one may ask a cloud's metadata service.
-    quiet = {"WANDB_X_DISABLE_STATS": "true", "WANDB_X_DISABLE_META": "true", "WANDB_X_DISABLE_MACHINE_INFO": "true"}
-    return {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "WANDB_CONSOLE": "off", **places, **quiet}
-
-
 @pytest.fixture(scope="module", autouse=True)
 def offline(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        for name, value in go_offline(tmp_path_factory.mktemp("wandb")).items():
+        for name, value in offline_wandb(tmp_path_factory.mktemp("wandb")).items():
             patch.setenv(name, value)
         yield
         wandb.teardown()
@@ -130,6 +125,53 @@ def test_media_tables_and_checkpoints():
     ]
 
 
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_remote_checkpoint_is_uploaded(tmp_path, sharded):
+    strategy = L.strategies.OffloadStrategy("offload") if sharded else "auto"  # It saves folders.
+    checkpoint = L.callbacks.ModelCheckpoint(f"memory://{tmp_path.name}")
+    fit(L, WandbLogger(log_model=True), callbacks=[checkpoint], strategy=strategy)
+    store = fsspec.filesystem("memory")
+    path = store.info(checkpoint.best_model_path)["name"]
+    stored = {name.replace(path, "model.ckpt"): store.size(name) for name in store.find(path)}
+    [artifact] = records(".", "artifact")
+    assert {entry.path: entry.size for entry in artifact.manifest.contents} == stored
+    assert (len(stored) > 1) == sharded
+
+
+def start_again(logger, epochs, **options):
+    """One start of a script that says "last". Returns the step that it began at, and its run."""
+    trainer = Setup("auto", 1).trainer(logger=logger, max_epochs=epochs, enable_checkpointing=True, **options)
+    model, began = module_for(L), []
+    model.on_train_start = lambda: began.append(trainer.global_step)
+    trainer.fit(model, DataLoader([1, 2]), ckpt_path="last")
+    run = trainer.loggers[-1].experiment.id
+    wandb.finish()
+    return began[0], run
+
+
+def test_last_goes_on_with_the_run_of_the_same_name():
+    _, first = start_again(WandbLogger("fold 0"), 1)
+    step, other = start_again(WandbLogger("fold 1"), 2)
+    assert step == 0 and other != first
+    assert start_again(WandbLogger("fold 0"), 3) == (2, first)
+    assert start_again(WandbLogger("fold 0", id="chosen"), 1) == (0, "chosen")
+
+
+@pytest.mark.thorough
+def test_a_run_that_has_started_too_early_still_resumes_training():
+    _, first = start_again(WandbLogger(), 1)
+    logger = WandbLogger()
+    early = logger.experiment.id
+    with pytest.warns(UserWarning, match=f"belongs to the run {first}.*already started {early}"):
+        assert start_again(logger, 2) == (2, early)
+
+
+@pytest.mark.thorough
+def test_a_second_logger_goes_on_with_its_run_too():
+    _, first = start_again([L.loggers.CSVLogger("csv"), WandbLogger()], 1)
+    assert start_again([L.loggers.CSVLogger("csv"), WandbLogger()], 2) == (2, first)
+
+
 def test_an_image_from_fabric():
     pytest.importorskip("PIL")
     fabric = L.Fabric(accelerator="cpu", loggers=WandbLogger(offline=True))
@@ -152,7 +194,7 @@ def on_two_ranks(environment):
 
 
 def test_two_ranks_make_one_run(tmp_path):
-    first, second = run_ranks(2, on_two_ranks, go_offline(tmp_path))
+    first, second = run_ranks(2, on_two_ranks, offline_wandb(tmp_path))
     assert first == second and records(".", "run")[0].run_id in first
     assert [row["train/weight"] for row in history(".")] == [1, 0.75]
     assert config(".")["rank"] == 0
