@@ -36,6 +36,7 @@ class Object(AbstractBufferedFile):
 
     def _upload_chunk(self, final=False):
         if final:
+            Path(self.path).parent.mkdir(parents=True, exist_ok=True)
             traffic["up"] += Path(self.path).write_bytes(self.buffer.getvalue())
         return final
 
