@@ -53,9 +53,16 @@ class LearningRateMonitor(Callback):
 
     def _record(self, trainer: Trainer, moment: str) -> None:
         """Log the groups that are due at this `moment`, which is "step" or "epoch"."""
+        values = self._extract_stats(trainer, moment if self.logging_interval is None else "any")
+        if values and trainer.is_global_zero:
+            for logger in trainer.loggers:
+                logger.log_metrics(values, trainer.progress.logger_step)
+
+    def _extract_stats(self, trainer: Trainer, interval: str) -> dict[str, float]:
+        """The values of the groups whose scheduler has this `interval`, or "any". Subclasses rename them here."""
         values: dict[str, float] = {}
-        for name, group, interval in _named_groups(trainer):
-            if self.logging_interval is None and interval not in (None, moment):
+        for name, group, scheduled in _named_groups(trainer):
+            if scheduled is not None and interval not in ("any", scheduled):
                 continue
             if name not in self.lrs:  # A group added mid-run renames the first one, whose history follows it.
                 self.lrs[name] = self.lrs.pop(name.removesuffix("/pg1"), [])
@@ -68,9 +75,7 @@ class LearningRateMonitor(Callback):
                 decay = float(group.get("weight_decay", 0))
                 values[f"{name}-weight_decay"] = self.last_weight_decay_values[f"{name}-weight_decay"] = decay
         trainer.callback_metrics.update({name: torch.tensor(value) for name, value in values.items()})
-        if values and trainer.is_global_zero:
-            for logger in trainer.loggers:
-                logger.log_metrics(values, trainer.progress.logger_step)
+        return values
 
 
 def _named_groups(trainer: Trainer) -> Iterator[tuple[str, dict[str, Any], str | None]]:

@@ -6,28 +6,24 @@ import logging
 import math
 import os
 import time
-from collections.abc import Mapping
 from datetime import timedelta
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor
 
-from fulmen.callbacks.checkpointing.base import Checkpoint
 from fulmen.callbacks.checkpointing.paths import (
     absolute,
     default_folder,
     fill_template,
     mark_as_in_use,
-    replace_with_link,
     require_short_name,
     require_writable,
     state_after_move,
     template_fields,
-    write_text,
 )
+from fulmen.callbacks.checkpointing.ranking import COUNTERS, RankedFiles
 from fulmen.callbacks.monitor import NameCheck, acts_at_epoch_end, loaded_scores, stored_scores
 from fulmen.strategies.common.errors import ConfigurationError, require_choice, require_int
 
@@ -35,7 +31,6 @@ if TYPE_CHECKING:
     from fulmen.module import Module
     from fulmen.trainer import Trainer
 
-_COUNTERS = ("epoch", "step")
 _RECORDS = (
     "best_model_score",
     "best_model_path",
@@ -47,7 +42,7 @@ _RECORDS = (
 )
 
 
-class ModelCheckpoint(Checkpoint):
+class ModelCheckpoint(RankedFiles):
     """Saves a checkpoint every so many epochs, steps or seconds, and keeps the `save_top_k` best by `monitor`.
 
     A file is ranked only by a score of the weights in it. If a save falls due when there is none, the ranked save
@@ -55,12 +50,6 @@ class ModelCheckpoint(Checkpoint):
     """
 
     runs_last = True
-
-    CHECKPOINT_JOIN_CHAR = "-"
-    CHECKPOINT_EQUALS_CHAR = "="
-    CHECKPOINT_NAME_LAST = "last"
-    FILE_EXTENSION = ".ckpt"
-    STARTING_VERSION = 1
 
     def __init__(
         self,
@@ -106,10 +95,10 @@ class ModelCheckpoint(Checkpoint):
         self.kth_value = torch.tensor(self._sign * math.inf)
 
         self._names = NameCheck()
-        self._waiting = False  # A ranked save is due, and has no score yet.
-        self._inherited = ""  # The best file of the folder that the run came from.
-        # The global step after the previous batch, at the newest ranking, and at the newest write.
-        self._previous_step = self._ranked_step = self._saved_step = 0
+        self._waiting = False
+        self._inherited = ""
+        self._ranked_step = self._saved_step = 0
+        self._previous_step = 0  # The global step after the previous batch.
         self._clock = 0.0  # When `train_time_interval` began.
 
     def _check_settings(self) -> None:
@@ -136,9 +125,21 @@ class ModelCheckpoint(Checkpoint):
             )
 
     @property
-    def _sign(self) -> int:
-        """A score times this is lower when it is better."""
-        return 1 if self.mode == "min" else -1
+    def _every_n_epochs(self) -> int:
+        return self.every_n_epochs
+
+    @_every_n_epochs.setter
+    def _every_n_epochs(self, epochs: int) -> None:
+        self.every_n_epochs = epochs
+
+    @property
+    def _last_global_step_saved(self) -> int:
+        return self._saved_step
+
+    @_last_global_step_saved.setter
+    def _last_global_step_saved(self, step: int) -> None:
+        """A subclass sets this to another step to have the same weights saved again."""
+        self._saved_step = self._ranked_step = step
 
     @property
     def state_key(self) -> str:
@@ -178,7 +179,8 @@ class ModelCheckpoint(Checkpoint):
             mark_as_in_use(trainer, folder)
         if stage == "fit" and not trainer.fast_dev_run and self.save_top_k and self.filename:
             zeros = dict.fromkeys(template_fields(self.filename), 0)
-            require_short_name(self.dirpath, fill_template(self.filename, zeros, self._equals) + self.FILE_EXTENSION)
+            equals = self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None
+            require_short_name(self.dirpath, fill_template(self.filename, zeros, equals) + self.FILE_EXTENSION)
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         """The records follow a folder that has been moved, for instance to another machine."""
@@ -191,8 +193,9 @@ class ModelCheckpoint(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         needed = [self.monitor, *template_fields(self.filename or "")]
-        names = [name for name in needed if name and name not in _COUNTERS]
-        self._names = NameCheck("ModelCheckpoint", names if self.save_top_k else ())
+        names = [name for name in needed if name and name not in COUNTERS]
+        adds_names = type(self)._monitor_candidates is not ModelCheckpoint._monitor_candidates
+        self._names = NameCheck("ModelCheckpoint", names if self.save_top_k and not adds_names else ())
         self._previous_step = trainer.global_step
         self._ranked_step = self._saved_step = 0
         self._clock = time.monotonic()
@@ -221,11 +224,11 @@ class ModelCheckpoint(Checkpoint):
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         if trainer.state.fn == "fit" and not trainer.sanity_checking:
             self._names.validated = True
-            self._at_boundary(trainer, not acts_at_epoch_end(trainer, self._save_on_train_epoch_end))
+            self._at_boundary(trainer, not self._should_save_on_train_epoch_end(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         self._names.epoch_ended = True
-        self._at_boundary(trainer, acts_at_epoch_end(trainer, self._save_on_train_epoch_end))
+        self._at_boundary(trainer, self._should_save_on_train_epoch_end(trainer))
 
     def _at_boundary(self, trainer: Trainer, is_saving_time: bool) -> None:
         """A validation pass or an epoch has ended. A waiting save goes ahead at either, `every_n_epochs` at one."""
@@ -234,15 +237,14 @@ class ModelCheckpoint(Checkpoint):
         is_due = is_saving_time and self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0
         if is_due or self._waiting or self._ranked_step:  # The names matter only once a save has needed them.
             self._names.when_needed(trainer)
-        should_save = is_due or (self._waiting and self._has_score(trainer))
-        if should_save and trainer.global_step != self._ranked_step:
+        if is_due or (self._waiting and self._has_score(trainer, self._monitor_candidates(trainer))):
             self._save(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         if trainer.fast_dev_run:
             return
         if self.save_last and (trainer.global_step != self._saved_step or not self.last_model_path):
-            self._write(trainer, self._metrics(trainer))
+            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
         if self._waiting and not self.best_model_path:
             rank_zero_warn(
                 f"ModelCheckpoint has no best checkpoint, because training ended before {self.monitor!r} had a value. "
@@ -257,9 +259,11 @@ class ModelCheckpoint(Checkpoint):
             except FloatingPointError as error:  # NaN weights often show first as some other exception.
                 rank_zero_warn(str(error))
                 return
-            metrics = self._metrics(trainer)
-            path = self._free_path(trainer, metrics, self.filename)
-            self._write(trainer, metrics, path)
+            metrics = self._monitor_candidates(trainer)
+            path = self._get_metric_interpolated_filepath_name(metrics, trainer)
+            with self._one_save(trainer):
+                self._write(trainer, metrics, path)
+                self._save_last_checkpoint(trainer, metrics)
             logging.getLogger("fulmen").info("Saved %s after %s.", path, type(exception).__name__)
 
     def save_for_restart(self, trainer: Trainer) -> str:
@@ -267,142 +271,38 @@ class ModelCheckpoint(Checkpoint):
         if self.dirpath is None:
             self.setup(trainer, trainer.lightning_module, "fit")
         if self.save_last and not self.save_weights_only:
-            self._write(trainer, self._metrics(trainer))
+            self._save_last_checkpoint(trainer, self._monitor_candidates(trainer))
             return self.last_model_path
         path = os.path.join(self.dirpath or "", f"interrupted{self.FILE_EXTENSION}")
         self._saved_step = trainer.global_step
         trainer.save_checkpoint(path)
         return path
 
-    # What to keep
+    def _should_skip_saving_checkpoint(self, trainer: Trainer) -> bool:
+        is_training = trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.fast_dev_run
+        return not is_training or trainer.global_step == self._ranked_step
 
-    def _has_score(self, trainer: Trainer) -> bool:
-        return self.monitor is None or self.monitor in _COUNTERS or trainer.metric_is_current(self.monitor)
+    def _should_save_on_train_epoch_end(self, trainer: Trainer) -> bool:
+        return acts_at_epoch_end(trainer, self._save_on_train_epoch_end)
 
-    def _metrics(self, trainer: Trainer) -> dict[str, Any]:
+    # Saving
+
+    def _monitor_candidates(self, trainer: Trainer) -> dict[str, Any]:
+        """The values for the ranking and for file names."""
         metrics: dict[str, Any] = {**dict.fromkeys(self._names.names, math.nan), **trainer.callback_metrics}
-        for name, count in zip(_COUNTERS, (trainer.current_epoch, trainer.global_step), strict=True):
+        for name, count in zip(COUNTERS, (trainer.current_epoch, trainer.global_step), strict=True):
             metrics[name] = torch.tensor(int(metrics.get(name, count)))
         return metrics
 
     def _save(self, trainer: Trainer) -> None:
-        """Rank the weights if they have a score, write the files, and only then delete the one that dropped out."""
-        metrics = self._metrics(trainer)
-        state_before = {key: getattr(self, key) for key in (*_RECORDS, "_waiting")}
-        path = dropped = ""
-        self._waiting = self.save_top_k != 0 and not self._has_score(trainer)
-        if self.save_top_k != 0 and not self._waiting:
-            self._ranked_step = trainer.global_step
-            path, dropped = self._rank(trainer, metrics)
-        try:
-            self._write(trainer, metrics, path)
-        except BaseException:
-            vars(self).update(state_before)  # best_model_path must not name a file that was never written.
-            raise
-        inside = Path(os.path.abspath(self.dirpath or "")) in Path(os.path.abspath(dropped)).parents
-        if inside and dropped not in ("", path, self.last_model_path, self._inherited):
-            trainer.remove_checkpoint(dropped)
-
-    def _rank(self, trainer: Trainer, metrics: dict[str, Any]) -> tuple[str, str]:
-        """Enter the present weights in the records. Returns the path to write and the one to delete, or ""."""
-        if self.monitor is None:
-            previous = self.best_model_path
-            self.best_model_path = self._free_path(trainer, metrics, self.filename, previous)
-            self._report(trainer, f"saving {self.best_model_path}")
-            return self.best_model_path, previous if self.save_top_k == 1 else ""
-
-        score = metrics[self.monitor].detach().to("cpu", copy=True)
-        if score.isnan():
-            score = torch.tensor(self._sign * math.inf)
-        kept = dict(self.best_k_models)
-        dropped = ""
-
-        def badness(path: str) -> float:
-            return self._sign * kept[path].item()
-
-        if 0 < self.save_top_k <= len(kept):
-            dropped = max(kept, key=badness)
-            if self._sign * score.item() >= badness(dropped):
-                self._report(trainer, f"{self.monitor} is {score.item():.5g}, outside the best {self.save_top_k}")
-                return "", ""
-            del kept[dropped]
-        path = self._free_path(trainer, metrics, self.filename, dropped)
-        kept[path] = self.current_score = score
-        # If nothing has dropped out, only the new file can take the place of the best or of the worst.
-        extremes = [self.best_model_path, self.kth_best_model_path]
-        only_adds = len(kept) > len(self.best_k_models) and all(extreme in kept for extreme in extremes)
-        candidates = [*extremes, path] if only_adds and self.save_top_k == -1 else list(kept)
-        self.best_k_models = kept
-        self.best_model_path = min(candidates, key=badness)
-        self.best_model_score = kept[self.best_model_path]
-        if len(kept) >= self.save_top_k:
-            self.kth_best_model_path = max(candidates, key=badness)
-            self.kth_value = kept[self.kth_best_model_path]
-        self._report(trainer, f"{self.monitor} is {score.item():.5g}, saving {path}")
-        return path, dropped
-
-    def _report(self, trainer: Trainer, text: str) -> None:
-        if self.verbose and trainer.is_global_zero:
-            logging.getLogger("fulmen").info("Epoch %d, step %d: %s", trainer.current_epoch, trainer.global_step, text)
-
-    # Files
-
-    def _write(self, trainer: Trainer, metrics: dict[str, Any], path: str = "") -> None:
-        """Write `path`, if given, and last.ckpt. Both are named first, so that the state in each knows of both."""
-        previous = self.last_model_path
-        if self.save_last:
-            self.last_model_path = self._free_path(trainer, metrics, self.CHECKPOINT_NAME_LAST, previous, taken=path)
-        elif not path:
+        if self._should_skip_saving_checkpoint(trainer):
             return
-        self._saved_step = trainer.global_step
-        if path:
-            trainer.save_checkpoint(path, self.save_weights_only)
-        if self.save_last and self.last_model_path != path:
-            # A link to a file that is still being written would lead nowhere after a kill.
-            may_link = self.save_last == "link" and path and not trainer.save_in_background
-            linked = may_link and trainer.is_global_zero and replace_with_link(self.last_model_path, path)
-            if not trainer.strategy.broadcast(linked):
-                trainer.save_checkpoint(self.last_model_path, self.save_weights_only)
-            if previous not in ("", path, self.last_model_path):
-                trainer.remove_checkpoint(previous)
-        if trainer.is_global_zero:
-            for logger in trainer.loggers:
-                logger.after_save_checkpoint(self)
-
-    def _free_path(
-        self, trainer: Trainer, metrics: dict[str, Any], filename: str | None, reusable: str = "", taken: str = ""
-    ) -> str:
-        """The first version of the name that is `reusable` or unused. Rank 0 decides: others may see another disk."""
-        path = self.format_checkpoint_name(metrics, filename)
-        version = self.STARTING_VERSION
-        if self._enable_version_counter and trainer.is_global_zero:
-            while path == taken or (path != reusable and trainer.checkpoint_exists(path)):
-                path = self.format_checkpoint_name(metrics, filename, version)
-                version += 1
-        return trainer.strategy.broadcast(path)
-
-    def format_checkpoint_name(
-        self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
-    ) -> str:
-        """The path that `filename`, or else this callback's template, gives for these values."""
-        template = filename or self.filename or f"{{epoch}}{self.CHECKPOINT_JOIN_CHAR}{{step}}"
-        parts = [fill_template(template, metrics, self._equals)]
-        if prefix is not None:
-            parts.insert(0, prefix)
-        if ver is not None:
-            parts.append(f"v{ver}")
-        name = self.CHECKPOINT_JOIN_CHAR.join(parts) + self.FILE_EXTENSION
-        require_short_name(self.dirpath, name)
-        return os.path.join(self.dirpath or "", name)
-
-    @property
-    def _equals(self) -> str | None:
-        return self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None
-
-    def to_yaml(self, filepath: str | os.PathLike[str] | None = None) -> None:
-        """Write the paths and scores of `best_k_models`, by default to best_k_models.yaml in `dirpath`."""
-        import yaml
-
-        scores = {path: score.item() for path, score in self.best_k_models.items()}
-        path = os.fspath(filepath or os.path.join(self.dirpath or "", "best_k_models.yaml"))
-        write_text(path, yaml.safe_dump(scores, allow_unicode=True))
+        metrics = self._monitor_candidates(trainer)
+        state_before = {key: getattr(self, key) for key in (*_RECORDS, "_waiting")}
+        with self._one_save(trainer):
+            try:
+                self._save_topk_checkpoint(trainer, metrics)
+                self._save_last_checkpoint(trainer, metrics)
+            except BaseException:
+                vars(self).update(state_before)  # best_model_path must not name a file that was never written.
+                raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import time
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -28,6 +29,13 @@ _PASSES = {
     "test": ("test_progress_bar_id", "test_description", "total_test_batches_current_dataloader"),
     "predict": ("predict_progress_bar_id", "predict_description", "total_predict_batches_current_dataloader"),
 }
+
+
+def __getattr__(name: str) -> Any:
+    """Lightning's module of this path has the columns too."""
+    if not (name.endswith("Column") or name == "CustomProgress"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module("fulmen.callbacks.progress.rich_columns"), name)
 
 
 @dataclass

@@ -72,9 +72,3 @@ def _reports_no_size(file: Any) -> bool:
 def convert_inf(total: float | None) -> int | None:
     """A number of batches as tqdm and Rich take it: None if it is not known."""
     return int(total) if total is not None and math.isfinite(total) else None
-
-
-def update_n(bar: tqdm, value: int) -> None:
-    """Move a bar to `value` batches, and redraw it."""
-    bar.n = value
-    bar.refresh()

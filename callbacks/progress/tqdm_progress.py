@@ -277,6 +277,12 @@ class TQDMProgressBar(BuiltInBar):
             bar.close()
 
 
+def _update_n(bar: tqdm, value: int) -> None:
+    """For subclasses that move a bar themselves, as Lightning's do."""
+    bar.n = value
+    bar.refresh()
+
+
 def _text(value: Any) -> str:
     if not isinstance(value, float):
         return str(value)
