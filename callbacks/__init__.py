@@ -21,41 +21,76 @@ from fulmen.callbacks.weight_averaging import EMAWeightAveraging, WeightAveragin
 
 #: The callbacks that are imported on first use, each with its module.
 _LAZY = {
+    # These two run the Trainer's loops, so they live above them.
+    "BatchSizeFinder": "fulmen.compat.tuner.batch_size",
+    "LearningRateFinder": "fulmen.compat.tuner.learning_rate",
+    "BackboneFinetuning": "fulmen.callbacks.optional.finetuning",
+    "BaseFinetuning": "fulmen.callbacks.optional.finetuning",
+    "DeviceStatsMonitor": "fulmen.callbacks.optional.device_stats",
+    "GradientAccumulationScheduler": "fulmen.callbacks.optional.accumulation",
+    "LambdaCallback": "fulmen.callbacks.optional.lambda_callback",
+    "ModelPruning": "fulmen.callbacks.optional.pruning",
+    "OnExceptionCheckpoint": "fulmen.callbacks.checkpointing.on_exception",
+    "SpikeDetection": "fulmen.callbacks.optional.spike",
+    "StochasticWeightAveraging": "fulmen.callbacks.optional.swa",
+    "Timer": "fulmen.callbacks.optional.timer",
     "RichModelSummary": "fulmen.callbacks.summary.rich_summary",
     "RichProgressBar": "fulmen.callbacks.progress.rich_progress",
 }
 
 if TYPE_CHECKING:
+    from fulmen.callbacks.checkpointing.on_exception import OnExceptionCheckpoint
+    from fulmen.callbacks.optional.accumulation import GradientAccumulationScheduler
+    from fulmen.callbacks.optional.device_stats import DeviceStatsMonitor
+    from fulmen.callbacks.optional.finetuning import BackboneFinetuning, BaseFinetuning
+    from fulmen.callbacks.optional.lambda_callback import LambdaCallback
+    from fulmen.callbacks.optional.pruning import ModelPruning
+    from fulmen.callbacks.optional.spike import SpikeDetection
+    from fulmen.callbacks.optional.swa import StochasticWeightAveraging
+    from fulmen.callbacks.optional.timer import Timer
     from fulmen.callbacks.progress.rich_progress import RichProgressBar
     from fulmen.callbacks.summary.rich_summary import RichModelSummary
-else:
 
-    def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_LAZY[name]), name)
 
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY})
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_LAZY})
 
 
 __all__ = [
     "EMA",
+    "BackboneFinetuning",
+    "BaseFinetuning",
     "BasePredictionWriter",
+    "BatchSizeFinder",
     "Callback",
     "Checkpoint",
+    "DeviceStatsMonitor",
     "EMAWeightAveraging",
     "EarlyStopping",
+    "GradientAccumulationScheduler",
+    "LambdaCallback",
+    "LearningRateFinder",
     "LearningRateMonitor",
     "ModelCheckpoint",
+    "ModelPruning",
     "ModelSummary",
+    "OnExceptionCheckpoint",
     "ProgressBar",
     "RichModelSummary",
     "RichProgressBar",
     "SaveActivations",
     "SaveLogits",
+    "SpikeDetection",
+    "StochasticWeightAveraging",
     "TQDMProgressBar",
     "ThroughputMonitor",
+    "Timer",
     "WeightAveraging",
     "averaged_state_dict",
     "load_activations",

@@ -22,6 +22,9 @@ class Callback:
     #: other callbacks and after the module.
     runs_last: bool = False
 
+    #: The hooks in which a built-in callback may write to weights in any way. They are watched as the user's own are.
+    writes_weights_in: tuple[str, ...] = ()
+
     #: The module's `log` and `log_dict`, set by the Trainer while it runs.
     log: Callable[..., None]
     log_dict: Callable[..., None]

@@ -18,6 +18,8 @@ from fulmen.strategies.common.torch_versions import explain_missing_apis, requir
 
 #: What `torch.compile(module)` adds to the names of the module's parameters.
 COMPILED_PREFIX = "_orig_mod."
+#: The base class of all BatchNorm layers.
+BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
 def unwrap_compiled(module: Any) -> tuple[Any, Callable[..., Any] | None]:

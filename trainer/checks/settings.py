@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import math
 import os
-import re
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fulmen.strategies.common.durations import Duration, seconds
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.utilities import rank_zero_info
 
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
-
-Duration = str | timedelta | dict[str, float]
 
 
 def batch_limit(name: str, value: Any, default: float = 1.0) -> int | float:
@@ -40,21 +38,6 @@ def validation_interval(value: int | float | Duration | None) -> tuple[int | flo
     if batches == 0:
         raise ConfigurationError("val_check_interval=0 is not valid. To skip validation, use limit_val_batches=0.")
     return batches, math.inf
-
-
-def seconds(name: str, value: Duration | None) -> float:
-    """The length of a duration. None stands for no limit."""
-    if value is None:
-        return math.inf
-    if isinstance(value, str) and re.fullmatch(r"\d+:\d+:\d+:\d+", value.strip()):
-        value = dict(zip(("days", "hours", "minutes", "seconds"), map(int, value.split(":")), strict=True))
-    try:
-        duration: Any = timedelta(**value) if isinstance(value, dict) else value
-        return duration.total_seconds()
-    except (TypeError, AttributeError):
-        raise ConfigurationError(
-            f"{name}={value!r} is not valid. Give 'DD:HH:MM:SS', a timedelta, or a dict such as {{'hours': 2}}."
-        ) from None
 
 
 def timeout(value: Any) -> timedelta:

@@ -47,7 +47,10 @@ class Accelerator(str):
         return list(choose_hardware(cls.name(), devices, 1, None).devices)
 
     def get_device_stats(self, device: torch.device | str | int) -> dict[str, Any]:
-        raise NotImplementedError
+        """What DeviceStatsMonitor logs."""
+        from fulmen.callbacks.optional.device_stats import cpu_stats, gpu_stats
+
+        return cpu_stats() if self.name() == "cpu" else gpu_stats(torch.device(device))
 
 
 class CPUAccelerator(Accelerator):

@@ -103,8 +103,9 @@ _TOP = {
     **empty("trainer.connectors", "logger_connector logger_connector.fx_validator logger_connector.result"),
     **empty("trainer.connectors", "logger_connector.logger_connector"),
     "tuner": exports("Tuner"),
-    "tuner.tuning": absent("Tuner", _PENDING),
-    **empty("tuner", "batch_size_scaling lr_finder"),
+    "tuner.tuning": at("fulmen.compat.tuner.tuning", "Tuner"),
+    "tuner.lr_finder": at("fulmen.compat.tuner.sweep", "_LRFinder=LearningRateCurve"),
+    "tuner.batch_size_scaling": {},
 }
 
 _ACCELERATORS = {
@@ -113,7 +114,7 @@ _ACCELERATORS = {
     | absent("AcceleratorRegistry ACCELERATOR_REGISTRY TPUAccelerator", _HARDWARE),
     "accelerators.accelerator": at("fulmen.compat.accelerators", "Accelerator"),
     "accelerators.cpu": at("fulmen.compat.accelerators", "CPUAccelerator")
-    | absent("get_cpu_stats", "Use DeviceStatsMonitor, or psutil."),
+    | at("fulmen.callbacks.optional.device_stats", "get_cpu_stats=cpu_stats"),
     "accelerators.cuda": at("fulmen.compat.accelerators", "CUDAAccelerator find_usable_cuda_devices")
     | at("torch.cuda", "num_cuda_devices=device_count is_cuda_available=is_available")
     | absent("get_nvidia_gpu_stats", "Use DeviceStatsMonitor, or torch.cuda.memory_stats."),
@@ -134,8 +135,10 @@ _CALLBACKS = {
     "callbacks.callback": at("fulmen.callbacks", "Callback"),
     "callbacks.checkpoint": at("fulmen.callbacks", "Checkpoint"),
     "callbacks.device_stats_monitor": at("fulmen.callbacks", "DeviceStatsMonitor"),
-    "callbacks.early_stopping": at("fulmen.callbacks", "EarlyStopping"),
-    "callbacks.finetuning": at("fulmen.callbacks", "BackboneFinetuning BaseFinetuning"),
+    "callbacks.early_stopping": at("fulmen.callbacks.early_stopping", "EarlyStopping EarlyStoppingReason"),
+    "callbacks.finetuning": at(
+        "fulmen.callbacks.optional.finetuning", "BackboneFinetuning BaseFinetuning multiplicative"
+    ),
     "callbacks.gradient_accumulation_scheduler": at("fulmen.callbacks", "GradientAccumulationScheduler"),
     "callbacks.lambda_function": at("fulmen.callbacks", "LambdaCallback"),
     "callbacks.lr_finder": at("fulmen.callbacks", "LearningRateFinder"),
@@ -143,17 +146,23 @@ _CALLBACKS = {
     "callbacks.model_checkpoint": at("fulmen.callbacks", "ModelCheckpoint"),
     "callbacks.model_summary": at("fulmen.callbacks", "ModelSummary"),
     "callbacks.on_exception_checkpoint": at("fulmen.callbacks", "OnExceptionCheckpoint"),
-    "callbacks.prediction_writer": at("fulmen.callbacks", "BasePredictionWriter"),
+    "callbacks.prediction_writer": at("fulmen.callbacks.prediction_writer", "BasePredictionWriter WriteInterval"),
     "callbacks.progress": exports("ProgressBar RichProgressBar TQDMProgressBar"),
-    "callbacks.progress.progress_bar": at("fulmen.callbacks", "ProgressBar"),
-    "callbacks.progress.rich_progress": at("fulmen.callbacks", "RichProgressBar"),
-    "callbacks.progress.tqdm_progress": at("fulmen.callbacks", "TQDMProgressBar"),
+    "callbacks.progress.progress_bar": at("fulmen.callbacks.progress.progress_bar", "ProgressBar get_standard_metrics"),
+    "callbacks.progress.rich_progress": at(
+        "fulmen.callbacks.progress.rich_progress",
+        """BatchesProcessedColumn CustomBarColumn CustomProgress CustomTimeColumn MetricsTextColumn
+        ProcessingSpeedColumn RichProgressBar RichProgressBarTheme""",
+    ),
+    "callbacks.progress.tqdm_progress": at(
+        "fulmen.callbacks.progress.tqdm_progress", "TQDMProgressBar Tqdm _update_n convert_inf"
+    ),
     "callbacks.pruning": at("fulmen.callbacks", "ModelPruning"),
     "callbacks.rich_model_summary": at("fulmen.callbacks", "RichModelSummary"),
     "callbacks.spike": at("fulmen.callbacks", "SpikeDetection"),
     "callbacks.stochastic_weight_avg": at("fulmen.callbacks", "StochasticWeightAveraging"),
     "callbacks.throughput_monitor": at("fulmen.callbacks", "ThroughputMonitor"),
-    "callbacks.timer": at("fulmen.callbacks", "Timer"),
+    "callbacks.timer": at("fulmen.callbacks.optional.timer", "Interval Timer"),
     "callbacks.weight_averaging": at("fulmen.callbacks", "EMAWeightAveraging WeightAveraging"),
 }
 
@@ -320,11 +329,14 @@ _UTILITY_MODULES = {
         """DeepSpeedSummary LayerSummary ModelSummary get_formatted_model_size get_human_readable_count
         parse_batch_shape summarize"""
     ),
-    "utilities.model_summary.model_summary": absent(
-        "LayerSummary ModelSummary get_formatted_model_size get_human_readable_count parse_batch_shape summarize",
-        _PENDING,
+    "utilities.model_summary.model_summary": at(
+        "fulmen.callbacks.summary.layers",
+        """LayerSummary ModelSummary UNKNOWN_SIZE _format_summary_table=format_summary get_formatted_model_size
+        get_human_readable_count parse_batch_shape summarize""",
     ),
-    "utilities.model_summary.model_summary_deepspeed": absent("DeepSpeedSummary", _PENDING),
+    "utilities.model_summary.model_summary_deepspeed": at(
+        "fulmen.callbacks.summary.layers", "DeepSpeedSummary=ModelSummary"
+    ),
     "utilities.parameter_tying": at(f"{_UTILITIES}.models", "find_shared_parameters set_shared_parameters"),
     "utilities.parsing": at(
         f"{_UTILITIES}.hparams",
@@ -339,7 +351,7 @@ _UTILITY_MODULES = {
     "utilities.seed": at("fulmen", "seed_everything")
     | at(f"{_UTILITIES}.seeds", "isolate_rng max_seed_value min_seed_value pl_worker_init_function reset_seed"),
     "utilities.signature_utils": at(f"{_UTILITIES}.models", "is_param_in_hook_signature"),
-    "utilities.spike": absent("TrainingSpikeException", _PENDING),
+    "utilities.spike": at("fulmen.callbacks.optional.spike", "TrainingSpikeException"),
     "utilities.testing": absent("_runif_reasons", "Use pytest.mark.skipif."),
     "utilities.throughput": at(f"{_UTILITIES}.throughput", "Throughput ThroughputMonitor measure_flops")
     | absent("get_available_flops", "Pass the peak rate from the device's data sheet as available_flops."),

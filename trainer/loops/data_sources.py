@@ -41,7 +41,8 @@ class DataSources:
 
     def __init__(self, trainer: Trainer, given: dict[str, Any], metrics: Metrics) -> None:
         self._trainer = trainer
-        self._given = given
+        #: The loaders that were passed to the Trainer, by stage.
+        self.given = given
         self._metrics = metrics
         self._transfer_hooks = [find_data_hook(trainer, name) for name in _TRANSFER_HOOKS]
         self._transfers_plainly = not any(self._transfer_hooks) and trainer.strategy.precision.weight_dtype is None
@@ -206,10 +207,10 @@ class DataSources:
 
     def source(self, stage: str) -> Callable[[], Any] | None:
         """What gives the stage's loaders, if anything does."""
-        if self._given.get(stage) is not None:
-            return lambda: self._given[stage]
+        if self.given.get(stage) is not None:
+            return lambda: self.given[stage]
         # The DataModule of an earlier call stays attached, but does not add its loaders to those that are given.
-        has_given = any(loader is not None for loader in self._given.values())
+        has_given = any(loader is not None for loader in self.given.values())
         return find_data_hook(self._trainer, f"{_HOOK_PREFIX[stage]}_dataloader", module_only=has_given)
 
     def _limit(self, stage: str) -> float:

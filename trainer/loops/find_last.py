@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
+from fulmen.callbacks.checkpointing.base import Checkpoint
 from fulmen.callbacks.checkpointing.paths import default_folder, runs_folder
 from fulmen.callbacks.model_checkpoint import ModelCheckpoint
 from fulmen.checkpoints import storage
@@ -20,6 +21,7 @@ from fulmen.loggers.base import FolderLogger
 from fulmen.loggers.runs import RunLogger, continue_runs, is_run_of, record_runs
 from fulmen.loops.call import CallArguments
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.user_code import overrides
 from fulmen.utilities import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
@@ -61,6 +63,8 @@ def resolve_last(trainer: Trainer, call: CallArguments) -> None:
         call.ckpt_path = path
         call.restore = None
         return
+    if call.name == "fit" and call.ckpt_path is None and not trainer.strategy.worker_start_method:
+        call.ckpt_path = _left_by_a_failure(trainer)
     if call.ckpt_path == "last":
         call.ckpt_path = _agree_on_newest(trainer, call, None)
         if call.ckpt_path is None and call.name != "fit":
@@ -73,6 +77,15 @@ def resolve_last(trainer: Trainer, call: CallArguments) -> None:
             f"Job {job} was requeued, but no checkpoint of its own was found for this fit, which starts from {start}. "
             "If the fit had saved one, give ModelCheckpoint a dirpath that is the same at every start."
         )
+
+
+def _left_by_a_failure(trainer: Trainer) -> str | None:
+    """What a callback such as OnExceptionCheckpoint asks to have resumed."""
+    savers = [callback for callback in trainer.callbacks if isinstance(callback, Checkpoint)]
+    if not any(overrides(saver, "path_to_resume", Checkpoint) for saver in savers):
+        return None
+    paths = (saver.path_to_resume(trainer) for saver in savers if trainer.is_global_zero)
+    return trainer.strategy.mesh.world.broadcast(next(filter(None, paths), None), 0, "choosing a checkpoint")
 
 
 def _agree_on_newest(trainer: Trainer, call: CallArguments, job: str | None) -> str | None:
@@ -144,6 +157,9 @@ def _newest_first(trainer: Trainer, call: CallArguments, job: str | None) -> Ite
 def _folders(trainer: Trainer, endings: tuple[str, ...]) -> Iterator[tuple[StoragePath, RunLogger | None]]:
     """Where to look. A folder that may be another experiment's comes with the logger by which to tell."""
     logger = trainer.logger
+    for saver in trainer.callbacks:
+        if isinstance(saver, Checkpoint) and (path := saver.path_to_resume(trainer)):
+            yield storage.resolve(os.path.dirname(path)), None
     for callback in trainer.checkpoint_callbacks or [ModelCheckpoint()]:
         if callback.dirpath is not None:
             yield storage.resolve(callback.dirpath), None

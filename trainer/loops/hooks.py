@@ -126,6 +126,8 @@ class Hooks:
             self._trainer.strategy.weight_replicas.announce_writes()
 
     def is_written_by_user(self, name: str) -> bool:
+        if any(name in callback.writes_weights_in for callback in self._trainer.callbacks):
+            return True
         hooks = (getattr(owner, name, None) for owner in (*self._trainer.callbacks, self._module))
         return any(hook is not None and (is_user_code(hook) or is_wrapped_by_user(hook)) for hook in hooks)
 

@@ -64,7 +64,7 @@ def open_session(trainer: Trainer, call: CallArguments) -> Iterator[Session]:
     trainer.state.stage = "train" if name == "fit" else name
     if trainer.datamodule is not None:
         trainer.datamodule.trainer = trainer
-    session = trainer._session = _build_session(trainer, call.loaders, call.compiler)
+    session = trainer._session = build_session(trainer, call.loaders, call.compiler)
     try:
         session.data.require(_MAIN_STAGE[name])
         _connect(trainer, call)
@@ -98,13 +98,13 @@ def dry_session(trainer: Trainer) -> Session:
     The Trainer's module counts as placed, and gets its optimizers. No loss is checked, no scheduler steps, and there
     is nothing to tear down.
     """
-    session = trainer._session = _build_session(trainer, {}, None, is_dry=True)
+    session = trainer._session = build_session(trainer, {}, None, is_dry=True)
     session.lifecycle.is_placed = True
     set_up_optimizers(session)
     return session
 
 
-def _build_session(
+def build_session(
     trainer: Trainer, loaders: dict[str, Any], compiler: Callable[..., Any] | None, is_dry: bool = False
 ) -> Session:
     module, strategy, progress = trainer.lightning_module, trainer.strategy, trainer.progress

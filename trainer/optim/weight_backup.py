@@ -11,9 +11,12 @@ from fulmen.strategies.common.torch_private import own_persistent_buffers
 class WeightBackup:
     """Each rank keeps its share, by name, since pruning replaces its masks. Every rank must call each method."""
 
-    def __init__(self, strategy: Strategy) -> None:
+    def __init__(self, strategy: Strategy, device: torch.device | None = None) -> None:
+        """The copies are on `device`, or else beside the weights."""
         self._strategy = strategy
-        self._copies = {name: tensor.clone() for name, tensor in self._local_tensors().items()}
+        self._copies = {
+            name: tensor.to(device or tensor.device, copy=True) for name, tensor in self._local_tensors().items()
+        }
 
     def changed_names(self) -> list[str]:
         local = [name for name, tensor, copy in self._pairs() if not torch.allclose(tensor, copy, 0, 0, equal_nan=True)]

@@ -1,0 +1,1 @@
+"""The callbacks that are imported on first use, because few runs need them."""

@@ -1,0 +1,101 @@
+"""Ends training when the loss jumps, and notes the batches that may have caused it."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+from collections import deque
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, Literal
+
+from fulmen.callbacks.base import Callback
+from fulmen.strategies.common.errors import require_choice, require_int
+
+if TYPE_CHECKING:
+    from fulmen.module import Module
+    from fulmen.trainer import Trainer
+
+
+class TrainingSpikeException(RuntimeError):
+    """SpikeDetection raises this on every rank."""
+
+    def __init__(self, batch_idx: int) -> None:
+        super().__init__(batch_idx)
+        self.batch_idx = batch_idx
+
+    def __str__(self) -> str:
+        return f"The loss has a spike at batch {self.batch_idx}."
+
+
+class SpikeDetection(Callback):
+    """A spike is a loss that is worse than the one before, and far from the mean of the last `window` losses.
+
+    Far is at least `atol`, and at least `rtol` times that mean. The loss is the mean over the ranks, and the first
+    `warmup` batches of an epoch are not judged. With `finite_only`, NaN and infinity are spikes too.
+    """
+
+    def __init__(
+        self,
+        mode: Literal["min", "max"] = "min",
+        window: int = 10,
+        warmup: int = 1,
+        atol: float | None = None,
+        rtol: float | None = 2.0,
+        exclude_batches_path: str | os.PathLike[str] | None = None,
+        finite_only: bool = True,
+    ) -> None:
+        require_choice("mode", mode, ("min", "max"))
+        require_int("window", window, 1)
+        require_int("warmup", warmup, 0)
+        self.mode = mode
+        self.warmup = warmup
+        self.atol = atol
+        self.rtol = rtol
+        self.exclude_batches_path = exclude_batches_path
+        self.finite_only = finite_only
+        self.bad_batches: list[int] = []
+        self.last_val = 0.0
+        self._recent: deque[float] = deque(maxlen=window)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        local = None if loss is None or trainer.is_filler_batch else float(loss)
+        losses = [value for value in trainer.strategy.mesh.data.gather(local, "SpikeDetection") if value is not None]
+        if not losses:
+            return
+        mean = sum(losses) / len(losses)
+        if batch_idx >= self.warmup and self._is_spike(mean):
+            self._handle_spike(trainer, batch_idx)
+        elif math.isfinite(mean):
+            self._recent.append(mean)
+            self.last_val = mean
+
+    def _is_spike(self, loss: float) -> bool:
+        if not math.isfinite(loss):
+            return self.finite_only
+        is_worse = loss > self.last_val if self.mode == "min" else loss < self.last_val
+        if not (is_worse and self._recent):
+            return False
+        usual = fmean(self._recent)
+        return abs(loss - usual) >= max(abs(self.atol or 0), abs((self.rtol or 0) * usual))
+
+    def _handle_spike(self, trainer: Trainer, batch_idx: int) -> None:
+        self.bad_batches += [batch_idx - 1, batch_idx]  # The update before may be what has raised this loss.
+        if trainer.is_global_zero:
+            path = Path(self.exclude_batches_path or trainer.default_root_dir)
+            path = path if path.suffix == ".json" else path / "skip_batches.json"
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(self.bad_batches), encoding="utf-8")
+        trainer.strategy.barrier("SpikeDetection")  # Or another rank's exit could end this one before it has written.
+        raise TrainingSpikeException(batch_idx)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"last_val": self.last_val, "recent": list(self._recent), "bad_batches": list(self.bad_batches)}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.last_val = state_dict["last_val"]
+        self.bad_batches = list(state_dict["bad_batches"])
+        self._recent = deque(state_dict.get("recent", ()), self._recent.maxlen)
