@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fulmen.callbacks.rows.checksums import CHECKSUMS_VERSION, encode_line, tensor_checksum
+from fulmen.strategies.common.streams import has_streams, record_event
 
 FORMAT_VERSION = 1
 #: Tiny batches make a chunk at this count, so that its header stays quick to read and a kill loses little.
@@ -61,19 +62,20 @@ class Batch:
     step: int
     indices: list[int] | None = None
     columns: dict[str, Tensor] = field(default_factory=dict)
-    #: Copies from a GPU that may still be under way.
-    copies: list[torch.cuda.Event] = field(default_factory=list)
+    #: The events of copies from an accelerator that may still be under way.
+    copies: list[Any] = field(default_factory=list)
 
     def put(self, name: str, tensor: Tensor, dtype: torch.dtype) -> None:
         """Always a copy, for the model may go on to change `tensor` in place."""
         size = tensor.numel() * dtype.itemsize
-        if tensor.is_cuda or size < _MMAP_BYTES:
-            host = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=tensor.is_cuda)
+        is_async = has_streams(tensor.device)
+        if is_async or size < _MMAP_BYTES:
+            host = torch.empty(tensor.shape, dtype=dtype, device="cpu", pin_memory=is_async)
         else:
             host = torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype).view(tensor.shape)
-        self.columns[name] = host.copy_(tensor.detach(), non_blocking=tensor.is_cuda)
-        if tensor.is_cuda:
-            self.copies.append(torch.cuda.current_stream(tensor.device).record_event())
+        self.columns[name] = host.copy_(tensor.detach(), non_blocking=is_async)
+        if is_async:
+            self.copies.append(record_event(tensor.device))
 
     def describe(self) -> dict[str, Any]:
         """The batch's entry in its rank's log."""

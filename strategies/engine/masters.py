@@ -70,6 +70,8 @@ class MasterWeights(dict[Tensor, Tensor]):
             streams.wait_for(streams.record_event(stepped[0].device))
         for parameter, weight in zip(stepped, weights, strict=True):
             _take_over(self[parameter], weight.to(self[parameter].device))
+        if travels and isinstance(gradient_scale, Tensor):
+            gradient_scale = gradient_scale.item()  # The device has caught up already.
         is_scaled = isinstance(gradient_scale, Tensor) or gradient_scale != 1
         for parameter, gradient in zip(with_grad, gradients, strict=True):
             converted = gradient.to(self[parameter], copy=not travels)

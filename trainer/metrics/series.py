@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fulmen.strategies.common.streams import has_streams
+
 #: Values wait in a list and are added up this many at a time, which costs far less than one by one.
 _MAX_PENDING = 64
 #: The reduction of a name whose `reduce_fx` is a function of the user's, which gets all values at once.
@@ -121,7 +123,7 @@ class MetricAccumulator:
         if reduction == "mean":  # A mean over no samples is NaN, and must count for nothing.
             values = torch.where(weights == 0, 0.0, values * weights)
         if self._reduced is not None:
-            earlier = self._reduced.to(values, non_blocking=values.is_cuda)
+            earlier = self._reduced.to(values, non_blocking=has_streams(values.device))
             values = torch.cat([earlier[:1], values])
             weights = torch.cat([earlier[1:], weights])
         if reduction == "max":
