@@ -12,11 +12,21 @@ OFFLOAD_WAITS = {"offload": 1, "disk": 1, "zero2_offload": 1, "fsdp_offload": 99
 
 
 def check(setup, precision, allowed_waits=0, **options):
-    counts = {}
-    compare_with_plain_loop(setup, precision, lambda step: counts.setdefault(step, len(ledger.waits)), **options)
+    before = {}
+
+    def count(step):
+        before.setdefault(step, (len(ledger.waits), len(ledger.copies)))
+
+    compare_with_plain_loop(setup, precision, count, **options)
     for step in STEADY_STEPS:
-        waits = ledger.waits[counts[step] : counts[step + 1]]
+        (first_wait, first_copy), (last_wait, last_copy) = before[step], before[step + 1]
+        waits, copies = ledger.waits[first_wait:last_wait], ledger.copies[first_copy:last_copy]
         assert len(waits) <= allowed_waits + OFFLOAD_WAITS.get(setup.strategy, 0), (precision, options, waits)
+        if setup.strategy == "fsdp_offload":
+            continue
+        # Any other kind also waits for what was queued later, and fails test_cuda.py on a GPU.
+        assert all(wait.startswith("an event") for wait in waits), (precision, options, waits)
+        assert sum(not is_pinned for _, is_pinned in copies) == options.get("accumulate", 1)  # the batches
 
 
 def check_full_precision(setup):
@@ -40,13 +50,10 @@ def test_a_fused_optimizer_skips_an_overflow_without_a_wait(setup):
 def check_other_precisions(setup):
     check(setup, "bf16-mixed", accumulate=2)
     check(setup, "16-mixed", allowed_waits=1)  # for an optimizer that cannot skip by itself
-    if setup.strategy in ("ddp", "zero1", "fsdp", "zero2_offload"):
-        check_float16(setup)
+    check(setup, "16-mixed", fused=True, follows_steps=False, accumulate=2)
+    check(setup, "bf16-true")
     if setup.strategy == "auto":
         check(setup, "16-mixed", allowed_waits=1, fused=True)  # for the scheduler and the average
-        check(setup, "16-mixed", fused=True, follows_steps=False, accumulate=2)
-    if setup.strategy in ("auto", "zero2_offload"):
-        check(setup, "bf16-true")
 
 
 @pytest.mark.thorough
