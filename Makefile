@@ -1,4 +1,4 @@
-# Each target creates the environment first, if it is missing or out of date.
+# Each target but gpu-check creates the environment first, if it is missing or out of date.
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
@@ -8,7 +8,7 @@ SOURCES := $(sort $(shell find trainer strategies callbacks -name '*.py'))
 # Only what is imported gets compiled, and then once: the tests start hundreds of processes.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all lint benchmark
+.PHONY: demo test test-all lint benchmark gpu-check
 
 demo: $(VENV)/installed
 	$(BIN)/python examples/gpt.py $(ARGS)
@@ -30,6 +30,10 @@ benchmark: $(VENV)/installed-peers
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/distributed.py --device $(DEVICE) --plot docs/images/strategies.png $(ARGS)
 	$(BIN)/python benchmarks/communication.py
+
+# It installs nothing, and uses the torch that PYTHON has.
+gpu-check:
+	$(PYTHON) benchmarks/gpu_check.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -20,6 +20,7 @@ from torch.utils.data import DataLoader
 import fulmen as L
 from fulmen.callbacks import ModelCheckpoint, SaveActivations, SaveLogits, load_activations
 from fulmen.strategies.errors import ConfigurationError
+from support.gpus import needs_cuda
 from support.matrix import assert_close
 from support.models.capture import (
     ALL,
@@ -216,7 +217,7 @@ def test_peak_memory_is_the_same_for_20_and_200_batches_of_1_mb():
     assert many - few < 32  # two chunks and the writer's copy, if the disk lags; holding everything would add 180
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_cuda
 def test_cuda_outputs_are_copied_without_waiting_for_the_device():
     def step(self, batch):
         torch.cuda._sleep(10**8)  # so that the writer gets the batch before the copy has happened

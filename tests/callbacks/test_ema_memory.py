@@ -8,6 +8,7 @@ from torch.profiler import profile
 import fulmen as L
 from fulmen.callbacks import EMA
 from fulmen.strategies import Strategy
+from support.gpus import needs_cuda
 from support.matrix import assert_close
 from support.models.ema import Net, assert_equal, averages, ones, samples, trainer
 from support.simulated_device import ledger, on_simulated_device
@@ -84,7 +85,7 @@ def test_the_average_on_the_host_of_a_simulated_device():
     assert on_simulated_device(train_with_the_average_on_the_host, "32-true") > 0
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+@needs_cuda
 @pytest.mark.parametrize("precision", ["32-true", "bf16-true"])
 def test_the_average_on_cuda_and_on_its_host(precision):
     train_with_the_average_on_the_host("cuda:0", precision)

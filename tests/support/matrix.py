@@ -34,7 +34,7 @@ class Setup(NamedTuple):
             "max_epochs": 1,
         }
         strategy = L.strategies.OffloadStrategy(".", resident_blocks=0) if self.strategy == "disk" else self.strategy
-        return L.Trainer(accelerator="cpu", **{"strategy": strategy, "devices": self.world, **quiet, **options})
+        return L.Trainer(**{"accelerator": "cpu", "strategy": strategy, "devices": self.world, **quiet, **options})
 
     def run(self, function, *args):
         """What `function(self, *args)` returns on each rank."""

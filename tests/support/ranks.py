@@ -10,6 +10,8 @@ import time
 import traceback
 from pathlib import Path
 
+# Otherwise an import that asks whether there is a GPU would keep all of the forkserver's children from using one.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 # A forkserver that has imported torch starts a rank in a tenth of a second.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(

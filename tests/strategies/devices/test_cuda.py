@@ -11,14 +11,13 @@ from fulmen.loggers import CSVLogger
 from fulmen.strategies.comm.devices import device_indices
 from fulmen.strategies.engine.batchnorm import synchronized_batchnorm
 from support import sharding
-from support.matrix import Setup
+from support.gpus import GPUS, OnGPUs, needs_cuda, needs_two_gpus
+from support.matrix import EVERY, SINGLE, Setup
 from support.models import placement, sharded
 from support.models import precision as precisions
+from support.models.device import STEADY_STEPS, compare_with_plain_loop
 from support.ranks import run_ranks
 
-GPUS = torch.cuda.device_count()
-needs_cuda = pytest.mark.skipif(GPUS < 1, reason="needs a CUDA device")
-needs_two_gpus = pytest.mark.skipif(GPUS < 2, reason="needs two CUDA devices")
 needs_mps = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")
 QUIET = placement.QUIET
 
@@ -26,7 +25,7 @@ QUIET = placement.QUIET
 @pytest.mark.parametrize("kind", ["cpu", pytest.param("cuda", marks=needs_cuda), pytest.param("mps", marks=needs_mps)])
 def test_a_run_happens_on_the_device_and_ends_on_the_cpu(kind):
     model, data = placement.Tied(), placement.loader()
-    trainer = L.Trainer(accelerator=kind, devices=1, max_epochs=2, gradient_clip_val=0.5)
+    trainer = L.Trainer(accelerator=kind, devices=1, max_epochs=2, gradient_clip_val=0.5, logger=CSVLogger("logs"))
     trainer.fit(model, data, data)
     predictions = trainer.predict(model, data)
     saved = torch.load(trainer.checkpoint_callback.best_model_path, weights_only=True)
@@ -47,6 +46,29 @@ def test_precision_on_cuda(precision, overflow):
     weights, types, _, _ = precisions.fit(precisions.Automatic, precision, overflow, accelerator="cuda", devices=1)
     assert types == {(*precisions.FORMATS[precision], torch.int64)}
     torch.testing.assert_close(weights, precisions.plain_loop(precision, overflow, "cuda"))
+
+
+def fit_in_every_precision(setup):
+    """A steady step may wait for an event, as a host optimizer must. Any other wait for the GPU raises."""
+    is_on_gpus = isinstance(setup, OnGPUs)
+
+    def forbid_waiting(step):
+        if is_on_gpus:
+            torch.cuda.set_sync_debug_mode("error" if step in STEADY_STEPS else "default")
+
+    for precision in precisions.FORMATS:
+        if "bf16" not in precision or not is_on_gpus or torch.cuda.is_bf16_supported():
+            compare_with_plain_loop(setup, precision, forbid_waiting)
+    compare_with_plain_loop(setup, "16-mixed", forbid_waiting, fused=True, follows_steps=False, accumulate=2)
+
+
+@pytest.mark.parametrize("strategy", EVERY)
+@pytest.mark.parametrize(
+    "kind", [pytest.param("cpu", marks=pytest.mark.thorough), pytest.param("cuda", marks=needs_cuda)]
+)
+def test_every_strategy_and_precision(kind, strategy):
+    world = GPUS if kind == "cuda" and strategy not in SINGLE else 1
+    run_ranks(world, fit_in_every_precision, (OnGPUs if kind == "cuda" else Setup)(strategy, world))
 
 
 class ForbidWaiting(L.Callback):
@@ -90,12 +112,6 @@ def test_nor_does_it_under_ddp():
 def test_ddp_on_two_gpus(kind, precision):
     for weights, *_ in run_ranks(2, precisions.fit, kind, precision, False, "cuda"):
         precisions.assert_near(weights, precisions.plain_loop(precision), precision)
-
-
-class OnGPUs(Setup):
-    def trainer(self, **options):
-        options = {"strategy": self.strategy, "max_epochs": 1, **QUIET, **options}
-        return L.Trainer(accelerator="cuda", devices=self.world, **options)
 
 
 def sharded_on_gpus(name):

@@ -9,13 +9,13 @@ import fulmen as L
 from fulmen.strategies import OffloadStrategy, Strategy
 from fulmen.strategies.offloading import bulk
 from fulmen.strategies.offloading.copier import DeviceCopier
+from support.gpus import needs_cuda, needs_two_gpus
 from support.matrix import Setup, assert_close
 from support.simulated_device import ledger, on_simulated_device
 
 ONE = Setup("auto", 1)
 WIDTH, DEPTH = 64, 10
 BLOCK_BYTES = 2 * (WIDTH + 1) * WIDTH * 4
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 
 class Block(nn.Module):
@@ -272,7 +272,7 @@ def fit_on_gpus(setup):
     return module.state_dict(), "stepped on cuda" in module.places
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
+@needs_two_gpus
 @pytest.mark.parametrize("name", ["zero2_offload", "fsdp_offload"])
 def test_shares_step_on_the_host_over_nccl(name):
     for weights, stepped_on_the_device in Setup(name, 2).run(fit_on_gpus):

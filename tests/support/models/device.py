@@ -105,7 +105,8 @@ def compare_with_plain_loop(setup, precision, on_step, *, fused=False, follows_s
     trainer.fit(module, data, data)
     assert module.seen == {(trainer.strategy.device.type, FORMATS[precision][1])}
 
-    weights, average, scale = plain_loop(Stack(fused=fused, schedules=follows_steps), precision, size)
+    device = "cuda" if trainer.strategy.device.type == "cuda" else "cpu"  # so that both round alike
+    weights, average, scale = plain_loop(Stack(fused=fused, schedules=follows_steps), precision, size, device)
     tolerance = max(1e-5, 2 * torch.finfo(FORMATS[precision][1]).eps)
     assert_close(module.state_dict(), weights, tolerance)
     assert (module.head.weight - Stack().head.weight).abs().max() > 2 * tolerance

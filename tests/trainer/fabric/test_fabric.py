@@ -4,13 +4,13 @@ import copy
 from pathlib import Path
 
 import numpy as np
-import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import fulmen as L
 from fulmen.callbacks import EMA, averaged_state_dict
+from support.gpus import needs_two_gpus
 from support.matrix import EVERY, Rows, Setup, assert_close, setups
 from support.models.fabric import ALONE, Net, adam, close_on_all, lightning_script, loader, make, samples, saved
 
@@ -285,7 +285,7 @@ def test_an_overflow_on_one_rank_skips_the_step_and_the_average(setup):
         assert_close(result, (model.state_dict(), 1), 1e-3)
 
 
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+@needs_two_gpus
 @setups(2)
 def test_on_gpus(setup):
     close_on_all(setup.run(on_gpus), lightning_script(make(ALONE))[0])
