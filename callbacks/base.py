@@ -21,6 +21,9 @@ class Callback:
     #: Callbacks that judge or save the finished state set this. In `on_train_epoch_end` they run after the
     #: other callbacks and after the module.
     runs_last: bool = False
+    #: A built-in callback sets this if its `on_train_batch_end` may set `trainer.should_stop`, and the stop must not
+    #: wait for the next step's exchange.
+    may_stop_after_any_batch: bool = False
 
     #: The hooks in which a built-in callback may write to weights in any way. They are watched as the user's own are.
     writes_weights_in: tuple[str, ...] = ()

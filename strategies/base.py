@@ -21,6 +21,8 @@ from fulmen.strategies.comm.cluster import World
 from fulmen.strategies.comm.devices import Hardware
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.comm.mesh import Mesh, MeshSizes
+from fulmen.strategies.comm.messages import Flag
+from fulmen.strategies.comm.step_exchange import StepExchange
 from fulmen.strategies.common.blocks import Policy, recompute_activations
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
 from fulmen.strategies.common.fit_setup import FitSetup, TrainerSettings
@@ -112,6 +114,7 @@ class Strategy(Collectives):
     scaler: LossScaler | None = _of_run("scaler")
     gradient_scale: float | Tensor = _of_run("gradient_scale")
     uninitialised: set[str] = _of_run("uninitialised")
+    step_exchange: StepExchange = _of_run("exchange")
 
     def __init__(
         self,
@@ -241,7 +244,7 @@ class Strategy(Collectives):
     def teardown(self, failed: bool) -> None:
         """Give the module back and free the device. After a failure this must not communicate."""
         placement, reducer, stepper = self._parts
-        self._run.is_running = False
+        self._run.is_running = self.mesh.data.is_settled = False
         running_strategies.discard(self)
         reducer.close(failed)
         stepper.close(failed)
@@ -270,6 +273,24 @@ class Strategy(Collectives):
     def track_parameters(self) -> None:
         """Take up parameters that were unfrozen or added, without waiting for `exchange`. Call it on every rank."""
         self._parts.reducer.track_parameters()
+
+    def announce_new_parameters(self) -> None:
+        """Have the next exchange tell all ranks if a hook has unfrozen or added parameters on this one."""
+        if self._parts.reducer.has_untracked_parameters():
+            self.mesh.data.raise_flag(Flag.NEW_PARAMETERS)
+
+    def track_announced_parameters(self) -> None:
+        if self.mesh.data.has_seen(Flag.NEW_PARAMETERS):
+            self.mesh.data.lower_flag(Flag.NEW_PARAMETERS)
+            self.track_parameters()
+
+    def begin_batch(self, kind: str | None) -> None:
+        """Expect the collectives that the last batches of this `kind` have made. With None, negotiate each.
+
+        Every rank must call this, and none may have used a sharded weight alone since the last exchange.
+        """
+        self.mesh.data.is_settled = False  # The user's code may run from here on.
+        self._parts.reducer.begin_batch(kind)
 
     def reduction_state(self) -> dict[str, Any]:
         """What a resume on as many ranks needs, to add up this rank's gradients in the same order."""

@@ -1,4 +1,4 @@
-"""Full sharding on torch's FSDP2: each rank holds a shard of every block's weights, gradients and optimizer state."""
+"""Full sharding: each rank holds a shard of every block's weights, gradients and optimizer state."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -14,8 +14,9 @@ import torch.distributed as dist
 from fulmen.strategies.comm import rendezvous
 from fulmen.strategies.comm.group import Connections, Group
 from fulmen.strategies.comm.mesh import Mesh
-from fulmen.strategies.comm.requests import Request, RequestChannel
-from fulmen.strategies.common import torch_private
+from fulmen.strategies.comm.requests import RequestChannel
+from fulmen.strategies.comm.schedule import Request
+from fulmen.strategies.common import streams, torch_private
 
 #: The pause between looks at the store. It doubles while nobody asks.
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0005, 0.2
@@ -50,6 +51,7 @@ class BackgroundRequests(RequestChannel):
             self._exchanges += 1
             self._store.set(self._key, str(self._exchanges))
             super().request(request, handler)
+            self.schedule.begin_batch(None)  # No exchange ever comes to clear its record.
 
     def request_jointly(self, request: Request, or_at: str) -> bool:
         return False  # a thread cannot know what its rank is about to ask for
@@ -67,8 +69,7 @@ class BackgroundRequests(RequestChannel):
             dist.destroy_process_group(process_group)
 
     def _watch(self, device: torch.device) -> None:
-        if device.type == "cuda":
-            torch.cuda.set_device(device)
+        streams.use_device(device)
         pause = _SHORTEST_PAUSE
         with suppress(RuntimeError):  # another rank has gone, which the main thread notices by itself
             while not self._is_closed.wait(pause):
@@ -76,5 +77,5 @@ class BackgroundRequests(RequestChannel):
                 with self._lock:
                     if int(self._store.get(self._key)) > self._exchanges:
                         self._exchanges += 1
-                        self._serve(self.group.exchange_messages(("no request", None)))
+                        self.serve(self.group.exchange_messages(("no request", None)))
                         pause = _SHORTEST_PAUSE

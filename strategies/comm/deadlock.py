@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
+from fulmen.strategies.comm import transfers
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.torch_private import collectives_by_group
 
@@ -33,6 +34,8 @@ class _Wait(NamedTuple):
     """What a blocked rank tells the others. Process groups go by their names."""
 
     process_group: str
+    #: The number of the collective for which it waits.
+    number: int
     collectives: dict[str, int]
     #: Grows for as long as the rank stays blocked, which tells a present wait from one that has ended.
     checks: int
@@ -54,19 +57,20 @@ class DeadlockDetector:
     def check(self) -> bool:
         """True, on rank 0 only, if the ranks are in a deadlock."""
         self._checks += 1
-        before, self._collectives = self._collectives, collectives_by_group()
-        process_group = _blocked_on(top_frames(self._watched_thread)[-1]) if before == self._collectives else None
-        if process_group is None:
+        before, self._collectives = self._collectives, collectives_by_group() | dict(transfers.started)
+        frame = top_frames(self._watched_thread)[-1]
+        place = _blocked_at(frame, before, self._group) if before == self._collectives else None
+        if place is None:
             self._suspected = []
             return False
-        self._store.set(self._keys[self._group.rank], json.dumps(_Wait(process_group, before, self._checks)))
+        self._store.set(self._keys[self._group.rank], json.dumps(_Wait(*place, before, self._checks)))
         if self._group.rank > 0 or not self._store.check(self._keys):
             return False
         waits = [_Wait(*json.loads(value)) for value in self._store.multi_get(self._keys)]
         if not _has_cycle(waits):
             self._suspected = []
             return False
-        if [wait[:2] for wait in waits] != [wait[:2] for wait in self._suspected]:
+        if [wait[:3] for wait in waits] != [wait[:3] for wait in self._suspected]:
             self._suspected = waits
         return all(now.checks > first.checks for now, first in zip(waits, self._suspected, strict=True))
 
@@ -87,9 +91,9 @@ def describe_wait(top_frame: FrameType) -> str:
     """Where a blocked thread is, as the end of a sentence."""
     call = "a torch.distributed collective"
     for frame, _ in traceback.walk_stack(top_frame):
-        if frame.f_code is Group.gather.__code__:
+        if frame.f_code is Group._meet.__code__:
             return f"for all ranks at {frame.f_locals['tag']}"
-        if frame.f_code is Group.exchange_messages.__code__:
+        if frame.f_code in (Group.exchange_messages.__code__, transfers.Transfer.wait.__code__):
             return "for the other ranks to help it gather a weight or reduce gradients"
         if frame.f_globals.get("__name__") == _COLLECTIVES_MODULE:
             call = f"torch.distributed.{frame.f_code.co_name}"
@@ -109,22 +113,27 @@ def describe_deadlock(reports: dict[int, Any]) -> str:
     return "\n".join(["", *stacks, *waits, _CAUSE_AND_REMEDY])
 
 
-def _blocked_on(frame: FrameType) -> str | None:
-    """The name of the process group for which the thread with this top frame waits, if it does."""
+def _blocked_at(frame: FrameType, collectives: dict[str, int], group: Group) -> tuple[str, int] | None:
+    """The process group and the number of the collective for which the thread with this top frame waits, if it does."""
+    if frame.f_code is transfers.Transfer.wait.__code__:  # Later ones may have been started.
+        return frame.f_locals["self"].channel, frame.f_locals["self"].number
     if frame.f_code is Group._finish.__code__:
         process_group = frame.f_locals["self"].control
     elif frame.f_globals.get("__name__") == _COLLECTIVES_MODULE:
         process_group = frame.f_locals.get("group")
+    elif frame.f_globals.get("__name__") == "torch.autograd.graph" and group.connections.awaited_in_backward:
+        process_group = group.connections.awaited_in_backward
     elif linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).partition("#")[0].strip().endswith(".wait()"):
         process_group = None  # The handle of an `async_op` does not tell its group.
     else:
         return None
-    return getattr(process_group or dist.group.WORLD, "group_name", None)
+    name = getattr(process_group or dist.group.WORLD, "group_name", None)
+    return None if name is None else (name, collectives.get(name, 0))
 
 
 def _has_cycle(waits: list[_Wait]) -> bool:
     # Ranks that wait at the same collective share a node, or the graph would grow with the square of their number.
-    places = [(wait.process_group, wait.collectives.get(wait.process_group, 0)) for wait in waits]
+    places = [(wait.process_group, wait.number) for wait in waits]
     waits_for = {
         (name, count): {
             place for place, other in zip(places, waits, strict=True) if other.collectives.get(name, count) < count

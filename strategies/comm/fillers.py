@@ -21,6 +21,8 @@ class FillerVote:
         self._gathers_weights = gathers_weights
         #: The step has used a collective before, or is known to.
         self.communicates = always
+        #: The last step has used one.
+        self.has_communicated = False
         #: All ranks ran the last step.
         self.all_ran = True
         #: The group's count of collectives when the step began.
@@ -42,7 +44,8 @@ class FillerVote:
         return not is_filler or self.all_ran
 
     def end(self) -> None:
-        self.communicates |= self.group.collectives_issued != self._collectives_at_begin
+        self.has_communicated = self.group.collectives_issued != self._collectives_at_begin
+        self.communicates |= self.has_communicated
         if self.group.on_next_collective is not None:
             self.group.on_next_collective = None
             self._vote(self.communicates)

@@ -1,17 +1,16 @@
 """Collectives among one group of ranks. In a group of one, each returns its input."""
 
-import io
-import pickle
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fulmen.strategies.comm.messages import Flag, Message, decode, encode, encode_numbers
 from fulmen.strategies.common import torch_private
 
 #: Every message starts in a slot of this many bytes, so that even ranks that disagree exchange equal sizes.
@@ -19,12 +18,19 @@ _SLOT = 256
 _LENGTH_BYTES = 8
 BUCKET_BYTES = 25 * 2**20
 
-#: A tag that says where in the program the sender is, and a value.
-Message = tuple[str, Any]
-
 
 class OutOfStepError(RuntimeError):
     """The ranks reached different collectives. Going on would hang or mix unrelated values."""
+
+
+class RequestServer(Protocol):
+    def before_exchange(self) -> bool:
+        """Take part in the collectives that are still planned. Returns whether this rank has departed from the plan."""
+
+    def serve(self, messages: list[Message]) -> bool:
+        """Handle the requests among these, and say whether there were any."""
+
+    def after_exchange(self, tag: str, has_any_departed: bool) -> None: ...
 
 
 @dataclass
@@ -41,9 +47,11 @@ class Connections:
     #: How many exchanges this rank has taken part in: of any kind, and through `Group.gather`.
     exchange_count: int = 0
     gather_count: int = 0
-    #: One bit that travels with every `Group.gather`: as this rank sends it, and whether any rank has sent it set.
-    is_flag_raised: bool = False
-    has_seen_flag: bool = False
+    #: The flags that this rank sends with every `Group.gather`, and those that any rank has sent.
+    raised_flags: int = 0
+    seen_flags: int = 0
+    #: The process group for which the running backward pass is about to wait, where Python cannot see it.
+    awaited_in_backward: Any = None
     recent_works: deque[Any] = field(default_factory=lambda: deque(maxlen=4))
     _derived: dict[Any, Any] = field(default_factory=dict)
 
@@ -63,8 +71,10 @@ class Group:
         self.connections = connections or Connections()
         #: Called once, before this rank's next collective. A FillerVote sets it.
         self.on_next_collective: Callable[[], None] | None = None
-        #: Handles the requests among some messages, and says whether there were any. A RequestChannel sets it.
-        self.request_server: Callable[[list[Message]], bool] | None = None
+        #: A RequestChannel sets it.
+        self.request_server: RequestServer | None = None
+        #: All ranks know that none has a request to make or a write to report, because none runs the user's code.
+        self.is_settled = False
 
     @property
     def control(self) -> Any:
@@ -85,7 +95,12 @@ class Group:
     @property
     def collectives_issued(self) -> int:
         """A count that grows whenever this process communicates, through Fulmen or through torch.distributed."""
-        return self.connections.gather_count + torch_private.collectives_issued() if self.size > 1 else 0
+        return self.connections.gather_count + self.direct_collectives
+
+    @property
+    def direct_collectives(self) -> int:
+        """How many this process has issued on torch's default group."""
+        return torch_private.collectives_issued() if self.size > 1 else 0
 
     # Other connections among the same ranks. Every rank of the run must make the first call.
 
@@ -110,17 +125,28 @@ class Group:
 
         `tag` names this place in the program. If another rank is at another place, all raise instead of hanging.
         """
-        if self.size == 1:
-            return [value]
+        return [value] if self.size == 1 else self._meet(value, tag, encode)
+
+    def gather_numbers(self, numbers: Sequence[float], tag: str) -> list[Sequence[float]]:
+        """The same for a few numbers, which fit one tensor of fixed size and need no pickle."""
+        return [numbers] if self.size == 1 else self._meet(numbers, tag, encode_numbers)
+
+    def gather_if_any(self, value: Any, tag: str) -> list[Any]:
+        """The same for a value that is nearly always empty. If it is on every rank, so is the result."""
+        return [received for _, received in self.exchange_messages((tag, value))] if self.any(bool(value), tag) else []
+
+    def _meet(self, value: Any, tag: str, encoder: Callable[[Message], bytes]) -> list[Any]:
         if self.on_next_collective is not None:
             callback = self.on_next_collective
             self.on_next_collective = None
             callback()
-        self.connections.gather_count += 1
-        payload = _serialize((tag, (value, self.connections.is_flag_raised)))
-        messages = self._all_gather_objects(payload)
-        while self.request_server is not None and self.request_server(messages):
-            messages = self._all_gather_objects(payload)
+        connections, server = self.connections, self.request_server
+        connections.gather_count += 1
+        has_departed = server is not None and server.before_exchange()
+        payload = encoder((tag, (value, connections.raised_flags | has_departed * Flag.DEPARTURE)))
+        messages = self._all_gather_messages(payload)
+        while server is not None and server.serve(messages):
+            messages = self._all_gather_messages(payload)
         if any(other_tag != tag for other_tag, _ in messages):
             places = "; ".join(f"rank {rank} is at {other_tag}" for rank, (other_tag, _) in enumerate(messages))
             raise OutOfStepError(
@@ -128,28 +154,33 @@ class Group:
                 "optimizer steps on every rank, equally often and in the same order. A strategy of your own must also "
                 "communicate on a rank that has no batch and no gradients."
             )
-        self.connections.has_seen_flag |= any(flag for _, (_, flag) in messages)
+        flags = 0
+        for _, (_, rank_flags) in messages:
+            flags |= rank_flags
+        connections.seen_flags |= flags & ~Flag.DEPARTURE
+        if server is not None:
+            server.after_exchange(tag, bool(flags & Flag.DEPARTURE))
         return [value if rank == self.rank else received for rank, (_, (received, _)) in enumerate(messages)]
 
-    def raise_flag(self) -> None:
-        """Tell all ranks something at no cost: after the next `gather`, `has_seen_flag` is true on all of them."""
-        self.connections.is_flag_raised = True
+    def raise_flag(self, flag: Flag) -> None:
+        """Tell all ranks something at no cost: after the next `gather`, `has_seen` is true on all of them."""
+        self.connections.raised_flags |= flag
 
-    @property
-    def has_seen_flag(self) -> bool:
-        return self.connections.has_seen_flag
+    def has_seen(self, flag: Flag) -> bool:
+        return bool(self.connections.seen_flags & flag)
 
-    def lower_flag(self) -> None:
+    def lower_flag(self, flag: Flag) -> None:
         """Every rank must call this between the same two gathers."""
-        self.connections.is_flag_raised = self.connections.has_seen_flag = False
+        self.connections.raised_flags &= ~flag
+        self.connections.seen_flags &= ~flag
 
     def exchange_messages(self, message: Message) -> list[Message]:
         """Every rank's next message, whatever its tag."""
-        return [message] if self.size == 1 else self._all_gather_objects(_serialize(message))
+        return [message] if self.size == 1 else self._all_gather_messages(encode(message))
 
     def any(self, flag: bool, tag: str) -> bool:
         """Whether `flag` is set on any rank."""
-        return flag if self.size == 1 else any(self.gather(flag, tag))
+        return flag if self.size == 1 else any(number for (number,) in self.gather_numbers([flag], tag))
 
     def broadcast(self, value: Any, source: int, tag: str) -> Any:
         """The `value` of rank `source`."""
@@ -171,8 +202,8 @@ class Group:
 
     def _in_buckets(self, tensors: Iterable[Tensor], collective: Callable[[Tensor], Any]) -> None:
         tensors = list(tensors) if self.size > 1 else []
-        if tensors and self.serves_requests:  # a rank that waits inside torch.distributed could serve nobody
-            self.gather(None, "a collective on tensors")
+        if tensors and self.serves_requests and not self.is_settled:  # inside torch.distributed, a rank serves nobody
+            self.gather_numbers([], "a collective on tensors")
         _in_buckets(tensors, collective)
 
     def all_gather(self, tensor: Tensor, *, is_filler: bool = False, sync_grads: bool = False) -> Tensor:
@@ -200,9 +231,9 @@ class Group:
 
     # Bytes
 
-    def _all_gather_objects(self, payload: bytes) -> list[Message]:
+    def _all_gather_messages(self, payload: bytes) -> list[Message]:
         self.connections.exchange_count += 1
-        return [pickle.loads(received) for received in self._all_gather_any_length(payload)]
+        return [decode(received) for received in self._all_gather_any_length(payload)]
 
     def _all_gather_any_length(self, message: bytes) -> list[bytes]:
         slots = self._all_gather_bytes(len(message).to_bytes(_LENGTH_BYTES, "little") + message, _SLOT)
@@ -254,22 +285,8 @@ class _AllGather(torch.autograd.Function):
         return gradient[ctx.group.rank], None
 
 
-class _Pickler(pickle.Pickler):
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is not Tensor:
-            return NotImplemented
-        # Left alone, a slice would send its whole storage, and a GPU tensor would land on the sender's GPU.
-        return value.detach().to("cpu", copy=True).__reduce_ex__(pickle.HIGHEST_PROTOCOL)
-
-
 def _as_tensor(buffer: bytearray) -> Tensor:
     return torch.frombuffer(buffer, dtype=torch.uint8)
-
-
-def _serialize(value: Any) -> bytes:
-    buffer = io.BytesIO()
-    _Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(value)
-    return buffer.getvalue()
 
 
 def _in_buckets(tensors: Iterable[Tensor], collective: Callable[[Tensor], Any]) -> None:

@@ -55,7 +55,7 @@ class Mesh:
         return MeshSizes(self.replicate.size, self.shard.size, self.tensor.size)
 
     def device_mesh(self, device_type: str) -> Any:
-        """The data ranks as FSDP2 takes them: the shard axis, after the replicate axis if there is one."""
+        """The data ranks as torch's DTensor takes them: the shard axis, after the replicate axis if there is one."""
         from torch.distributed.device_mesh import DeviceMesh
 
         def make() -> DeviceMesh:

@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from fulmen.strategies.comm import failures, launch
+from fulmen.strategies.comm import failures, launch, transfers
 from fulmen.strategies.comm.deadlock import DeadlockDetector, describe_deadlock, describe_wait, top_frames
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common import torch_private
@@ -64,7 +64,7 @@ class _Watchdog:
             while not done.wait(self._interval):
                 if self._has_fallback:
                     faulthandler.dump_traceback_later(self._seconds + 2 * self._interval + 1, file=2)
-                pulse = (self._pulse(), self._group.exchange_count)
+                pulse = (self._pulse(), self._group.exchange_count, sum(transfers.started.values()))
                 # This counts intervals and reads no clock, so a run that was suspended as a whole is not stuck.
                 idle_seconds = idle_seconds + self._interval if pulse == last_pulse else 0.0
                 last_pulse = pulse
@@ -108,8 +108,8 @@ class _Watchdog:
         stack = [entry for frame in frames for entry in traceback.extract_stack(frame)]
         report = {
             "wait": describe_wait(frames[-1]),
-            "is_waiting": any(frame.name == Group._all_gather_bytes.__name__ for frame in stack),
-            "collectives": self._group.collectives_issued,
+            "is_waiting": frames[-1].f_code in (Group._finish.__code__, transfers.Transfer.wait.__code__),
+            "collectives": (self._group.collectives_issued, sum(torch_private.collectives_by_group().values())),
             "stack": "".join(traceback.format_list(stack)),
         }
         if self._store is None:

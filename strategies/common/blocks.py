@@ -19,6 +19,8 @@ Policy = str | bool | type | Collection[type] | Callable[..., bool]
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 #: A repeated module that holds more of the model than this, such as one of two equal networks, is searched further.
 _LARGEST_SHARE = 0.25
+_LARGEST_GROUP_BYTES = 4 * 2**20
+_FEWEST_GROUPS = 12
 
 
 def find_blocks(module: nn.Module, policy: Policy, setting: str) -> list[nn.Module]:
@@ -104,6 +106,21 @@ def parameters_by_block(module: nn.Module, blocks: list[nn.Module]) -> Iterator[
             parameters = [parameter for parameter in candidates if parameter.dtype == dtype]
             taken.update(parameters)
             yield block, parameters
+
+
+def group_small_blocks(blocks: dict[nn.Module, list[Tensor]], cap_bytes: float) -> list[dict[nn.Module, list[Tensor]]]:
+    """Neighbours that are too small for a collective each. No group has more than a small share of the weights."""
+    sizes = {block: sum(parameter.nbytes for parameter in parameters) for block, parameters in blocks.items()}
+    cap_bytes = min(cap_bytes, _LARGEST_GROUP_BYTES, sum(sizes.values()) / _FEWEST_GROUPS)
+    groups: list[dict[nn.Module, list[Tensor]]] = []
+    filled, dtype = 0, None
+    for block, parameters in blocks.items():
+        if filled + sizes[block] > cap_bytes or parameters[0].dtype != dtype:
+            groups.append({})
+            filled, dtype = 0, parameters[0].dtype
+        groups[-1][block] = parameters
+        filled += sizes[block]
+    return groups
 
 
 def _count_uses(root: nn.Module) -> Counter[Tensor]:

@@ -10,6 +10,9 @@ import torch
 from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
+from fulmen.strategies.common import torch_private
+from fulmen.strategies.common.user_code import is_user_code
+
 #: The index of an optimizer among those that wrap each other, and the name of a method.
 Method = tuple[int, str]
 
@@ -85,6 +88,11 @@ def requiring_gradients(parameters: list[Tensor]) -> Iterator[list[Tensor]]:
 
 #: These treat every element alone, so they can step a slice. Any other optimizer steps whole tensors, at an owner.
 _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "ASGD")
+
+
+def runs_only_torch(optimizer: Optimizer) -> bool:
+    """Whether its step runs none of the user's code."""
+    return not (is_user_code(type(optimizer)) or torch_private.has_step_hooks(optimizer))
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:

@@ -56,6 +56,14 @@ def registries(layer: nn.Module) -> list[dict[str, Any]]:
     return [layer._modules, layer._parameters, layer._buffers]
 
 
+def parameter_registry(layer: nn.Module) -> Any:
+    return layer._parameters
+
+
+def set_parameter_registry(layer: nn.Module, registry: Any) -> None:
+    vars(layer)["_parameters"] = registry
+
+
 def collectives_issued() -> int:
     """How many collectives this process has issued on the default group."""
     return _collectives_on(dist.group.WORLD)
@@ -117,26 +125,22 @@ def is_view(tensor: Tensor) -> bool:
     return tensor._base is not None
 
 
-def fsdp_parameters(block: Any) -> list[Tensor]:
-    """The parameters that FSDP2 manages for `block`, in the order in which it lays them out for a gather."""
-    managed = block._get_fsdp_state()._fsdp_param_group.fsdp_params
-    for parameter in managed:
-        parameter.reset_sharded_param()  # This looks it up in the module again.
-    return [parameter.sharded_param for parameter in managed]
+def next_node_number() -> int:
+    """Autograd numbers the nodes that a thread makes."""
+    return torch.autograd._get_sequence_nr()
 
 
-def fsdp_is_running(holder: Any) -> bool:
-    """Whether FSDP2 has the module inside its forward or its backward pass, and so gathered."""
-    return holder._get_fsdp_state()._training_state.name in ("FORWARD", "PRE_BACKWARD")
+def node_number(tensor: Tensor) -> int:
+    return tensor.grad_fn._sequence_nr()  # type: ignore[union-attr]
 
 
-def fsdp_begin_forward(holder: Any, args: Any, kwargs: Any) -> Any:
-    """What FSDP2 does before it calls the module. Returns the arguments to go on with."""
-    return holder._get_fsdp_state()._pre_forward(holder, args, kwargs)
+def backward_pass_number() -> int:
+    return torch._C._current_graph_task_id()
 
 
-def fsdp_end_forward(holder: Any, output: Any) -> Any:
-    return holder._get_fsdp_state()._post_forward(holder, (), output)
+def has_compiled() -> bool:
+    """Whether `torch.compile` has compiled anything in this process."""
+    return getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0) > 0
 
 
 def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:

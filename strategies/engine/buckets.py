@@ -7,16 +7,19 @@ use different layers, in any order, or have no loss at all.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fulmen.strategies.comm.group import Group
 from fulmen.strategies.comm.requests import RequestChannel
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.optimizers import requiring_gradients
 from fulmen.strategies.common.torch_private import gradient_edge
+
+#: For each bucket that was used: its number, whether it is pending, and which of its parameters were used.
+Usage = tuple[tuple[int, bool, frozenset[int]], ...]
 
 
 class Bucket(ABC):
@@ -44,12 +47,20 @@ class Bucket(ABC):
         """Start the collective. Every rank does so at the same point."""
 
     @abstractmethod
+    def serve(self) -> None:
+        """Take part with nothing, outside this rank's backward pass. What arrives must wait for `assign_grads`."""
+
+    @abstractmethod
     def finish(self) -> None:
         """Wait for the collective, if one is running."""
 
     @abstractmethod
     def assign_grads(self, used: set[int]) -> None:
         """Set each parameter's `grad`. One that no rank `used` keeps having none."""
+
+    @abstractmethod
+    def share_gradients(self, ends_update: bool, is_read: bool) -> Callable[[], None] | None:
+        """Start what the reduction has left undone, if it is needed now. Returns the function that finishes it."""
 
     @abstractmethod
     def assigned_by_user(self) -> Iterator[int]:
@@ -64,12 +75,11 @@ class BucketQueue:
     """Collects gradients from autograd, and sends one bucket at a time.
 
     `on_unannounced_backward` is called when a gradient arrives outside `begin` and `end`, as after a plain
-    `loss.backward()`. It must call `begin`, and see to it that `end` follows.
+    `loss.backward()`. It must call `begin`, and see to it that `end` and `finish` follow.
     """
 
-    def __init__(self, group: Group, requests: RequestChannel, on_unannounced_backward: Callable[[], None]) -> None:
+    def __init__(self, requests: RequestChannel, on_unannounced_backward: Callable[[], None]) -> None:
         self.buckets: list[Bucket] = []
-        self._group = group
         self._requests = requests
         self._on_unannounced_backward = on_unannounced_backward
         #: By bucket and index: the autograd node that receives a parameter's gradient, and the hook on it.
@@ -99,7 +109,7 @@ class BucketQueue:
                 hook.remove()
             self._hooks[number, index] = node, node.register_prehook(partial(self._on_gradient, number, index))
 
-    def _follow_parameters(self) -> None:
+    def follow_parameters(self) -> None:
         """`set_`, which a parametrization calls, gives a parameter another accumulator."""
         for number, bucket in enumerate(self.buckets):
             for index, parameter in enumerate(bucket.parameters):
@@ -127,27 +137,44 @@ class BucketQueue:
 
     def begin(self, share: float, *, reduces: bool = True, drops_nan: bool = False) -> None:
         """A backward pass follows, whose gradients are multiplied by `share`."""
-        self._follow_parameters()
         self._share = share
         self._reduces = reduces
         self._drops_nan = drops_nan
 
     def end(self) -> None:
-        """Reduce what is left, and set the parameters' `grad`. Every rank must call this."""
+        """The backward pass is over. If it reduces, `finish` must follow."""
         self._share = None
         for bucket in self.buckets:
             bucket.expected = bucket.arrived or bucket.expected
             bucket.arrived = set()
-        if not self._reduces:
-            return
-        pending, used = self._gather_usage()
+
+    def usage(self) -> Usage:
+        used = ((number, bucket) for number, bucket in enumerate(self.buckets) if bucket.used)
+        return tuple((number, bucket.is_pending, frozenset(bucket.used)) for number, bucket in used)
+
+    def finish(self, usages: list[Usage]) -> None:
+        """Reduce what is left, and set the parameters' `grad`. Every rank must pass the usages of all ranks."""
+        pending: set[int] = set()
+        used: dict[int, set[int]] = {}
+        for number, is_pending, indices in chain(*usages):
+            used.setdefault(number, set()).update(indices)
+            if is_pending:
+                pending.add(number)
         for number in sorted(pending):
             self._launch(number)
         self._wait_for_bucket()
-        for number in self._launched:
-            self.buckets[number].assign_grads(used.get(number, set()))
-            self.buckets[number].used = set()
+        self._reduces = False
+        with torch.no_grad():
+            for number in self._launched:
+                self.buckets[number].assign_grads(used.get(number, set()))
+                self.buckets[number].used = set()
         self._launched.clear()
+
+    @torch.no_grad()
+    def share_gradients(self, ends_update: bool, is_read: bool) -> None:
+        for finish in [bucket.share_gradients(ends_update, is_read) for bucket in self.buckets]:
+            if finish is not None:
+                finish()
 
     def add(self, number: int, index: int, gradient: Tensor, share: float) -> None:
         bucket = self.buckets[number]
@@ -160,24 +187,15 @@ class BucketQueue:
             bucket.add(index, gradient, share)
         bucket.used.add(index)
 
-    def _gather_usage(self) -> tuple[set[int], dict[int, set[int]]]:
-        """The buckets that are pending on any rank, and for each bucket the parameters that any rank has used."""
-        report = {number: (bucket.is_pending, bucket.used) for number, bucket in enumerate(self.buckets) if bucket.used}
-        pending: set[int] = set()
-        used: dict[int, set[int]] = {}
-        for rank_report in self._group.gather(report, "the end of a backward pass"):
-            for number, (is_pending, indices) in rank_report.items():
-                used.setdefault(number, set()).update(indices)
-                if is_pending:
-                    pending.add(number)
-        return pending, used
-
     def _launch(self, number: int) -> None:
         """One bucket travels while the next one fills. More would only hold more memory."""
         self._wait_for_bucket()
         self._in_flight = self.buckets[number]
         with torch.no_grad():
-            self._in_flight.launch()
+            if self._reduces:
+                self._in_flight.launch()
+            else:
+                self._in_flight.serve()
         self._launched.add(number)
 
     def _wait_for_bucket(self) -> None:
@@ -223,7 +241,7 @@ class BufferPool:
         return buffer[:size].view(dtype)
 
     def give_back(self, tensor: Tensor) -> None:
-        if (buffer := self._in_use.pop(tensor.data_ptr(), None)) is not None:
+        if self._in_use and (buffer := self._in_use.pop(tensor.data_ptr(), None)) is not None:
             self._free.append(buffer)
 
     def clear(self) -> None:

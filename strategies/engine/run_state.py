@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen.strategies.comm.mesh import Mesh
+from fulmen.strategies.comm.step_exchange import StepExchange
 from fulmen.strategies.common.optimizers import Behaviour, parameters_of
 from fulmen.strategies.engine.layout import Layout
 from fulmen.strategies.engine.precision import Precision
@@ -41,6 +42,10 @@ class RunState:
     #: The user may have written to a whole parameter since the reducer last looked. `set_`, which every
     #: parametrization calls, gives a parameter a new node in autograd, on which the reducer's hook is missing.
     may_have_new_nodes: bool = False
+    exchange: StepExchange = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.exchange = StepExchange(self.mesh.data)
 
     @property
     def gradient_scale(self) -> float | Tensor:

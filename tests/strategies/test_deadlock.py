@@ -73,6 +73,17 @@ def run_different_layers(setup):
     setup.trainer().fit(RunsDifferentLayers(), loader(setup))
 
 
+class CallsAloneInASteadyRun(Net):
+    def training_step(self, batch, batch_idx):
+        if batch_idx == 5 and self.global_rank == 0:
+            dist.barrier()
+        return self.loss(batch)
+
+
+def call_alone_in_a_steady_run(setup):
+    setup.trainer().fit(CallsAloneInASteadyRun(), loader(setup, 8))
+
+
 class SamplesOnRankZero(Net):
     def on_train_epoch_end(self):
         if self.global_rank == 0:
@@ -115,6 +126,9 @@ def thorough(*values):
     [
         (Setup("fsdp", 2), validate_without_the_barrier, ["0 waits in torch.distributed.all_reduce", "in communicate"]),
         thorough(Setup("fsdp", 2), run_different_layers, ["work.wait()", "1 waits for the other ranks to help it"]),
+        thorough(Setup("fsdp", 2), call_alone_in_a_steady_run, ["1 waits for the other ranks to help it"]),
+        thorough(Setup("zero2", 2), call_alone_in_a_steady_run, ["0 waits in torch.distributed.barrier"]),
+        thorough(Setup("ddp", 2), call_alone_in_a_steady_run, ["0 waits in torch.distributed.barrier"]),
         thorough(Setup("fsdp", 3), sample_on_rank_zero, ["Ranks 1, 2 wait in torch.distributed.barrier"]),
         thorough(
             Setup("ddp", 2), gather_on_rank_zero, ["all_gather_object", "Rank 1 waits for all ranks at the end of fit"]

@@ -215,8 +215,8 @@ def test_steps_equal_a_plain_loop(setup):
 class NotesLayout(Net):
     def on_before_backward(self, loss):
         assert isinstance(self.blocks[0].up.weight, DTensor)
-        holders = [block.holder for block in self.trainer.strategy._between_runs.blocks]
-        self.is_gathered = not isinstance(next(holders[0].parameters()), DTensor)
+        sharded = self.trainer.strategy._between_runs
+        self.is_gathered = all(whole.untyped_storage().nbytes() for whole in sharded.weights[0].wholes)
 
     def on_train_end(self):
         weight = self.blocks[0].up.weight

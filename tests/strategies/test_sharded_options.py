@@ -82,11 +82,12 @@ def test_each_rank_holds_its_share_and_sends_buckets_during_backward(setup):
     gradients = pytest.approx(1, abs=0.01) if setup.strategy == "zero1" else third
     for held in setup.run(holdings):
         assert (held["weights"], held["gradients"], held["state"]) == (weights, gradients, third)
-        # Every tensor in the process, late in an accumulating backward pass. Two buckets are on their way.
-        assert held["peak"] < held["weights"] + held["gradients"] + 2 * held["state"] + 0.4
-        # A block's gather and its reduction are each a message to and from each other rank.
-        assert held["sent"] <= (24 * 8 + 3 if setup.strategy == "fsdp" else 8)
-        assert held["early"] >= 0.7 * held["sent"]
+        # Every tensor in the process, late in an accumulating backward pass. One bucket is being filled, and another is
+        # on its way to its owner, in two parts.
+        assert held["peak"] < held["weights"] + held["gradients"] + 2 * held["state"] + 0.55
+        # Each collective is a message to or from each other rank. zero1 shows a hook all gradients afterwards.
+        assert held["sent"] <= {"fsdp": 24 * 8 + 8, "zero2": 12, "zero1": 24}[setup.strategy]
+        assert held["early"] >= (0.35 if setup.strategy == "zero1" else 0.7) * held["sent"]
 
 
 # Precision, recomputation and compilation

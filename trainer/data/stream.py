@@ -146,7 +146,7 @@ class BatchStream:
         size = self.group.size
         for index in itertools.count(first_index):
             batch = next(batches, None) or RankBatch.filler(index, is_last=True, global_batches=size)
-            messages = self.group.gather((not batch.is_filler, batch.is_last), "loading a batch")
+            messages = self.group.gather_numbers((not batch.is_filler, batch.is_last), "loading a batch")
             ranks_with_data = [rank for rank, (has_data, _) in enumerate(messages) if has_data]
             if not ranks_with_data:
                 if index == 0:

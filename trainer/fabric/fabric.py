@@ -308,6 +308,7 @@ class Fabric(HasRanks):
         loss = self._updater.step_with_closure(optimizer, closure, **options)
         self._updater.sync_buffers()
         self._models.averages.after_step(optimizer, self._updater.weights_moved)
+        self.strategy.begin_batch(f"after optimizer {self.strategy.optimizers.index(optimizer)}")
         self._tracker.update_strategy_flag()  # The closure may have fetched another batch.
         return loss
 

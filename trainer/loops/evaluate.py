@@ -92,6 +92,9 @@ def run_batches(session: Session, stage: str) -> Iterator[tuple[int, int, Any]]:
         loader_argument = (loader,) if len(streams) > 1 else ()
         batches = stream.batches(session.progress.epoch, at_most=at_most)
         for batch in session.profiler.timed_iterator(f"{stage} data", batches):
+            if strategy.layout.blocks:  # One exchange, in place of one for each gather.
+                strategy.mesh.data.gather_numbers([], f"a {stage} batch")
+                strategy.begin_batch(None if batch.filler_source_rank is not None else f"{stage} {loader}")
             if filler_vote.begin(batch.is_filler, batch.filler_source_rank is not None):
                 with session.metrics.in_hook(name):
                     session.data.enter_batch(batch, loader, next(numbers))
@@ -113,6 +116,7 @@ def run_batches(session: Session, stage: str) -> Iterator[tuple[int, int, Any]]:
             session.metrics.end_loader(loader)
     strategy.weight_replicas.end_step()
     strategy.sync_weights()
+    strategy.begin_batch(None)
 
 
 @contextmanager

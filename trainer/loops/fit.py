@@ -68,6 +68,7 @@ def train_epoch(session: Session, forward: TrainingForward) -> None:
         else:
             outputs = automatic_step(session, forward, batch, ends_update)
         session.strategy.sync_buffers()
+        session.strategy.begin_batch(None)
         if batch.is_last:
             session.schedulers.step("epoch")
 
@@ -78,6 +79,7 @@ def train_epoch(session: Session, forward: TrainingForward) -> None:
         outputs = batch.data = None  # They would stay on the device during the next step otherwise.
         if end_batch(session, ends_update):
             break
+        expect_batch(session)
     else:
         if batches is not None:
             end_without_last_batch(session, forward)
@@ -111,7 +113,18 @@ def begin_epoch(session: Session) -> Iterator[RankBatch] | None:
     # After a resume, what follows the last finished batch may still be outstanding.
     if is_resumed and after_batch(session):
         return None
+    session.strategy.track_parameters()
+    expect_batch(session)
     return session.resume.with_saved_streams(batches, progress)
+
+
+def expect_batch(session: Session) -> None:
+    """Before a batch is loaded, which may use the module too. Batches of one kind make the same collectives."""
+    trainer, strategy = session.trainer, session.strategy
+    if strategy.mesh.data.size > 1:
+        is_last = session.progress.batches_done + 1 >= trainer.num_training_batches
+        ends_update = session.updater.accumulation.micro_batches + 1 >= trainer.accumulate_grad_batches
+        strategy.begin_batch("an epoch's last" if is_last else "an update's last" if ends_update else "accumulating")
 
 
 def begin_batch(session: Session, forward: TrainingForward, batch: RankBatch, ends_update: bool) -> bool:
@@ -126,7 +139,9 @@ def begin_batch(session: Session, forward: TrainingForward, batch: RankBatch, en
     if "on_train_batch_start" in session.hooks.listeners and batch.data is not None:
         answer = call_batch_hook(session, "on_train_batch_start", batch)
     if session.hooks.may_write_before_forward:
+        session.strategy.announce_new_parameters()
         session.strategy.sync_weights()
+        session.strategy.track_announced_parameters()
     if forward.may_skip_epoch and session.strategy.mesh.world.any(answer == -1, "on_train_batch_start"):
         skip_rest_of_epoch(session, forward, batch)
         return False
@@ -144,7 +159,8 @@ def call_batch_hook(session: Session, name: str, batch: RankBatch, *outputs: Any
 
 
 def skip_rest_of_epoch(session: Session, forward: TrainingForward, batch: RankBatch) -> None:
-    session.progress.is_last_batch = True
+    session.progress.is_last_batch = batch.is_last = True
+    session.strategy.begin_batch(None)
     if session.updater.accumulation.micro_batches:  # The batches so far still make an update.
         batch.data = None
         if forward.uses_closure:
@@ -168,10 +184,12 @@ def end_batch(session: Session, ends_update: bool) -> bool:
     session.data.leave_batch()
     if session.hooks.may_write_after_forward:
         session.hooks.announce_writes()
-    stops = session.stop.agree_to_stop()
+        session.strategy.announce_new_parameters()
+    stops = session.stop.agree_to_stop(session.updater.weigher.is_steady and not session.hooks.may_write_after_forward)
     if session.hooks.may_write_after_forward:  # That exchange has told the ranks whether there is work to do.
         session.strategy.sync_announced_weights()
-    if ends_update and (trainer.is_logging_step or trainer.should_stop or trainer.fast_dev_run):
+        session.strategy.track_announced_parameters()
+    if ends_update and (trainer.is_logging_step or session.stop.is_requested or trainer.fast_dev_run):
         log_step(session)
     trainer.is_logging_step = False
     if session.stop.signal and ends_update and not stops:
@@ -197,6 +215,7 @@ def after_batch(session: Session) -> bool:
     stops = False
     if progress.validation_due:
         validate(session)
+        session.strategy.track_parameters()
         stops = session.stop.agree_to_stop()
         progress.validation_due = False
     if trainer.lr_scheduler_configs and updater.accumulation.micro_batches == 0:

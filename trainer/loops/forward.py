@@ -11,6 +11,7 @@ from fulmen.data.iterable import RankBatch
 from fulmen.hooks import ModuleHooks
 from fulmen.loops.parts import Session
 from fulmen.optim.closures import insists_on_closure
+from fulmen.optim.weighing import MicroBatch
 from fulmen.strategies.comm.fillers import FillerVote
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.optimizers import needs_closure
@@ -46,6 +47,8 @@ class TrainingForward:
         if self._group.size > 1:
             self._strategy.weight_replicas.begin_step()
             self._strategy.is_filler_batch = batch.is_filler
+            if batch.filler_source_rank is not None:  # A thread may vote, which could not keep to a plan.
+                self._strategy.begin_batch(None)
             if not self._filler_vote.begin(batch.is_filler, batch.filler_source_rank is not None):
                 return False
         return batch.data is not None
@@ -76,6 +79,11 @@ class TrainingForward:
         if self._filler_vote.communicates and self._filler_vote.all_ran and self._group.size > 1:
             return loss, 0
         return None, 0
+
+    def micro_batch(self, batch: RankBatch, weight: float, ends_update: bool) -> MicroBatch:
+        is_usual = not (batch.is_last or self.uses_closure) and batch.filler_source_rank is None
+        communicates = self._filler_vote.has_communicated and self._filler_vote.all_ran
+        return MicroBatch(weight, self._trainer.accumulate_grad_batches, ends_update, is_usual, communicates)
 
     def _broadcast_changes(self, outputs: Any, source: int, sat_out: bool) -> Any:
         """Copy from rank `source` what a step may change: weights, buffers and the optimizers' settings."""

@@ -34,8 +34,8 @@ _INSIDE_UPDATE = {
     *("on_before_zero_grad", "optimizer_zero_grad", "on_before_backward", "backward", "on_after_backward"),
     *("on_before_optimizer_step", "configure_gradient_clipping"),
 }
-_AFTER_UPDATE = {"optimizer_step", "on_after_optimizer_step", "lr_scheduler_step", "on_train_batch_end"}
-_PER_BATCH = _BEFORE_FORWARD | _INSIDE_UPDATE | _AFTER_UPDATE
+_END_OF_UPDATE = {"optimizer_step", "on_after_optimizer_step", "lr_scheduler_step"}
+_PER_BATCH = _BEFORE_FORWARD | _INSIDE_UPDATE | _END_OF_UPDATE | {"on_train_batch_end"}
 
 
 class Hooks:
@@ -62,6 +62,7 @@ class Hooks:
         self.may_write_before_forward = False
         self.may_write_after_forward = False
         self.may_write_inside_update = False
+        self.runs_user_code_in_update = False
         self.collect()
 
     def call(self, name: str, *args: Any) -> Any:
@@ -112,13 +113,15 @@ class Hooks:
 
     def agree_on_writers(self) -> None:
         """Every rank must call this, since one may have a callback that the others lack."""
-        groups = _BEFORE_FORWARD, _INSIDE_UPDATE, _AFTER_UPDATE
+        groups = _BEFORE_FORWARD, _INSIDE_UPDATE, _END_OF_UPDATE, ["on_train_batch_end"]
         local = [any(map(self.is_written_by_user, names)) for names in groups]
+        local[-1] |= any(getattr(callback, "may_stop_after_any_batch", False) for callback in self._trainer.callbacks)
         by_rank = self._trainer.strategy.mesh.world.gather(local, "the start of an epoch")
-        before, inside, after = map(any, zip(*by_rank, strict=True))
+        before, inside, at_end, after = map(any, zip(*by_rank, strict=True))
         self.may_write_before_forward = before
         self.may_write_inside_update = inside
-        self.may_write_after_forward = inside or after  # A batch need not end an update.
+        self.runs_user_code_in_update = inside or at_end
+        self.may_write_after_forward = inside or at_end or after  # A batch need not end an update.
 
     def announce_writes(self) -> None:
         """At the end of a training batch. After a user's `on_train_batch_end`, `call` has done it."""

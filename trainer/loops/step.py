@@ -28,7 +28,8 @@ def automatic_step(
     loss, weight = forward.loss_and_weight(batch, outputs)
     if updater.accumulation.micro_batches == 0 and session.hooks.clears_late:
         _zero_grad_with_hooks(session, batch)
-    updater.backward(loss, weight, session.trainer.accumulate_grad_batches, last=ends_update)
+    session.stop.announce()
+    updater.backward(loss, forward.micro_batch(batch, weight, ends_update))
 
     if ends_update and not in_closure:
         moved = updater.step(optimizer)  # Unscale, hook, clip, step.

@@ -12,6 +12,7 @@ from fulmen.checkpoints.saver import BackgroundSaver
 from fulmen.loops.data_sources import DataSources
 from fulmen.loops.find_last import slurm_job
 from fulmen.strategies.comm import signals
+from fulmen.strategies.comm.messages import Flag
 from fulmen.utilities import rank_zero_info, rank_zero_warn
 
 if TYPE_CHECKING:
@@ -29,6 +30,8 @@ class StopControl:
         self._validated_at = 0.0
         #: The signal that some rank has received, or 0.
         self.signal = 0
+        #: `trainer.should_stop`, as all ranks last agreed on it.
+        self.is_requested = False
 
     def start_clock(self) -> None:
         self._started_at = time.monotonic() - self._trainer.progress.seconds
@@ -37,19 +40,32 @@ class StopControl:
     def restart_validation_clock(self) -> None:
         self._validated_at = time.monotonic()
 
-    def agree_to_stop(self) -> bool:
+    def announce(self) -> None:
+        """Have the next exchange, whatever it is for, tell all ranks if this one has a reason to stop or validate."""
+        world = self._trainer.strategy.mesh.world
+        if world.size > 1 and any(self._own_reasons()):
+            world.raise_flag(Flag.STOP)
+
+    def _own_reasons(self) -> tuple[bool, bool, int]:
+        trainer, now = self._trainer, time.monotonic()
+        seconds = trainer.progress.seconds = now - self._started_at
+        stops = bool(trainer.should_stop) or seconds >= trainer.max_seconds
+        return stops, now - self._validated_at >= trainer.val_check_seconds, signals.received
+
+    def agree_to_stop(self, only_if_announced: bool = False) -> bool:
         """True if training is to stop now. A validation may become due by the clock. Every rank must call this."""
         trainer = self._trainer
         progress, world = trainer.progress, trainer.strategy.mesh.world
-        now = time.monotonic()
-        progress.seconds = now - self._started_at
-        stops = trainer.should_stop or progress.seconds >= trainer.max_seconds
-        validates = now - self._validated_at >= trainer.val_check_seconds
-        self.signal = signals.received
+        stops, validates, self.signal = self._own_reasons()
+        if only_if_announced and not world.has_seen(Flag.STOP):  # A reason that has come since waits for the next step.
+            self.signal, self.is_requested = 0, False
+            return False
         if world.size > 1:
-            votes = world.gather((stops, validates, self.signal), "the end of a batch")
-            stops, validates, self.signal = map(max, zip(*votes, strict=True))
-        trainer.should_stop = stops
+            votes = world.gather_numbers([stops, validates, self.signal], "the end of a batch")
+            world.lower_flag(Flag.STOP)
+            stops, validates = any(vote[0] for vote in votes), any(vote[1] for vote in votes)
+            self.signal = int(max(vote[2] for vote in votes))
+        trainer.should_stop = self.is_requested = stops
         if validates and self._data.is_validation_epoch():
             progress.validation_due = True
         if not stops:

@@ -17,6 +17,10 @@ class Accumulation:
     weight: float = 0.0
     divisor: float = 0.0
 
+    def forecast(self, weight: float, planned: int, is_last: bool) -> None:
+        """Choose a divisor, if there is none yet, for a micro-batch whose weight is only expected. `add` follows."""
+        self.divisor = self.divisor or weight * (1 if is_last else planned / (self.micro_batches + 1))
+
     def add(self, weight: float, planned: int, is_last: bool) -> float:
         """Count one of the `planned` micro-batches. Returns the factor for the gradient so far."""
         self.micro_batches += 1
@@ -26,4 +30,4 @@ class Accumulation:
             self.divisor = self.weight
         elif self.weight > previous:
             self.divisor = self.weight * planned / self.micro_batches
-        return previous / self.divisor if previous else 1.0
+        return previous / self.divisor if previous and self.divisor else 1.0

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from fulmen.optim.accumulation import Accumulation
 from fulmen.optim.closures import ReplayingClosure, evaluates_closure_first, insists_on_closure
 from fulmen.optim.nonfinite import NonFiniteGuard
+from fulmen.optim.weighing import MicroBatch, Weigher, lacks_some_losses
 from fulmen.progress import Progress
 from fulmen.strategies import Strategy
 from fulmen.strategies.engine.gradients import gradient_state, load_gradient_state
@@ -35,6 +36,14 @@ class UpdateHooks(Protocol):
         """Whether, on any rank, a hook between the forward pass and the step may write to weights."""
 
     @property
+    def may_write_after_forward(self) -> bool:
+        """The same for all hooks of a batch that come after its forward pass."""
+
+    @property
+    def runs_user_code_in_update(self) -> bool:
+        """The same for those of them that come before `on_train_batch_end`."""
+
+    @property
     def backward(self) -> Callable[..., None]:
         """Takes a loss and the arguments of `Tensor.backward`, and runs the backward pass."""
 
@@ -46,7 +55,7 @@ class NoHooks:
 
     listeners = ()
     clip_gradients = None
-    may_write_inside_update = False
+    may_write_inside_update = may_write_after_forward = runs_user_code_in_update = False
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         loss.backward(*args, **kwargs)
@@ -93,6 +102,7 @@ class Updater:
         self.guard = guard
         self.progress = Progress() if progress is None else progress
         self.accumulation = Accumulation()
+        self.weigher = Weigher(strategy)
         #: The last step was not skipped.
         self.weights_moved: Moved = True
         #: Under manual optimization, the last batch stepped no optimizer.
@@ -109,25 +119,29 @@ class Updater:
 
     # Automatic optimization. The loop calls these outside the user's step, where the filler flag is clear.
 
-    def backward(self, loss: Tensor | None, weight: float, planned: int, last: bool) -> None:
-        """Add the gradient of one of an update's `planned` micro-batches. `loss` is None if this rank has none."""
+    def backward(self, loss: Tensor | None, batch: MicroBatch) -> None:
+        """Add the gradient of one of an update's micro-batches. `loss` is None if this rank has none."""
         strategy, hooks, accumulation = self.strategy, self.hooks, self.accumulation
-        correction = accumulation.add(strategy.exchange(weight), planned, last)
-        if correction != 1:
-            strategy.scale_gradients(correction)
-        self._loss_weight = weight
-        if not accumulation.weight:
+        is_partial = batch.communicates and lacks_some_losses(strategy, loss, "a training step")
+        may_defer = not (is_partial or hooks.runs_user_code_in_update)
+        self._loss_weight = batch.weight
+        if not self.weigher.begin(batch, accumulation, may_defer, hooks.may_write_after_forward):
             return
-        if weight and loss is not None:
+        if batch.weight and loss is not None:
             if self.guard is not None:
                 self.guard.record_loss(loss)
             if "on_before_backward" in hooks.listeners:
-                hooks.call("on_before_backward", loss / planned)
+                hooks.call("on_before_backward", loss / batch.planned)
         self._is_reduced_early = False
         # The strategy averages over the ranks, so each rank's share is multiplied by their number.
-        strategy.backward(loss, weight * strategy.mesh.data.size / accumulation.divisor, hooks.backward, last)
+        scale = batch.weight * strategy.mesh.data.size / accumulation.divisor
+        strategy.backward(loss, scale, hooks.backward, batch.is_last and not is_partial)
+        if is_partial and batch.is_last:  # If a layer does need every rank, they now wait where that can be seen.
+            lacks_some_losses(strategy, loss, "the end of a backward pass, for which a training_step returned None")
+            strategy.backward(None, 0.0, hooks.backward, last=True)
+        self.weigher.end(batch, accumulation)
         strategy.weight_replicas.merge_announced()  # Not earlier: the backward pass needs this rank's own values.
-        if "on_after_backward" in hooks.listeners:
+        if "on_after_backward" in hooks.listeners and accumulation.weight:
             hooks.call("on_after_backward")
 
     def step(self, optimizer: Optimizer) -> Moved:
@@ -196,7 +210,7 @@ class Updater:
         strategy = self.strategy
         self._loss_weight = weight
         with filler_flag(strategy, False):
-            total = sum(strategy.mesh.data.gather(weight, "fabric.backward"))
+            total = sum(number for (number,) in strategy.mesh.data.gather_numbers([weight], "fabric.backward"))
             # The weight goes into the loss, so that gradients which wait for a later reduction have it already.
             strategy.exchange(1.0)
             if not total:
@@ -310,9 +324,10 @@ class Updater:
         self.has_unused_gradients = False
 
     def state_dict(self) -> dict[str, Any]:
-        """The loss scale, and under "window" the unfinished update, if there is one."""
+        """The loss scale, the weight that is expected next, and under "window" the unfinished update, if any."""
         strategy = self.strategy
         state: dict[str, Any] = {"scaler": strategy.scaler and strategy.scaler.state_dict(), "window": None}
+        state["expected_weight"] = self.weigher.forecast
         if self.has_pending_gradients:
             self.reduce_pending_gradients()
             state["window"] = {
@@ -325,10 +340,11 @@ class Updater:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Either key may be missing. The parameters that the saved run trained must require gradients already."""
+        """Any key may be missing. The parameters that the saved run trained must require gradients already."""
         strategy = self.strategy
         if strategy.scaler is not None and state.get("scaler"):
             strategy.scaler.load_state_dict(state["scaler"])
+        self.weigher.forecast = state.get("expected_weight", 0.0)
         if pending := state.get("window"):
             micro_batches = math.ceil(pending["batches"] / strategy.mesh.data.size)
             self.accumulation = Accumulation(micro_batches, pending["weight"], pending["divisor"])

@@ -103,8 +103,6 @@ class Recorder(Strategy):
                 cleanup.enter_context(recompute_weight_casts(set(split).__contains__))
             if policy:
                 blocks.recompute_activations(self.module, policy, cleanup)
-            for layer in self.module.modules():
-                cleanup.enter_context(layer.register_forward_hook(lambda layer, *_: self._record("forward_end", layer)))
             for parameter in by_storage.values():
                 if parameter.requires_grad:
                     self._watch_gradient(parameter, cleanup)
@@ -182,7 +180,6 @@ class Recorder(Strategy):
         events.append(Event("step_start"))
         for layer in blocks.children_first(self.module):
             events += [Event("read", parameter) for parameter in layer.parameters(recurse=False)]
-            events.append(Event("forward_end", layer))
         for parameter in reversed(parameters):
             events.append(Event("read", parameter))
             if parameter.requires_grad:

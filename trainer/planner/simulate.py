@@ -126,8 +126,6 @@ class MemorySimulator:
                 self._free_cleared_buckets()
             case "read":
                 self._gather_block_of(event.subject)
-            case "forward_end":
-                self._end_forward(event.subject)
             case "gradient":
                 self._add_gradient(event.subject)
             case "backward_end":
@@ -224,7 +222,7 @@ class MemorySimulator:
             self._memory.allocate("gradients" if self._has_bucket_views else "buffers", self._trainable_bytes)
         largest = heapq.nlargest(_BUCKETS_IN_FLIGHT, map(self._staging_bytes, self._buckets))
         self._memory.allocate("buffers", sum(largest))
-        if self._blocks and not self._workload.on_cpu:  # FSDP2 prefetches the next block while one is running
+        if self._blocks:  # The next block arrives while one is running.
             self._memory.allocate("buffers", max(bucket.nbytes for bucket in self._blocks.values()))
 
     def _staging_bytes(self, bucket: _Bucket) -> int:
@@ -234,7 +232,7 @@ class MemorySimulator:
         converted_bytes = 0 if self._sharding.reduce_dtype is None else bucket.sent_bytes
         return bucket.nbytes - bucket.kept_bytes + converted_bytes
 
-    # Blocks, which are all-gathered when an operation first reads one of their weights in each pass
+    # A block is all-gathered when an operation first reads one of its weights, and stays until another one is needed.
 
     def _gather_block_of(self, parameter: Tensor) -> None:
         bucket = self._bucket_of.get(parameter)
@@ -247,12 +245,8 @@ class MemorySimulator:
                     self._reshard(other)
         self._gathered.add(bucket)
         self._memory.allocate("buffers", bucket.nbytes)
-        self._send_among_shards(bucket.nbytes)
-
-    def _end_forward(self, layer: nn.Module) -> None:
-        is_recomputation = bool(self._reached)
-        if layer in self._blocks and self._sharding.reshard_after_forward and not is_recomputation:
-            self._reshard(self._blocks[layer])
+        matrices = total_bytes(weight for weight in bucket.parameters if weight.dim() > 1 and weight.itemsize == 4)
+        self._send_among_shards(bucket.nbytes - (matrices // 2 if self._workload.is_mixed else 0))
 
     def _reshard(self, bucket: _Bucket) -> None:
         if bucket in self._gathered:
@@ -313,11 +307,9 @@ class MemorySimulator:
         sizes = self._layout.sizes
         if bucket.block is not None:  # a reduce-scatter, and an all-reduce of the result among the replicas
             self._send_among_shards(bucket.sent_bytes)
-            self._send(2 * bucket.sent_bytes / sizes.shard, sizes.replicate)
-        elif not self._sharding.keeps_whole_gradients:  # a reduce to the owner
+            self._send(2 * bucket.sent_bytes / sizes.shard if self._ends_update else 0, sizes.replicate)
+        elif self._ends_update or not self._sharding.keeps_whole_gradients:  # a reduce to the owner
             self._send(bucket.sent_bytes)
-        elif self._ends_update:  # an all-reduce of what has accumulated
-            self._send(2 * bucket.sent_bytes)
 
     def _clear_gradient(self, parameter: Tensor) -> None:
         if parameter not in self._has_gradient:

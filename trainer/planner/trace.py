@@ -193,6 +193,7 @@ class StepTracer:
             accumulate=trainer.accumulate_grad_batches,
             clips=bool(trainer.gradient_clip_val),
             on_cpu=on_cpu,
+            is_mixed=self._recorder.precision.autocast_dtype is not None,
         )
         #: False once it is clear that the step cannot be run.
         self.is_traced = True

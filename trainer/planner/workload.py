@@ -13,7 +13,6 @@ from fulmen.strategies.common.optimizers import parameters_of
 EventKind = Literal[
     "step_start",  # `training_step` is called.
     "read",  # An operation reads the parameter.
-    "forward_end",  # The layer's forward has ended.
     "gradient",  # Autograd has computed the parameter's gradient.
     "backward_end",  # A backward pass, if one was running, has ended.
     "zero_grad",  # The parameter's gradient is cleared.
@@ -90,6 +89,8 @@ class Workload:
     clips: bool
     #: The device is the host itself.
     on_cpu: bool
+    #: The step runs under autocast.
+    is_mixed: bool
     #: Measuring an optimizer takes time, so all simulations share the results.
     measured: dict[tuple[int, bool, bool], dict[Tensor, OptimizerMemory]] = field(default_factory=dict)
 

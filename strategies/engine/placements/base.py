@@ -86,6 +86,16 @@ class Placement:
     def sync_gradients(self) -> None:
         """Take up what the user's code has written to split gradients. Every rank must call this."""
 
+    def begin_backward(self) -> None:
+        """Every rank must call this."""
+
+    def end_backward(self) -> bool:
+        """Returns whether this rank still has copies of split tensors, which the ranks may have to merge."""
+        return False
+
+    def finish_backward(self) -> None:
+        """The gradients have been reduced."""
+
     def empty_gradient(self, parameter: Tensor) -> Tensor:
         """A tensor that can be the parameter's `grad`."""
         return torch.empty_like(parameter)

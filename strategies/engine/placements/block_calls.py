@@ -20,10 +20,9 @@ from fulmen.strategies.common.user_code import user_methods
 
 
 class Block(Protocol):
-    @property
-    def is_running(self) -> bool: ...
+    is_running: bool
 
-    def begin_forward(self, args: Any, kwargs: Any) -> Any: ...
+    def begin_forward(self) -> None: ...
 
     def end_forward(self, output: Any) -> Any: ...
 
@@ -32,10 +31,10 @@ class Block(Protocol):
 
 def intercept_calls(module: nn.Module, parameters: list[Tensor], block: Block, undo: ExitStack) -> None:
     # Hooks, unlike a wrapper, leave a compiled `forward` compiled.
-    begin = _Hook(torch.compiler.disable(lambda _module, args, kwargs: block.begin_forward(args, kwargs)))
+    begin = _Hook(torch.compiler.disable(lambda _module, _args: block.begin_forward()))
     end = _Hook(torch.compiler.disable(lambda _module, _args, output: block.end_forward(output)))
-    undo.enter_context(module.register_forward_pre_hook(begin, prepend=True, with_kwargs=True))
-    undo.enter_context(module.register_forward_hook(end))
+    undo.enter_context(module.register_forward_pre_hook(begin, prepend=True))
+    undo.enter_context(module.register_forward_hook(end, always_call=True))
     split = set(parameters)
     for layer in module.modules():
         if not split.isdisjoint(layer.parameters()):
@@ -72,8 +71,13 @@ class _Method:
 
     @torch.compiler.disable
     def _call_from_outside(self, args: Any, kwargs: Any) -> Any:
-        args, kwargs = self._block.begin_forward(args, kwargs)
-        return self._block.end_forward(self._method(*args, **kwargs))
+        self._block.begin_forward()
+        output = None
+        try:
+            output = self._method(*args, **kwargs)
+        finally:
+            output = self._block.end_forward(output)
+        return output
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         return copy.deepcopy(self._method, memo)

@@ -1,4 +1,4 @@
-"""Full sharding on torch's FSDP2: each rank holds some rows of every block's weights."""
+"""Full sharding: each rank holds some rows of every block's weights."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,7 +17,7 @@ from fulmen.strategies.comm.background_requests import BackgroundRequests
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.comm.requests import RequestChannel
 from fulmen.strategies.common import allocator
-from fulmen.strategies.common.blocks import Policy, find_blocks, parameters_by_block
+from fulmen.strategies.common.blocks import Policy, find_blocks, group_small_blocks, parameters_by_block
 from fulmen.strategies.common.names import module_state, plain_name
 from fulmen.strategies.common.torch_private import is_sharded
 from fulmen.strategies.common.tree import map_leaves
@@ -30,7 +31,9 @@ from fulmen.strategies.engine.shards import local_tensor
 from fulmen.strategies.offloading.activations import recompute_weight_casts
 
 if TYPE_CHECKING:
-    from fulmen.strategies.engine.placements.fsdp_block import FSDPBlock
+    from fulmen.strategies.engine.placements.fsdp_block import BackwardCalls, FSDPBlock
+    from fulmen.strategies.engine.placements.sharded_weights import ShardedWeights
+    from fulmen.strategies.engine.placements.split_gradients import SplitGradients
     from fulmen.strategies.engine.placements.split_tensor import SplitTensor
     from fulmen.strategies.engine.placements.whole_copies import WholeCopies
 
@@ -41,7 +44,9 @@ class ShardedModule:
 
     module: nn.Module | None = None
     blocks: list[FSDPBlock] = field(default_factory=list)
-    root: _Root | None = None
+    weights: list[ShardedWeights] = field(default_factory=list)
+    gradients: list[SplitGradients] = field(default_factory=list)
+    backward_calls: BackwardCalls | None = None
     copies: WholeCopies | None = None
     is_too_large: bool = False
     #: Lets any rank use the module alone between runs.
@@ -52,16 +57,21 @@ class ShardedModule:
     def forget_module(self) -> None:
         self.module = None
         self.blocks = []
-        self.root = self.copies = self.background = None
+        self.weights = []
+        self.gradients = []
+        self.backward_calls = self.copies = self.background = None
         self.is_too_large = False
 
     def connect(self, group: Group, requests: RequestChannel, shard_group: Any, pool: BufferPool) -> None:
+        from fulmen.strategies.engine.placements.sharded_weights import Connection
+
         assert self.copies is not None
-        blocks = self.blocks
+        all_weights, connection = self.weights, Connection(requests, shard_group, pool)
         self.copies.connect(group, requests, shard_group)
-        requests.handlers["gather"] = lambda number: blocks[number].serve_gather()
-        for block in blocks:
-            block.connect(requests, shard_group, pool)
+        requests.handlers["gather"] = lambda key: all_weights[key[0]].serve_gather(key[1])
+        requests.prefetchers["gather"] = lambda key: all_weights[key[0]].start_gather(key[1])
+        for weights in all_weights:
+            weights.connect(connection)
 
 
 class FSDPPlacement(ReplicatedPlacement):
@@ -110,16 +120,18 @@ class FSDPPlacement(ReplicatedPlacement):
         if sharded.disk_init is not None and sharded.disk_init.was_used:
             sharded.is_too_large = True
         sharded.disk_init = None
-        if sharded.blocks:
+        if sharded.copies is not None and sharded.blocks:
+            sharded.copies.autocast_dtype = self.run.precision.autocast_dtype
             sharded.connect(self.run.mesh.data, self._requests, self.run.mesh.shard.channel(), self._pool)
             self._merge_writes()  # from between two runs
         self.convert(self.run.module)
 
     def _shard_new_blocks(self) -> None:
         """All blocks; or, of a module that stayed sharded, those that it has gained since."""
-        from torch.distributed.fsdp import fully_shard  # these take a second to import
-
-        from fulmen.strategies.engine.placements.fsdp_block import FSDPBlock
+        # These import torch's DTensor, which takes a second.
+        from fulmen.strategies.engine.placements.fsdp_block import BackwardCalls, FSDPBlock
+        from fulmen.strategies.engine.placements.sharded_weights import ShardedWeights
+        from fulmen.strategies.engine.placements.split_gradients import SplitGradients
         from fulmen.strategies.engine.placements.whole_copies import WholeCopies
 
         run, sharded = self.run, self._sharded
@@ -128,33 +140,34 @@ class FSDPPlacement(ReplicatedPlacement):
             rank_zero_warn("Full sharding found no repeated blocks, so the weights stay whole. Give auto_wrap_policy.")
         if run.mesh.shard.size == 1 or not modules:
             return
-        device_mesh = run.mesh.device_mesh(run.device.type)
+        options = self._options
         copies = sharded.copies = sharded.copies or WholeCopies(run.mesh, run.device)
+        calls = sharded.backward_calls = sharded.backward_calls or BackwardCalls()
         names: dict[Tensor, str] = {parameter: plain_name(name) for name, parameter in run.module.named_parameters()}
         sharded_before = set(self._splits)
-        holders = []
-        for module, parameters in parameters_by_block(run.module, modules):
-            if not sharded_before.isdisjoint(module.parameters()):
-                continue
+        new = [
+            pair for pair in parameters_by_block(run.module, modules) if sharded_before.isdisjoint(pair[0].parameters())
+        ]
+        for group in group_small_blocks(dict(new), options.bucket_bytes):
+            parameters = list(chain(*group.values()))
             self._load_from_disk(parameters)
-            self.convert(module)
+            for module in group:
+                self.convert(module)
             run.mesh.world.broadcast_tensors(parameters)
             by_name = {names[parameter]: parameter for parameter in parameters}
-            block = FSDPBlock(module, by_name, len(sharded.blocks), device_mesh, self._options, copies)
-            sharded.blocks.append(block)
-            self._add_to_run(block)
-            holders.append(block.holder)
-            allocator.count_temporary(run.device, sum(parameter.nbytes for parameter in parameters))
-        if holders:
-            # A common root, without parameters, lets the blocks share streams and prefetch for each other.
-            root = sharded.root = _Root(holders)
-            fully_shard(root, mesh=device_mesh)
-            root(lambda: None)
+            weights = ShardedWeights(by_name, len(sharded.weights), copies, options.cpu_offload)
+            sharded.weights.append(weights)
+            sharded.gradients.append(SplitGradients(weights, copies, run.mesh.replicate, options.reduce_dtype))
+            for module in group:
+                block = FSDPBlock(module, group[module], weights, copies, calls, not options.reshard_after_forward)
+                sharded.blocks.append(block)
+                self._add_to_run(block)
             sharded.module = run.module
+            allocator.count_temporary(run.device, sum(parameter.nbytes for parameter in parameters))
 
     def _add_to_run(self, block: FSDPBlock) -> None:
         self.run.layout.split_block(block.module, block.parameters)
-        self._splits.update(zip(block.parameters, block.splits, strict=True))
+        self._splits.update(block.split_of)
 
     def _load_from_disk(self, tensors: Iterable[Tensor]) -> None:
         disk_init = self._sharded.disk_init
@@ -164,7 +177,7 @@ class FSDPPlacement(ReplicatedPlacement):
                     tensor.data = tensor.data.clone()
 
     def gradient_buckets(self) -> list[Bucket]:
-        return list(self._sharded.blocks)
+        return list(self._sharded.gradients)
 
     def close(self, failed: bool) -> None:
         """The module leaves whole, unless it was too large to be built in memory."""
@@ -174,8 +187,8 @@ class FSDPPlacement(ReplicatedPlacement):
                 sharded.copies.disconnect()
             return
         self._merge_writes(refreshes=False)
-        for block in sharded.blocks:
-            block.drop_gradients()
+        for gradients in sharded.gradients:
+            gradients.drop_gradients()
         if sharded.is_too_large and sharded.blocks:
             background = sharded.background = BackgroundRequests(self.run.mesh, self.run.device)
             sharded.connect(self.run.mesh.data, background, background.shard_group, BufferPool(reuses=False))
@@ -189,12 +202,14 @@ class FSDPPlacement(ReplicatedPlacement):
         if self._sharded.copies is not None:
             self._sharded.copies.disconnect()
         # Nothing else may hold the shards, so that each block's are freed before the next block is gathered.
-        blocks = self._sharded.blocks
+        while self._sharded.blocks:
+            self._sharded.blocks.pop().undo.close()
+        weights = self._sharded.weights
         self._sharded.forget_module()
         self._splits.clear()
-        while blocks:
+        while weights:
             allocator.trim_heap(self.run.device)
-            blocks.pop().unshard_for_good()
+            weights.pop().unshard_for_good()
 
     # Steps
 
@@ -203,25 +218,43 @@ class FSDPPlacement(ReplicatedPlacement):
 
     def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
         allocator.trim_heap(self.run.device)
-        root, copies = self._sharded.root, self._sharded.copies
-        if root is None or copies is None:
+        copies = self._sharded.copies
+        if copies is None:
             return step(*args)
         # Autocast's 16-bit copy of every block would otherwise last until the backward pass.
         saves_casts = self.run.precision.autocast_dtype is not None and torch.is_grad_enabled()
         with copies.stepping(), recompute_weight_casts(self._is_untouched) if saves_casts else nullcontext():
-            # Inside the root, a gather does not wait for earlier work on the device, as an optimizer step would need.
-            if self.run.manual:
-                return step(*args)
-            results: list[Any] = []
-            root(lambda: results.append(step(*args)))
-            return results[0]
+            return step(*args)
 
     def _is_untouched(self, parameter: Tensor) -> bool:
         return parameter in self._splits and self._splits[parameter].whole is None
 
     def reshard(self) -> None:
-        for block in self._sharded.blocks:
-            block.reshard()
+        if self._sharded.backward_calls is not None:
+            self._sharded.backward_calls.close()
+        for weights in self._sharded.weights:
+            weights.reshard()
+
+    def begin_backward(self) -> None:
+        if (copies := self._sharded.copies) is None:
+            return
+        if self.run.exchange.is_deferred:
+            copies.merge_gradients()
+            copies.in_backward = True
+        else:
+            copies.sync(gradients_only=True)
+        self._split_assigned_gradients()
+
+    def end_backward(self) -> bool:
+        self.reshard()
+        if (copies := self._sharded.copies) is None or not self.run.exchange.is_deferred:
+            return False
+        copies.free_unwritten()
+        return bool(copies.touched)
+
+    def finish_backward(self) -> None:
+        if self._sharded.copies is not None:
+            self._sharded.copies.in_backward = False
 
     # Writes
 
@@ -232,13 +265,15 @@ class FSDPPlacement(ReplicatedPlacement):
     def sync_gradients(self) -> None:
         if self._sharded.copies is not None:
             self._sharded.copies.sync(gradients_only=True)
-        for block in self._sharded.blocks:
-            block.split_assigned_gradients()
+        self._split_assigned_gradients()
 
     def sync_split_tensors(self) -> None:
         self._merge_writes()
-        for block in self._sharded.blocks:
-            block.split_assigned_gradients()
+        self._split_assigned_gradients()
+
+    def _split_assigned_gradients(self) -> None:
+        for gradients in self._sharded.gradients if not self.run.mesh.data.is_settled else ():
+            gradients.split_assigned_gradients()
 
     def _merge_writes(self, refreshes: bool = True) -> None:
         self.prepare_for_writes()
@@ -249,9 +284,8 @@ class FSDPPlacement(ReplicatedPlacement):
 
     def prepare_for_writes(self) -> None:
         self.reshard()  # a block that is still gathered would keep its old weights
-        if self._options.cpu_offload and self.run.device.type != "cpu":
-            # The host runs ahead of the device, and must not write to shards that a gather has yet to read.
-            torch.get_device_module(self.run.device).synchronize(self.run.device)
+        if self._sharded.copies is not None:
+            self._sharded.copies.prepare_for_writes()
 
     def mark_written(self, parameters: list[Tensor]) -> None:
         # So that autograd refuses a graph from before the step, which would be given the new weights.
@@ -275,8 +309,8 @@ class FSDPPlacement(ReplicatedPlacement):
     def empty_gradient(self, parameter: Tensor) -> Tensor:
         if parameter not in self._splits:
             return super().empty_gradient(parameter)
-        block_number, index, _ = self._splits[parameter].key
-        return self._sharded.blocks[block_number].gradient(index)
+        number, index, _ = self._splits[parameter].key
+        return self._sharded.gradients[number].gradient(index)
 
     # Checkpoints
 
@@ -299,12 +333,3 @@ class FSDPPlacement(ReplicatedPlacement):
                 weights[name] = value
         super().load_module_state(weights, strict)
         self._merge_writes()
-
-
-class _Root(nn.Module):
-    def __init__(self, blocks: list[nn.Module]) -> None:
-        super().__init__()
-        self.blocks = nn.ModuleList(blocks)
-
-    def forward(self, work: Callable[[], None]) -> None:
-        work()

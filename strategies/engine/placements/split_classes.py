@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.distributed import tensor as torch_dtensor
+from torch.nn import functional
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fulmen.strategies.common import torch_private
@@ -29,6 +30,10 @@ _NEEDS_NO_VALUES = {
     *("empty_like", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like"),
 }
 _ATTRIBUTES_WITH_VALUES = {"T", "mT", "H", "mH", "real", "imag"}
+_ROUNDED_BY_AUTOCAST = (
+    *(functional.linear, functional.conv1d, functional.conv2d, functional.conv3d),
+    *(functional.multi_head_attention_forward, torch.matmul, torch.mm, torch.bmm, torch.addmm, Tensor.matmul),
+)
 _CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16"}
 
 
@@ -37,10 +42,10 @@ def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
     name = getattr(function, "__name__", "")
     if function in (torch.autograd.grad, torch.autograd.backward):
         return _differentiate(function, args, kwargs)
-    tensors = leaves((args, kwargs), _AtRest)
     if name in _NEEDS_NO_VALUES or (name == "__get__" and function.__self__.__name__ not in _ATTRIBUTES_WITH_VALUES):  # type: ignore[attr-defined]
         with torch_private.without_torch_function():
             return function(*args, **kwargs)
+    tensors = leaves((args, kwargs), _Watched)
     if not tensors:
         raise ConfigurationError(f"{name} got sharded weights in an unusual container. Pass them in a plain list.")
     splits = [SPLIT_OF[tensor] for tensor in tensors]
@@ -72,7 +77,7 @@ def _changes_nothing(name: str, function: Callable[..., Any], args: Sequence[Any
     """As in `module.to(module.device)` and `module.load_state_dict(module.state_dict())`, which touch every weight."""
     if name == "copy_" and len(args) > 1:
         return isinstance(args[1], _AtRest) and SPLIT_OF[args[1]] is SPLIT_OF[args[0]]
-    if name in _CONVERSIONS and len(leaves((args, kwargs), _AtRest)) == 1:
+    if name in _CONVERSIONS and len(leaves((args, kwargs), _Watched)) == 1:
         empty = args[0].new_empty([0] * args[0].dim())
         return function(empty, *args[1:], **kwargs) is empty
     return False
@@ -82,7 +87,7 @@ def _differentiate(function: Callable[..., Any], args: Sequence[Any], kwargs: di
     """A weight whose gradient is asked for is named by its place in the graph, which needs no values."""
     inputs = args[1] if function is torch.autograd.grad else kwargs.get("inputs")
     fills_zeros = kwargs.get("materialize_grads")  # torch does not do this for edges
-    args, kwargs = map_leaves((tuple(args), kwargs), _AtRest, torch_private.gradient_edge)
+    args, kwargs = map_leaves((tuple(args), kwargs), _Watched, torch_private.gradient_edge)
     if not fills_zeros:
         return function(*args, **kwargs)
     gradients = function(*args, **kwargs | {"materialize_grads": False, "allow_unused": True})
@@ -139,7 +144,34 @@ class _InBlock(_Managed):
         return _as_ordinary(self, "numpy", **options)
 
 
-class _AtRest(_Managed):
+class _Watched(_Managed):
+    """Its memory does not have its exact values, so every operation is noticed."""
+
+    __slots__ = ()
+
+
+class _Rounded(_InBlock, _Watched):
+    """It was gathered in autocast's type. An operation that would not round it first fetches the exact values."""
+
+    __slots__ = ()
+    autocast_device: str
+    autocast_dtype: torch.dtype
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        device = cls.autocast_device
+        is_cast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == cls.autocast_dtype
+        if function in _ROUNDED_BY_AUTOCAST and is_cast and len(types) == 1:
+            with torch_private.without_torch_function():
+                return function(*args, **kwargs or {})
+        return _run_uncompiled(function, args, kwargs or {})
+
+    def detach(self) -> Tensor:
+        with torch_private.without_torch_function():
+            return super().detach()
+
+
+class _AtRest(_Watched):
     __slots__ = ()
 
     @classmethod
@@ -164,11 +196,11 @@ class _AtRest(_Managed):
 
     @property
     def device_mesh(self) -> Any:
-        return SPLIT_OF[self].like.device_mesh
+        return SPLIT_OF[self].source.device_mesh
 
     @property
     def placements(self) -> Any:
-        return SPLIT_OF[self].like.placements
+        return SPLIT_OF[self].source.placements
 
     def detach(self) -> Tensor:
         caller = torch_private.caller_name()
@@ -184,6 +216,13 @@ def watching_class(plain_class: type, in_block: bool) -> type:
     if in_block:
         return type(plain_class.__name__, (_InBlock, plain_class), {})
     return type("DTensor", (_AtRest, plain_class), {})  # programs for version 0.1.0 know a sharded weight by this name
+
+
+@cache
+def rounded_class(plain_class: type, device_type: str, dtype: torch.dtype | None) -> type:
+    return type(
+        plain_class.__name__, (_Rounded, plain_class), {"autocast_device": device_type, "autocast_dtype": dtype}
+    )
 
 
 def _with_methods(values: Tensor, **more: Any) -> Tensor:
@@ -209,7 +248,7 @@ def _alias_of(tensor: Any) -> Tensor:
     def copy_(other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return values.copy_(_without_dtensors(other), *args, **kwargs)
 
-    layout = {"device_mesh": split.like.device_mesh, "placements": split.like.placements}
+    layout = {"device_mesh": split.source.device_mesh, "placements": split.source.placements}
     return _with_methods(values, to_local=split.local, copy_=copy_, **layout)
 
 

@@ -4,7 +4,8 @@ The user's own Parameter stays in the module. What changes is its memory, and it
 
 | While                           | its memory is                    | and its class                  |
 |---------------------------------|----------------------------------|--------------------------------|
-| its block computes              | FSDP2's gathered buffer          | notices `data` and `detach`    |
+| its block computes              | the gathered buffer              | notices `data` and `detach`    |
+| ... and it was sent in 16 bits  | the gathered buffer              | lets autocast's operations by  |
 | nothing has touched it          | one NaN                          | notices every operation        |
 | it has been touched or written  | a whole copy, this rank's alone  | either of those                |
 
@@ -20,11 +21,12 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from fulmen.strategies.common import torch_private
 from fulmen.strategies.common.checksum import checksum
 from fulmen.strategies.common.errors import ConfigurationError
-from fulmen.strategies.engine.placements.split_classes import SPLIT_OF, set_class, watching_class
+from fulmen.strategies.engine.placements.split_classes import SPLIT_OF, rounded_class, set_class, watching_class
 
 #: The block's number, the weight's number in it, and 0 for the weight itself or the number of one of its gradients.
 Key = tuple[int, int, int]
@@ -40,10 +42,15 @@ class Source(Protocol):
     touched: dict[Key, SplitTensor]
     #: One of the module's steps is running.
     in_step: bool
-    #: Grows whenever shards may have changed.
-    write_count: int
+    #: The type of the weights that are sent in 16 bits.
+    autocast_dtype: torch.dtype | None
+    #: How the tensors are divided, in the terms of torch's DTensor.
+    device_mesh: Any
+    placements: Any
 
-    def fetch(self, split: SplitTensor) -> Tensor: ...
+    def fetch(self, split: SplitTensor, is_needed_exactly: bool = False) -> Tensor: ...
+
+    def prepare_for_writes(self) -> None: ...
 
     def free_unused(self) -> None: ...
 
@@ -51,18 +58,22 @@ class Source(Protocol):
 class SplitTensor:
     """Takes over `tensor`, whose values are now the ranks' shards, until `restore`."""
 
-    def __init__(self, tensor: Tensor, shard: Tensor, key: Key, name: str, source: Source, like: Any) -> None:
+    def __init__(
+        self, tensor: Tensor, shard: Tensor, key: Key, name: str, source: Source, placeholder: Tensor | None
+    ) -> None:
         self.shard = shard
         self.key = key
         self.is_gradient = key[2] > 0
         self.name = name
         self.shape = tensor.shape
-        #: torch's DTensor for the weight, which says how it is divided.
-        self.like = like
-        self._source = source
+        self.source = source
         self._tensor = weakref.ref(tensor)
         self._plain_class = type(tensor)
-        self.placeholder = _placeholder_like(tensor)
+        self.placeholder = _placeholder_like(tensor) if placeholder is None else placeholder
+        #: No step has used it except through autocast, so it may travel in 16 bits. Small tensors seldom qualify.
+        self.can_be_rounded = shard.dtype == torch.float32 and shard.dim() > 1
+        #: Grows whenever the shard or the gathered values may have been changed.
+        self.changes = 0
         #: Entries of state dicts that nobody has touched yet.
         self._entries: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 
@@ -80,8 +91,9 @@ class SplitTensor:
         self._uses_at_rest = 0
         self._running_operations = 0
 
-        #: While the block computes: FSDP2's buffer, and the tensor's version at the start.
+        #: While the block computes: the gathered buffer, and the tensor's version at the start.
         self._gathered: Tensor | None = None
+        self._is_rounded = False
         self._version = 0
 
         _set_data(tensor, self.placeholder)
@@ -91,7 +103,8 @@ class SplitTensor:
     def local(self) -> Tensor:
         """This rank's rows, to read or to write."""
         self.is_stale = self.whole is not None
-        self._source.write_count += 1
+        self.changes += 1
+        self.source.prepare_for_writes()
         return self.shard
 
     def restore(self, values: Tensor) -> None:
@@ -109,19 +122,25 @@ class SplitTensor:
         del SPLIT_OF[tensor]
 
     def _update_class(self, tensor: Tensor) -> None:
-        set_class(tensor, watching_class(self._plain_class, in_block=self._gathered is not None))
+        if self._is_rounded:
+            cls = rounded_class(self._plain_class, self.placeholder.device.type, self.source.autocast_dtype)
+        else:
+            cls = watching_class(self._plain_class, in_block=self._gathered is not None)
+        set_class(tensor, cls)
 
     # While its block computes
 
-    def enter_block(self, gathered: Tensor) -> None:
+    def enter_block(self, gathered: Tensor, is_rounded: bool) -> None:
         tensor = self._tensor()
         if tensor is None or self._gathered is not None:
             return
         if self.whole is None:
             _set_data(tensor, gathered)
+            self._is_rounded = is_rounded
         else:
-            self.was_used_in_step |= self._source.in_step
-            self._refresh(lambda: gathered)
+            self.changes += 1
+            self.was_used_in_step |= self.source.in_step
+            self._refresh(lambda: self.source.fetch(self) if is_rounded else gathered)
             if not self._was_rebound:  # the backward pass may read the buffer, and must see what was written in place
                 _get_data(gathered).copy_(self.whole)
         self._gathered = gathered
@@ -136,8 +155,12 @@ class SplitTensor:
             self.make_whole()
             self._notice_rebinding(tensor)
         self._gathered = None
+        self._is_rounded = False
         if self.whole is None:
-            _set_data(tensor, self.placeholder)
+            with torch_private.without_torch_function():
+                _set_data(tensor, self.placeholder)
+        else:
+            self.changes += 1
         self._update_class(tensor)
 
     # The whole copy
@@ -145,24 +168,26 @@ class SplitTensor:
     def make_whole(self) -> Tensor:
         """The whole copy, which is made if there is none, and is the tensor's memory from then on."""
         tensor = self._tensor()
-        self.was_used_in_step |= self._source.in_step
+        self.was_used_in_step |= self.source.in_step
         with torch_private.plain_computation():
             if self.whole is not None:
-                self._refresh(lambda: self._source.fetch(self))
+                self._refresh(lambda: self.source.fetch(self))
+            elif self._is_rounded and self._gathered is not None:
+                self._attach(self.source.fetch(self, is_needed_exactly=True), is_written=False)
             elif self._gathered is not None and tensor is not None:
                 self._attach(_get_data(tensor).clone(), torch_private.version(tensor) != self._version)
             elif self.is_zeroed:
                 self._attach(self.placeholder.new_zeros(self.shape), is_written=True)
             else:
-                self._attach(self._source.fetch(self), is_written=False)
+                self._attach(self.source.fetch(self), is_written=False)
         assert self.whole is not None
         return self.whole
 
     def _attach(self, values: Tensor, is_written: bool) -> None:
         self.whole = values
         self._checksum = None if is_written else checksum(values)
-        self.is_stale = self.is_zeroed = False
-        self._source.touched[self.key] = self
+        self.is_stale = self.is_zeroed = self._is_rounded = False
+        self.source.touched[self.key] = self
         if (tensor := self._tensor()) is not None:
             _set_data(tensor, values)
             self._uses_at_rest = torch_private.use_count(tensor)
@@ -190,9 +215,9 @@ class SplitTensor:
         known = None if self.is_stale else self._checksum
         self._attach(_get_data(values).to(self.placeholder.device), is_written=True)
         self._checksum = known  # the old values may come back, and then nothing was written
-        self.was_used_in_step |= self._source.in_step
+        self.was_used_in_step |= self.source.in_step
         # A backward pass that waits needs the old values, so the shards must keep them.
-        self._was_rebound = self._source.in_step and torch.is_grad_enabled()
+        self._was_rebound = self.source.in_step and torch.is_grad_enabled()
         self.is_kept |= self._was_rebound
 
     def _notice_rebinding(self, tensor: Tensor) -> None:
@@ -204,7 +229,7 @@ class SplitTensor:
     def zero(self) -> None:
         if self.whole is None:
             self.is_zeroed = True
-            self._source.touched[self.key] = self
+            self.source.touched[self.key] = self
         else:
             self.make_whole().zero_()
 
@@ -235,7 +260,7 @@ class SplitTensor:
         self.forget_writes()
         self.whole = self._checksum = None
         self.is_stale = self.is_kept = False
-        self._source.touched.pop(self.key, None)
+        self.source.touched.pop(self.key, None)
         if (tensor := self._tensor()) is not None:
             _set_data(tensor, self.placeholder)
 
@@ -250,7 +275,7 @@ class SplitTensor:
             split._running_operations += 1
         try:
             if any(split.whole is None for _, split in pairs):
-                pairs[0][1]._source.free_unused()
+                pairs[0][1].source.free_unused()
             for tensor, split in pairs:
                 split._begin_operation(tensor)
             yield
@@ -287,10 +312,9 @@ class SplitTensor:
         return entry
 
     def as_dtensor(self) -> Any:
-        like = self.like
-        return type(like).from_local(
-            self.local(), like.device_mesh, like.placements, shape=self.shape, stride=like.stride()
-        )
+        mesh, placements = self.source.device_mesh, self.source.placements
+        stride = torch.empty(self.shape, device="meta").stride()
+        return DTensor.from_local(self.local(), mesh, placements, shape=self.shape, stride=stride)
 
     def keep_view(self, view: Tensor) -> None:
         """Move a view of the gathered buffer to the whole copy."""
@@ -301,7 +325,7 @@ class SplitTensor:
     def alias(self) -> Tensor:
         """What `data` and `detach` return."""
         if self.whole is None and self._gathered is None:
-            self._source.free_unused()
+            self.source.free_unused()
         return _get_data(self.make_whole())
 
 

@@ -20,15 +20,16 @@ import torch
 import torch.distributed as dist
 from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor
+from torch.distributed.tensor import Replicate, Shard
 
+from fulmen.strategies.comm import transfers
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.comm.mesh import Mesh
 from fulmen.strategies.comm.requests import RequestChannel
-from fulmen.strategies.common import allocator, torch_private
+from fulmen.strategies.common import allocator, streams, torch_private
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.shared_memory import warn_of_shared_memory
 from fulmen.strategies.engine.layout import ROWS, Partition
-from fulmen.strategies.engine.placements.row_collectives import all_gather_rows
 from fulmen.strategies.engine.placements.split_tensor import Key, SplitTensor
 
 _SYNC = "the merging of written weights"
@@ -47,12 +48,17 @@ class WholeCopies:
         self._tensors: weakref.WeakValueDictionary[Key, SplitTensor] = weakref.WeakValueDictionary()
         self.touched: dict[Key, SplitTensor] = {}
         self.in_step = False
-        #: Grows whenever shards may have changed. A gather on another stream must then wait for that work.
-        self.write_count = 0
+        #: This rank has begun the backward pass of a step, and others may not have.
+        self.in_backward = False
+        self.autocast_dtype: torch.dtype | None = None
+        self.device_mesh = mesh.device_mesh(device.type)
+        self.placements = (*[Replicate()] * (self.device_mesh.ndim - 1), Shard(0))
+        #: The end of the last copy of shards from the host to the device.
+        self._upload: Any = None
 
-    def add(self, tensor: Tensor, shard: Tensor, key: Key, name: str, like: Any) -> SplitTensor:
+    def add(self, tensor: Tensor, shard: Tensor, key: Key, name: str, placeholder: Tensor | None = None) -> SplitTensor:
         """Every rank must add the same keys."""
-        split = self._tensors[key] = SplitTensor(tensor, shard, key, name, self, like)
+        split = self._tensors[key] = SplitTensor(tensor, shard, key, name, self, placeholder)
         return split
 
     def connect(self, group: Group, requests: RequestChannel, shard_group: Any) -> None:
@@ -61,6 +67,7 @@ class WholeCopies:
         self._requests = requests
         self._shard_group = shard_group
         requests.handlers["fetch"] = self._gather
+        requests.handlers["fetch exactly"] = self._gather_exactly
         requests.handlers["merge"] = self._merge
 
     def disconnect(self) -> None:
@@ -75,9 +82,24 @@ class WholeCopies:
         finally:
             self.in_step = outer
 
+    @property
+    def may_round(self) -> bool:
+        """Whether a block that is called now can do with weights in autocast's type."""
+        return self.in_step and self.autocast_dtype is not None
+
+    def note_read(self, shards: Tensor) -> None:
+        """The device has been asked to read these."""
+        if shards.is_cpu:
+            self._upload = streams.record_event(self._device)
+
+    def prepare_for_writes(self) -> None:
+        """The host runs ahead of the device, and must not write to shards that a gather has yet to read."""
+        streams.wait_for(self._upload)
+        self._upload = None
+
     # Reading
 
-    def fetch(self, split: SplitTensor) -> Tensor:
+    def fetch(self, split: SplitTensor, is_needed_exactly: bool = False) -> Tensor:
         """The whole values, in new memory. This rank may ask alone."""
         if self._requests is None or os.getpid() != self._process:
             raise ConfigurationError(
@@ -88,8 +110,10 @@ class WholeCopies:
             raise ConfigurationError(
                 f"{split.name} is sharded, and only the run's thread can fetch it. Give yours `weight.detach()`."
             )
-        fetched: list[Tensor | None] = []
-        self._requests.request(("fetch", split.key), lambda: fetched.append(self._gather(split.key)))
+        fetched: list[Any] = []
+        kind = "fetch exactly" if is_needed_exactly else "fetch"
+        gather = self._requests.handlers[kind]
+        self._requests.request((kind, split.key), lambda: fetched.append(gather(split.key)))
         if fetched[0] is None:
             raise ConfigurationError(f"The other ranks have freed {split.name}. Keep `parameter.grad.clone()` instead.")
         return fetched[0]
@@ -97,17 +121,31 @@ class WholeCopies:
     def _is_runs_thread(self) -> bool:
         return threading.get_ident() == self._thread or torch_private.is_in_backward()
 
+    def _gather_exactly(self, key: Key) -> Tensor | None:
+        """For a weight that was gathered in 16 bits. It will not be again."""
+        self._tensors[key].can_be_rounded = False
+        return self._gather(key)
+
+    def _can_gather_gradient(self, split: SplitTensor | None) -> bool:
+        exists, in_backward = zip(*self._exchange((split is not None, self.in_backward)), strict=True)
+        if split is not None and len(set(in_backward)) > 1:
+            rank_zero_warn(
+                f"Only some ranks' steps have read {split.name}, so it may hold part of the present batch's gradient. "
+                "Read it on every rank, or in a hook such as on_after_backward."
+            )
+        return all(exists)
+
     def _gather(self, key: Key) -> Tensor | None:
         split = self._tensors.get(key)
         is_gradient = key[2] > 0
-        if (is_gradient and not all(self._exchange(split is not None))) or split is None:
+        if (is_gradient and not self._can_gather_gradient(split)) or split is None:
             return None
         with torch_private.plain_computation():
             ranks, rank = self._shard_group.size(), self._shard_group.rank()
             rows = -(-split.shape[0] // ranks)
-            padded = split.shard.new_empty(ranks, rows, *split.shape[1:], device=self._device)
+            padded = split.shard.new_zeros(ranks, rows, *split.shape[1:], device=self._device)
             padded[rank, : len(split.shard)] = split.shard
-            all_gather_rows(self._shard_group, padded[rank].view(-1), padded.view(-1))
+            transfers.all_gather(self._shard_group, padded.view(ranks, -1)).wait()
             allocator.count_temporary(self._device, padded.nbytes)
             whole = padded.flatten(0, 1)[: split.shape[0]]
             # With padding behind it, a saved copy would hold that too.
@@ -131,13 +169,33 @@ class WholeCopies:
             elif self._requests is None or not self._requests.request_jointly(("merge", split.key), or_at=_SYNC):
                 split.is_kept = True
 
+    def free_unwritten(self) -> None:
+        """This never communicates."""
+        for split in list(self.touched.values()):
+            if not split.is_in_use and split.written_checksum() is None:
+                split.free()
+
+    def merge_gradients(self) -> None:
+        """Before a backward pass that no exchange precedes. It costs one only for a gradient that was written."""
+        assert self._requests is not None
+        for key, split in sorted(self.touched.items()):
+            if not split.is_gradient or split.written_checksum() is None:
+                continue
+            if not self._requests.request_jointly(("merge", key), or_at=_SYNC):
+                raise ConfigurationError(
+                    f"Only some ranks' steps have written to {split.name}, and the others have added to it since. "
+                    "Write to it on every rank, or in a hook such as on_before_backward."
+                )
+
     def sync(self, gradients_only: bool = False) -> None:
         """Merge the writes. Every rank must call this, and no rank reads the old shards afterwards."""
+        if self._group.is_settled:
+            return
         splits = [split for split in self.touched.values() if split.is_gradient or not gradients_only]
         weights = (split for split in splits if not split.is_gradient)
         warn_of_shared_memory((split.name, split.whole) for split in weights if split.whole is not None)
         written = [split.key for split in splits if split.written_checksum() is not None]
-        for key in sorted(set().union(*self._group.gather(written, _SYNC))):
+        for key in sorted(set().union(*self._group.gather_if_any(written, _SYNC))):
             self._merge(key)
         for split in splits:
             split.is_kept = False
@@ -155,7 +213,8 @@ class WholeCopies:
         writers = [rank for rank, checksum in enumerate(checksums) if checksum is not None]
         if not writers:
             return
-        self.write_count += 1
+        split.changes += 1
+        self.prepare_for_writes()
         with torch_private.plain_computation():
             if len(set(checksums)) == 1:
                 merged = split.whole

@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fulmen.strategies.comm.requests import RequestChannel
 from fulmen.strategies.common.names import plain_name
 from fulmen.strategies.common.torch_private import after_backward
+from fulmen.strategies.engine.arriving_weights import ArrivingWeights
 from fulmen.strategies.engine.buckets import Bucket, BucketQueue, BufferPool
 from fulmen.strategies.engine.options import ShardingOptions
 from fulmen.strategies.engine.owned_bucket import OwnedBucket
@@ -28,40 +30,58 @@ class ShardedReducer(Reducer):
         self._placement = placement
         self._requests = requests
         self._pool = pool
-        self._queue = BucketQueue(self._group, requests, self._on_plain_backward)
+        self._queue = BucketQueue(requests, self._on_plain_backward)
+        self._owned: list[OwnedBucket] = []
         self.bucket_of: dict[Tensor, OwnedBucket] = {}
+        self.arriving = ArrivingWeights(run.module)
         #: Called with the whole parameters that have just got an owner. The stepper sets it.
         self.on_owners_assigned: Callable[[list[Tensor]], None] = lambda parameters: None
         #: From a checkpoint: the buckets that do not exist yet, each with its parameters, owner and `expected`.
         self._saved_buckets: list[tuple[list[Tensor], int, set[int]]] = []
+        #: From a checkpoint too: the buckets for which a Schedule was learnt, and its state.
+        self._saved_schedule: tuple[list[Any], list[Any]] | None = None
         #: This rank's share of the batch weights, under manual optimization.
         self._share = 1 / self._group.size
+        self._is_training = False
 
     def setup_module(self) -> None:
         for bucket in self._placement.gradient_buckets():
             self._queue.watch(bucket)
 
     def setup_optimizers(self) -> None:
+        self._is_training = self.run.exchange.can_defer = True
         self.assign_owners(self._unowned_positions())
 
     def close(self, failed: bool) -> None:
+        self.arriving.close(failed)
         if self.run.layout.blocks and not failed:  # another rank may still be running the module in a hook
             self._group.gather(None, "the end of the run")
         self._requests.close()
         self._queue.close()
         self._pool.clear()
         if not failed:
-            for bucket in dict.fromkeys(self.bucket_of.values()):
+            for bucket in self._owned:
                 bucket.release()
         self.bucket_of = {}
+        self._owned = []
+        self._is_training = False
 
     # Backward passes
 
+    def begin_batch(self, kind: str | None) -> None:
+        if self._saved_schedule is not None and kind is not None:
+            (names, state), self._saved_schedule = self._saved_schedule, None
+            if names == self._bucket_names():
+                self._requests.schedule.load_state_dict(state)
+        self._requests.begin_batch(kind)
+
     def before_forward(self) -> None:
+        if not torch.is_grad_enabled():
+            self.arriving.wait()
         self._queue.free_cleared_gradients()
 
     def exchange(self, weight: float) -> float:
-        total = sum(self._gather_and_track(weight, "a training step"))
+        total = self._sum_and_track(weight, "a training step")
         self._share = weight / total if total and self.run.manual else 1 / self._group.size
         return total
 
@@ -69,11 +89,12 @@ class ShardedReducer(Reducer):
         self._share = 1 / self._group.size  # the weight is in the loss already
         # A rank that keeps only its share of the gradients has no room to accumulate the others.
         reduces = last or not self._options.keeps_whole_gradients
-        self._placement.sync_gradients()
-        self._queue.begin(self._share, reduces=reduces, drops_nan=is_weightless)
+        self._placement.begin_backward()
+        self._begin_backward(reduces, is_weightless)
+        is_unusual = self.run.exchange.is_deferred and any(map(OwnedBucket.has_unexpected_gradients, self._owned))
         if loss is not None:
-            run_backward(loss)
-        self._end_backward()
+            self._watch_backward(loss, run_backward)
+        self._end_backward(reduces, last, is_unusual)
 
     def manual_backward(self, loss: Tensor, run_backward: RunBackward) -> None:
         self._begin_manual_backward()
@@ -86,20 +107,42 @@ class ShardedReducer(Reducer):
         after_backward(self._end_backward)
 
     def _begin_manual_backward(self) -> None:
-        self._gather_and_track(None, "a backward pass")
-        self._placement.sync_gradients()
-        self._queue.begin(self._share)
+        self._sum_and_track(0, "a backward pass")
+        self._placement.begin_backward()
+        self._begin_backward()
 
-    def _end_backward(self) -> None:
-        self._queue.end()
-        self._placement.reshard()
+    def _begin_backward(self, reduces: bool = True, drops_nan: bool = False) -> None:
+        self.arriving.wait()
+        self._queue.follow_parameters()
+        self._queue.begin(self._share, reduces=reduces, drops_nan=drops_nan)
+
+    def _end_backward(self, reduces: bool = True, ends_update: bool = True, is_unusual: bool = False) -> None:
+        queue, exchange = self._queue, self.run.exchange
+        is_deferred, is_read = exchange.is_deferred, not exchange.hides_gradients
+        queue.end()
+        has_copies = self._placement.end_backward()
+        if not (reduces or is_deferred):
+            return
+        if is_deferred:
+            is_unusual = has_copies or is_unusual or self.has_untracked_parameters()
+        usages = [queue.usage()]
+        if not exchange.finish(usages[0], is_unusual):
+            if is_deferred:
+                self.track_parameters()
+            usages = self._group.gather(queue.usage(), "the end of a backward pass")
+        if reduces:
+            queue.finish(usages)
+            queue.share_gradients(ends_update, is_read)
+            self._placement.finish_backward()
 
     def flush(self) -> None:
         buckets = self._queue.buckets
         set_by_hand = {(number, index) for number, bucket in enumerate(buckets) for index in bucket.assigned_by_user()}
-        on_any_rank = sorted(set().union(*self._gather_and_track(set_by_hand, "an optimizer step")))
-        if self._group.any(bool(on_any_rank) or any(bucket.is_pending for bucket in buckets), "an optimizer step"):
-            self._queue.begin(self._share)
+        has_work = bool(set_by_hand) or any(bucket.is_pending for bucket in buckets) or self.has_untracked_parameters()
+        if self._group.any(has_work, "an optimizer step"):
+            self.track_parameters()
+            on_any_rank = sorted(set().union(*self._group.gather(set_by_hand, "an optimizer step")))
+            self._begin_backward()
             self._move_into_buckets(on_any_rank)
             self._end_backward()
 
@@ -116,19 +159,23 @@ class ShardedReducer(Reducer):
     # Owners. The ranks name a parameter by its position in `RunState.optimized_parameters`.
 
     def track_parameters(self) -> None:
-        self._gather_and_track(None, "a training step")
+        self._sum_and_track(0, "a training step")
 
-    def _gather_and_track(self, value: Any, tag: str) -> list[Any]:
-        """Every rank's `value`. The parameters that need an owner travel in the same message."""
-        messages = self._group.gather((value, self._unowned_positions()), tag)
-        self.assign_owners(sorted({position for _, positions in messages for position in positions}))
-        return [received for received, _ in messages]
+    def has_untracked_parameters(self) -> bool:
+        return self._is_training and bool(self._unowned_positions())
+
+    def _sum_and_track(self, weight: float, tag: str) -> float:
+        """The sum of the ranks' weights. The same message says whether any parameter needs an owner."""
+        unowned = self._unowned_positions()
+        weights, counts = zip(*self._group.gather_numbers([weight, len(unowned)], tag), strict=True)
+        self.assign_owners(sorted(set().union(*self._group.gather(unowned, tag))) if any(counts) else [])
+        return sum(weights)
 
     def _unowned_positions(self) -> list[int]:
         return [
             position
             for position, parameter in enumerate(self.run.optimized_parameters())
-            if (parameter.requires_grad or parameter.grad is not None) and self.needs_owner(parameter)
+            if self.needs_owner(parameter) and (parameter.requires_grad or parameter.grad is not None)
         ]
 
     def needs_owner(self, parameter: Tensor) -> bool:
@@ -157,6 +204,7 @@ class ShardedReducer(Reducer):
             pool=self._pool,
             channel=self._group.channel(),
         )
+        self._owned.append(bucket)
         self.bucket_of.update(dict.fromkeys(parameters, bucket))
         number = self._queue.watch(bucket)
         self._move_into_buckets([(number, index) for index in range(len(parameters))])
@@ -174,7 +222,8 @@ class ShardedReducer(Reducer):
             "buckets": [
                 ([names.get(parameter) for parameter in parameters], owner, sorted(expected))
                 for parameters, owner, expected in (*present, *self._saved_buckets)
-            ]
+            ],
+            "schedule": self._saved_schedule or (self._bucket_names(), self._requests.schedule.state_dict()),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -188,6 +237,13 @@ class ShardedReducer(Reducer):
                 bucket.expected = set(expected)
             elif owner is not None and len({(parameter.dtype, parameter.device) for parameter in parameters}) == 1:
                 self._saved_buckets.append((parameters, owner, set(expected)))
+        self._saved_schedule = state.get("schedule")
+
+    def _bucket_names(self) -> list[Any]:
+        """What the numbers in a Schedule stand for."""
+        names: dict[Tensor, str] = {value: plain_name(name) for name, value in self.run.module.named_parameters()}
+        buckets = [bucket.parameters for bucket in self._queue.buckets]
+        return [self._options.keeps_whole_gradients, *([names.get(weight) for weight in bucket] for bucket in buckets)]
 
     def _add_saved_buckets(self) -> None:
         """Those of layers that the saved run had unfrozen, once a resume has put the layers into their optimizers."""

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from torch import nn
 
+from fulmen.strategies.comm.messages import Flag
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.engine.replicas import notices
@@ -91,7 +92,7 @@ class MergedReplicas(Replicas):
         self._is_bare_step = False
         #: The loop has asked for writes since the last update, so it probably runs the user's hooks for each batch.
         self._expects_hooks = False
-        self._group.lower_flag()
+        self._group.lower_flag(Flag.WRITTEN_WEIGHTS)
         self._record.restart(uses_flags=True)
         self._watch_renormalised_embeddings()
 
@@ -153,7 +154,7 @@ class MergedReplicas(Replicas):
 
     def _announce(self) -> None:
         if self._record.pending:
-            self._group.raise_flag()
+            self._group.raise_flag(Flag.WRITTEN_WEIGHTS)
 
     def begin_update(self) -> None:
         self._is_updating = True
@@ -202,7 +203,7 @@ class MergedReplicas(Replicas):
     # Merging
 
     def merge_announced(self) -> None:
-        if self._group.has_seen_flag:
+        if self._group.has_seen(Flag.WRITTEN_WEIGHTS):
             self.merge()
 
     def merge(self) -> None:
@@ -212,9 +213,9 @@ class MergedReplicas(Replicas):
         self._expects_hooks = True
         used = any(write.is_used for write in record.pending.values())
         ways = {name: write.ways for name, write in record.pending.items()}
-        messages = self._group.gather((ways, record.has_drawn, used) if ways else None, _TAG)
-        self._group.lower_flag()
-        if not any(messages):
+        messages = self._group.gather_if_any((ways, record.has_drawn, used) if ways else None, _TAG)
+        self._group.lower_flag(Flag.WRITTEN_WEIGHTS)
+        if not messages:
             return
         ways_by_rank, drawn, used_by_rank = zip(*(message or ({}, False, False) for message in messages), strict=True)
         names = list(dict.fromkeys(name for ways in ways_by_rank for name in ways))

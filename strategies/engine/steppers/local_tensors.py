@@ -144,6 +144,7 @@ class LocalTensors:
         self, optimizer: Optimizer, tag: str, fill: Callable[[Tensor], Tensor] | None = None
     ) -> Iterator[None]:
         """Inside, the optimizer has this rank's tensors, and `fill(parameter)` or nothing in place of the others."""
+        self._reducer.arriving.wait()
         self._placement.sync_split_tensors()
         parameters, used = parameters_of(optimizer), self._in_use(optimizer, tag)
         is_whole = self.steps_whole_model(optimizer)
@@ -207,15 +208,21 @@ class LocalTensors:
         """Returns the parameters for which an owner had a gradient. `with_grad` has this rank's positions of those."""
         bucket_of = self._reducer.bucket_of
         owned = [parameter for parameter in parameters if parameter in bucket_of]
-        updated = set().union(*self._group.gather(with_grad, tag))
+        if self._group.is_settled:
+            updated = [parameter for parameter in owned if parameter in bucket_of[parameter].reduced]
+        else:
+            updated = [parameters[position] for position in sorted(set().union(*self._group.gather(with_grad, tag)))]
         for parameter in owned if tag == STEP else ():
             bucket_of[parameter].reduced.discard(parameter)
         buckets = dict.fromkeys(bucket_of[parameter] for parameter in owned)
-        for wait in [bucket.broadcast_weights() for bucket in buckets]:
-            wait()
+        for bucket, (wait, is_private) in [(bucket, bucket.broadcast_weights()) for bucket in buckets]:
+            if is_private and self._group.is_settled:
+                self._reducer.arriving.wait_when_used(bucket.parameters, wait)
+            else:
+                wait()
         if any(bucket.has_moved_weights for bucket in buckets):
             warn_of_shared_memory(self.run.module.named_parameters())
-        return [parameters[position] for position in sorted(updated)]
+        return updated
 
     @contextmanager
     def _whole_gradients(self, parameters: list[Tensor], with_grad: list[int]) -> Iterator[None]:

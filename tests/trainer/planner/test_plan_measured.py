@@ -152,23 +152,21 @@ def test_full_sharding_keeps_no_16_bit_copy_of_the_model():
     assert mixed < 1.03 * plain
 
 
-class Written(L.Callback):
-    """The bytes that this process has written anywhere, after each batch."""
+class Written(GPT):
+    """It notes the bytes that this process has written anywhere. A hook would make zero1 send more."""
 
-    def __init__(self):
-        self.totals = []
-
-    def on_train_batch_end(self, trainer, module, outputs, batch, batch_idx):
+    def training_step(self, batch, batch_idx):
         self.totals.append(from_proc("io", "wchar"))
+        return super().training_step(batch, batch_idx)
 
 
 def sent_in_an_update(strategies, batches):
     sent = {}
     for strategy in strategies:
-        model, written = GPT(), Written()
-        trainer = Setup(strategy, 2).trainer(callbacks=[written], accumulate_grad_batches=batches)
-        trainer.fit(model, [model.batch()] * 2 * batches)
-        sent[strategy] = written.totals[-1] - written.totals[batches - 1]
+        model = Written()
+        model.totals = []
+        Setup(strategy, 2).trainer(accumulate_grad_batches=batches).fit(model, [model.batch()] * (2 * batches + 2))
+        sent[strategy] = model.totals[2 * batches + 1] - model.totals[batches + 1]
     return sent
 
 
