@@ -27,8 +27,8 @@ from communication_contestants import (
     without_communication,
 )
 
-#: Steps that are not measured, in which the engines learn the order of the gradients.
-WARM_UP = 2
+#: Steps that are not measured, in which the engines learn the order of the gradients and of the collectives.
+WARM_UP = 3
 #: A collective of fewer values than this carries no part of a block that is 256 wide.
 SMALL = 4096
 #: One all-reduce of the gradients on the slow link, as a share of the time that a step sleeps.
@@ -60,18 +60,19 @@ def ours(name, target):
 
 def exchanges_in_a_step(train, blocks, args):
     """torch's profiler sees each call of gloo, on any process group, also those that come from C++."""
-    profiler = torch.autograd.profiler.profile(enabled=dist.get_rank() == 0, record_shapes=True)
 
-    def on_step(step):
-        if step == WARM_UP:
-            profiler.__enter__()
-        elif step == WARM_UP + 1:
-            profiler.__exit__(None, None, None)
+    def mark(step):
+        with torch.autograd.profiler.record_function(f"step {step}"):
+            pass
 
-    fit(train, (SleepingBlock, blocks, 256), WARM_UP + 2, args, on_step)
+    # The whole fit, because the profiler must outlast each transfer that it has seen begin.
+    with torch.autograd.profiler.profile(enabled=dist.get_rank() == 0, record_shapes=True) as profiler:
+        fit(train, (SleepingBlock, blocks, 256), WARM_UP + 2, args, mark)
     if dist.get_rank() > 0:
         return None
-    calls = [event for event in profiler.kineto_results.events() if event.name().startswith("gloo:")]
+    events = profiler.kineto_results.events()
+    start, end = (event.start_ns() for event in events if event.name() in (f"step {WARM_UP}", f"step {WARM_UP + 1}"))
+    calls = [event for event in events if event.name().startswith("gloo:") and start < event.start_ns() < end]
     if not calls:
         sys.exit("torch's profiler has recorded no call of gloo, so the exchanges cannot be counted.")
     return sum(sum(map(math.prod, call.shapes())) < SMALL for call in calls if call.name() != "gloo:recv")
@@ -105,7 +106,7 @@ def count_bytes(contestants, args):
     rows = []
     for name, (train, *traffic) in contestants.items():
         # Two fits differ by whole steps, whatever is still on its way when a step ends.
-        short, long = (bytes_of_a_fit(train, steps, args) for steps in (WARM_UP, WARM_UP + 2))
+        short, long = (bytes_of_a_fit(train, steps, args) for steps in (WARM_UP + 1, WARM_UP + 3))
         sent = (long - short) / 2
         ratio = sent / (sum(traffic) * all_reduce_bytes(args))
         rows.append([name, f"{sent / 2**20:.1f}", f"{ratio:.2f}", ours(name, 1.05)])

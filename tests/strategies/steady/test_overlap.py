@@ -35,18 +35,19 @@ READERS = {
     "by its layer": lambda module: module.blocks[2][0].weight.sum(),
     "held": lambda module: module.held[0].sum(),
     "data": lambda module: module.held[0].data.sum(),
-    "numpy": lambda module: module.held[0].detach().numpy().sum(),
     "in a list": lambda module: torch.stack([module.held[0], module.held[0]]).mean(0).sum(),
     "state dict": lambda module: module.state_dict()["blocks.2.0.weight"].sum(),
     "copy": lambda module: copy.deepcopy(module.blocks[2])[0].weight.sum(),
     "parameters": lambda module: list(module.blocks.parameters())[2].sum(),
+    # Last, because it may be a write, and the steps after one wait for their weights.
+    "numpy": lambda module: module.held[0].detach().numpy().sum(),
 }
 
 
 class ReadsFirst(Large):
     def loss(self, batch):
         self.was_on_its_way = getattr(self, "was_on_its_way", []) + [type(self.held[0]) is not nn.Parameter]
-        reader = list(READERS.values())[len(self.notes) % len(READERS)]
+        reader = list(READERS.values())[max(0, len(self.notes) - 2)]
         with torch.no_grad():
             self.notes.append(float(reader(self)))
         return super().loss(batch)
@@ -55,7 +56,7 @@ class ReadsFirst(Large):
 def arriving_weights(setup):
     for stage in (1, 2):
         strategy = L.strategies.ShardedStrategy(stage, bucket_cap_mb=0.07)
-        _, module, reference = compare(setup, ReadsFirst, rounds=3 + len(READERS), strategy=strategy)
+        _, module, reference = compare(setup, ReadsFirst, rounds=2 + len(READERS), strategy=strategy)
         assert module.notes == pytest.approx(reference.notes, abs=1e-4)
         assert all(module.was_on_its_way[2:]), module.was_on_its_way
         assert {type(parameter) for parameter in module.parameters()} == {nn.Parameter}
