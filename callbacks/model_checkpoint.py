@@ -13,6 +13,7 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor
 
+from fulmen.callbacks.checkpointing.failure import can_save, name_meeting
 from fulmen.callbacks.checkpointing.paths import (
     absolute,
     default_folder,
@@ -50,6 +51,8 @@ class ModelCheckpoint(RankedFiles):
     """
 
     runs_last = True
+    #: With `save_on_exception`, from the start of training on: where the ranks meet after a failure.
+    _meeting = ""
 
     def __init__(
         self,
@@ -167,11 +170,7 @@ class ModelCheckpoint(RankedFiles):
             self.best_model_path = self._inherited = state_dict["best_model_path"]
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        if self.save_on_exception and stage == "fit" and trainer.world_size > 1:
-            raise ConfigurationError(
-                "save_on_exception=True needs a single process: a save takes all processes, and one that has failed "
-                "cannot call the others. Save often instead, with save_last=True and train_time_interval."
-            )
+        self._meeting = ""
         folder = (self.dirpath or default_folder(trainer)) if trainer.is_global_zero else None
         self.dirpath = trainer.strategy.broadcast(folder)
         if folder and stage == "fit" and not trainer.fast_dev_run and (self.save_top_k or self.save_last):
@@ -199,6 +198,8 @@ class ModelCheckpoint(RankedFiles):
         self._previous_step = trainer.global_step
         self._ranked_step = self._saved_step = 0
         self._clock = time.monotonic()
+        if self.save_on_exception and not trainer.fast_dev_run:
+            self._meeting = name_meeting(trainer)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         if trainer.fast_dev_run:
@@ -252,8 +253,9 @@ class ModelCheckpoint(RankedFiles):
             )
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
-        fitting = trainer.state.fn == "fit" and not trainer.fast_dev_run and self._names.trained
-        if self.save_on_exception and fitting and not trainer.has_diverged and trainer.global_step != self._saved_step:
+        if not can_save(trainer, exception, self._meeting):
+            return
+        if trainer.strategy.broadcast(self._names.trained and trainer.global_step != self._saved_step):
             try:
                 trainer.check_finite()
             except FloatingPointError as error:  # NaN weights often show first as some other exception.

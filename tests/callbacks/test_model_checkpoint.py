@@ -316,8 +316,6 @@ def checkpoint_on_two_ranks(folder):
     best = ModelCheckpoint(folder, "best", monitor="val_loss", save_last="link")
     timed = ModelCheckpoint(folder, "timed-{step}", train_time_interval=timedelta(0))
     fit(Disagreeing(), best, timed, val=2, devices=2, strategy="ddp")
-    with pytest.raises(ConfigurationError, match="single process"):
-        fit(Counter(), ModelCheckpoint(folder, save_on_exception=True), devices=2, strategy="ddp")
     return best.best_model_path, best.best_model_score.item(), best.last_model_path
 
 
