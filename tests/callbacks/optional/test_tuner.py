@@ -1,5 +1,6 @@
 """The Tuner and the two finders: what they find, that they leave no trace, and that no rank waits for ever."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,7 @@ from torch.utils.data import DataLoader
 import fulmen as L
 from fulmen.callbacks import BackboneFinetuning, BatchSizeFinder, LearningRateFinder, ModelCheckpoint
 from fulmen.tuner import Tuner
-from support.matrix import Setup, assert_close, setups
+from support.matrix import EVERY, SINGLE, Setup, assert_close, setups
 from support.models.tuned import Model, under
 from support.parity import compare
 from support.sharding import run_checks, samples
@@ -145,8 +146,9 @@ def finds_the_rate_of_one_process(setup):
     assert_close(find(setup), find(ALONE), 1e-3)
 
 
-def one_rank_runs_out_of_memory(setup):
-    for place, method in (("forward", "fit"), ("backward", "fit"), ("transfer", "fit"), ("forward", "validate")):
+def one_rank_runs_out_of_memory(setup, first=4):
+    places = [("forward", "fit"), ("backward", "fit"), ("transfer", "fit"), ("forward", "validate")]
+    for place, method in places[:first]:
         model = Small(count=100)
         model.place = place
         options = {"method": method, "mode": "binsearch", "margin": 0, "init_val": 8, "steps_per_trial": 2}
@@ -181,16 +183,53 @@ def searches_inside_a_fit(setup):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @setups(
-    1,
-    2,
-    strategies=["disk", "ddp", "zero2", "fsdp", "zero2_offload"],
-    thorough=["disk-1", "ddp-2", "zero2-2", "fsdp-2", "zero2_offload-2"],
+    1, 2, strategies=EVERY, thorough=["offload-1", "disk-1", *(f"{name}-2" for name in EVERY if name not in SINGLE)]
 )
 def test_every_strategy(setup):
     run_checks(
         setup, [finds_the_rate_of_one_process, one_rank_runs_out_of_memory, leaves_no_trace, searches_inside_a_fit]
     )
     assert [path for path in Path().rglob("*") if path.suffix == ".ckpt"] == []
+
+
+def test_on_two_ranks():
+    run_checks(Setup("fsdp", 2), [finds_the_rate_of_one_process, partial(one_rank_runs_out_of_memory, first=2)])
+
+
+def test_python_state_is_put_back():
+    class Counting(Model):
+        seen = 0
+
+        def __init__(self):
+            super().__init__()
+            self.steps, self.total, self.history = 0, torch.zeros(()), []
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.steps += 1
+            self.seen += 1
+            self.total += 1
+            self.history.append(batch_idx)
+            self.trainer.datamodule.position += 1
+
+        def get_extra_state(self):
+            return self.history
+
+        def set_extra_state(self, state):
+            self.history = state
+
+    class Data(L.DataModule):
+        position = 0
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            self.position = state["position"]
+
+    model, data = Counting(), Data()
+    curve = Tuner(ALONE.trainer()).lr_find(model, datamodule=data, num_training=2, update_attr=False)
+    assert len(curve.results["lr"]) == 2
+    assert (model.steps, model.seen, model.total, model.history, data.position) == (0, 0, 0, [], 0)
 
 
 @pytest.mark.thorough

@@ -6,7 +6,7 @@ from typing import Any
 
 from fulmen.callbacks import Callback
 from fulmen.compat.tuner.sweep import LearningRateCurve, Sweep
-from fulmen.compat.tuner.trial import trial
+from fulmen.compat.tuner.trial import few_validation_batches, trial
 from fulmen.compat.utilities.hparams import lightning_hasattr, lightning_setattr
 from fulmen.loops.fit import fit_loop
 from fulmen.module import Module
@@ -78,7 +78,9 @@ class LearningRateFinder(Callback):
         steps = self._num_training_steps
         curve = LearningRateCurve(self._mode, self._min_lr, self._max_lr, steps)
         sweep = Sweep(curve, self._early_stop_threshold)
-        with trial(trainer, [sweep], max_steps=trainer.global_step + steps) as session:
+        rank_zero_info(f"Trying learning rates from {self._min_lr:g} to {self._max_lr:g}, in up to {steps} steps.")
+        limits = {"max_steps": trainer.global_step + steps, "limit_val_batches": few_validation_batches(trainer, steps)}
+        with trial(trainer, [sweep], **limits) as session:
             fit_loop(session)
         if (done := len(curve.results["lr"])) < steps and not sweep.has_diverged:
             rank_zero_warn(

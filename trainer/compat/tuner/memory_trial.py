@@ -7,7 +7,7 @@ from collections.abc import Callable, Sized
 from functools import partial, wraps
 from typing import Any, NamedTuple
 
-from fulmen.compat.tuner.trial import STAGES, loaders_of, trial
+from fulmen.compat.tuner.trial import STAGES, few_validation_batches, loaders_of, trial
 from fulmen.compat.utilities.memory import garbage_collection_cuda
 from fulmen.data.iterable import RankBatch
 from fulmen.loops.evaluate import evaluate, predict
@@ -32,7 +32,7 @@ def try_steps(trainer: Trainer, steps: int) -> Outcome:
     limits: dict[str, Any] = {f"limit_{name}_batches": steps for name in ("val", "test", "predict")}
     if stage == "train":
         limits |= {"max_steps": trainer.global_step + steps, "limit_train_batches": 1.0, "max_epochs": -1}
-        limits["limit_val_batches"] = trainer.limit_val_batches and steps
+        limits["limit_val_batches"] = few_validation_batches(trainer, steps)
     garbage_collection_cuda()
     most_samples = math.inf
     try:

@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader
 
 from fulmen.callbacks import Callback
 from fulmen.data import sampler_state
+from fulmen.datamodule import DataModule
 from fulmen.loggers.null import NullLogger
 from fulmen.loops.parts import Session
 from fulmen.loops.resume_state import set_train_flags, train_flags
@@ -33,6 +34,7 @@ from fulmen.trainer import Trainer
 
 #: The stage whose data each entry point runs on.
 STAGES = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
+_PLAIN = (bool, int, float, str)
 
 
 class _NoGuard(NonFiniteGuard):
@@ -59,6 +61,7 @@ def trial(trainer: Trainer, callbacks: list[Callback], **settings: Any) -> Itera
         raise ConfigurationError(f"{lazy[0]} is lazy, so a trial could not be undone. Run one forward pass in setup().")
     optimizers = trainer.optimizers
     with rng.isolated(strategy.device), _keeping_module(strategy), _keeping_trainer(trainer), ExitStack() as stack:
+        _keep_python_state(stack, outer.module, trainer.datamodule)
         _start_afresh(trainer, callbacks, settings)
         session = build_session(trainer, outer.data.given, outer.compiler)
         session = dataclasses.replace(session, guard=_NoGuard(session.module, strategy, session.progress))
@@ -74,6 +77,12 @@ def trial(trainer: Trainer, callbacks: list[Callback], **settings: Any) -> Itera
                 _add_later_groups(optimizer, original)
             session.updater.guard.start(trainer.skip_nonfinite)  # type: ignore[union-attr]
         yield session
+
+
+def few_validation_batches(trainer: Trainer, most: int) -> int:
+    """A trial still validates, since the module's hooks may read the results."""
+    limit = trainer.limit_val_batches
+    return min(int(limit), most) if isinstance(limit, int) or not limit else most
 
 
 def loaders_of(session: Session) -> list[DataLoader[Any]]:
@@ -118,7 +127,7 @@ def _keeping_module(strategy: Strategy) -> Iterator[None]:
     module = strategy.module
     strategy.sync_weights()
     weights = WeightBackup(strategy, torch.device("cpu"))  # On the device it would take the batches' room.
-    flags, caches = train_flags(module), _unsaved_buffers(module)
+    flags, caches = train_flags(module), _unsaved_tensors(module)
     has_failed = True
     try:
         yield
@@ -132,10 +141,34 @@ def _keeping_module(strategy: Strategy) -> Iterator[None]:
                 setattr(layer, name, value)
 
 
-def _unsaved_buffers(module: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+def _keep_python_state(stack: ExitStack, module: nn.Module, datamodule: DataModule | None) -> None:
+    """Have `stack` put back the layers' counters, flags and extra state, and the DataModule's state."""
+    for layer in module.modules():
+        stack.callback(_restore_plain_values, layer, dict(vars(layer)))
+        if type(layer).get_extra_state is not nn.Module.get_extra_state:
+            stack.callback(layer.set_extra_state, copy.deepcopy(layer.get_extra_state()))
+    if datamodule is not None and (state := datamodule.state_dict()):
+        stack.callback(datamodule.load_state_dict, copy.deepcopy(state))
+
+
+def _restore_plain_values(layer: nn.Module, before: dict[str, Any]) -> None:
+    attributes = vars(layer)
+    for name in list(attributes):
+        if type(before.get(name)) in _PLAIN:
+            attributes[name] = before[name]
+        elif name not in before and type(getattr(type(layer), name, None)) in _PLAIN:
+            del attributes[name]  # The class's value shows again.
+
+
+def _unsaved_tensors(module: nn.Module) -> list[tuple[nn.Module, str, Tensor]]:
+    """Buffers that no checkpoint holds, and plain attributes, such as the states of a torchmetrics metric."""
     saved = set(persistent_buffers(module))
-    buffers = ((layer, *entry) for layer in module.modules() for entry in layer.named_buffers(recurse=False))
-    return [(layer, name, buffer.clone()) for layer, name, buffer in buffers if buffer not in saved]
+    return [
+        (layer, name, value.clone())
+        for layer in module.modules()
+        for name, value in (*layer.named_buffers(recurse=False), *vars(layer).items())
+        if type(value) is Tensor and not value.requires_grad and value not in saved
+    ]
 
 
 def _add_later_groups(optimizer: Optimizer, original: Optimizer) -> None:
