@@ -94,6 +94,11 @@ class ThroughputMonitor(Callback):
         self._training = _Meter()
         self._pass = _Meter()
 
+    @property
+    def kwargs(self) -> dict[str, Any]:
+        """The settings that Lightning takes as keywords, and keeps under this name."""
+        return {name: getattr(self, name) for name in ("window_size", "separator", "available_flops")}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         # A meter's clocks mean nothing in another process, so a copy starts with new meters.
         vars(self).update(state, _training=_Meter(), _pass=_Meter())

@@ -175,6 +175,11 @@ class BackboneFinetuning(BaseFinetuning):
         self.rounding = rounding
         self.previous_backbone_lr: float | None = None
 
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        if stage == "fit":  # A second fit has a new optimizer, which lacks the backbone.
+            self.previous_backbone_lr = None
+
     def state_dict(self) -> dict[str, Any]:
         return {**super().state_dict(), "previous_backbone_lr": self.previous_backbone_lr}
 

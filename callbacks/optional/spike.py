@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
 
 from fulmen.callbacks.base import Callback
 from fulmen.strategies.common.errors import require_choice, require_int
@@ -30,7 +31,25 @@ class TrainingSpikeException(RuntimeError):
         return f"The loss has a spike at batch {self.batch_idx}."
 
 
-class SpikeDetection(Callback):
+class RunningMean:
+    """The mean of the last `window` values, with the methods of a torchmetrics metric."""
+
+    def __init__(self, window: int, values: Iterable[float] = ()) -> None:
+        self.window = window
+        self.values = deque(values, window)
+
+    def update(self, value: Tensor | float) -> None:
+        self.values.append(float(value))
+
+    def compute(self) -> Tensor:
+        """NaN before the first value."""
+        return torch.tensor(list(self.values), dtype=torch.float64).mean()
+
+    def reset(self) -> None:
+        self.values.clear()
+
+
+class FabricSpikeDetection:
     """A spike is a loss that is worse than the one before, and far from the mean of the last `window` losses.
 
     Far is at least `atol`, and at least `rtol` times that mean. The loss is the mean over the ranks, and the first
@@ -58,44 +77,52 @@ class SpikeDetection(Callback):
         self.finite_only = finite_only
         self.bad_batches: list[int] = []
         self.last_val = 0.0
-        self._recent: deque[float] = deque(maxlen=window)
+        self.running_mean = RunningMean(window)
 
-    def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        local = None if loss is None or trainer.is_filler_batch else float(loss)
-        losses = [value for value in trainer.strategy.mesh.data.gather(local, "SpikeDetection") if value is not None]
-        if not losses:
+    def on_train_batch_end(self, fabric: Any, loss: Tensor | None, batch: Any, batch_idx: int) -> None:
+        """`fabric` may also be a Trainer. A rank without a batch gives None."""
+        by_rank = fabric.strategy.mesh.data.gather(None if loss is None else loss.item(), "SpikeDetection")
+        if not (losses := [value for value in by_rank if value is not None]):
             return
-        mean = sum(losses) / len(losses)
+        mean = torch.tensor(losses, dtype=torch.float64).mean()
         if batch_idx >= self.warmup and self._is_spike(mean):
-            self._handle_spike(trainer, batch_idx)
-        elif math.isfinite(mean):
-            self._recent.append(mean)
-            self.last_val = mean
+            self._handle_spike(fabric, batch_idx)
+        elif mean.isfinite():
+            self.running_mean.update(mean)
+            self.last_val = mean.item()
 
-    def _is_spike(self, loss: float) -> bool:
-        if not math.isfinite(loss):
+    def _is_spike(self, loss: Tensor) -> bool:
+        if not loss.isfinite():
             return self.finite_only
         is_worse = loss > self.last_val if self.mode == "min" else loss < self.last_val
-        if not (is_worse and self._recent):
-            return False
-        usual = fmean(self._recent)
-        return abs(loss - usual) >= max(abs(self.atol or 0), abs((self.rtol or 0) * usual))
+        usual = self.running_mean.compute().item()
+        return bool(is_worse and abs(loss - usual) >= max(abs(self.atol or 0), abs((self.rtol or 0) * usual)))
 
-    def _handle_spike(self, trainer: Trainer, batch_idx: int) -> None:
+    def _handle_spike(self, fabric: Any, batch_idx: int) -> None:
         self.bad_batches += [batch_idx - 1, batch_idx]  # The update before may be what has raised this loss.
-        if trainer.is_global_zero:
-            path = Path(self.exclude_batches_path or trainer.default_root_dir)
+        if fabric.is_global_zero:
+            path = Path(self.exclude_batches_path or getattr(fabric, "default_root_dir", "."))
             path = path if path.suffix == ".json" else path / "skip_batches.json"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(json.dumps(self.bad_batches), encoding="utf-8")
-        trainer.strategy.barrier("SpikeDetection")  # Or another rank's exit could end this one before it has written.
+        fabric.strategy.barrier("SpikeDetection")  # Or another rank's exit could end this one before it has written.
         raise TrainingSpikeException(batch_idx)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"last_val": self.last_val, "recent": list(self._recent), "bad_batches": list(self.bad_batches)}
+        recent = list(self.running_mean.values)
+        return {"last_val": self.last_val, "recent": recent, "bad_batches": list(self.bad_batches)}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.last_val = state_dict["last_val"]
         self.bad_batches = list(state_dict["bad_batches"])
-        self._recent = deque(state_dict.get("recent", ()), self._recent.maxlen)
+        self.running_mean = RunningMean(self.running_mean.window, state_dict.get("recent", ()))
+
+
+class SpikeDetection(FabricSpikeDetection, Callback):
+    """Raises TrainingSpikeException when the loss jumps. FabricSpikeDetection says what counts as a jump."""
+
+    def on_train_batch_end(  # type: ignore[override]
+        self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        super().on_train_batch_end(trainer, None if trainer.is_filler_batch else loss, batch, batch_idx)

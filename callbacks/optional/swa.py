@@ -25,6 +25,9 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 
+AverageFunction = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
 class StochasticWeightAveraging(WeightAveraging):
     """Averages the weights at the start of each epoch from `swa_epoch_start` on, and gives the module the mean.
 
@@ -38,7 +41,7 @@ class StochasticWeightAveraging(WeightAveraging):
         swa_epoch_start: int | float = 0.8,
         annealing_epochs: int = 10,
         annealing_strategy: Literal["cos", "linear"] = "cos",
-        avg_fn: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
+        avg_fn: AverageFunction | None = None,
         device: torch.device | str | None = "cpu",
     ) -> None:
         rates = list(swa_lrs) if isinstance(swa_lrs, Sequence) else [swa_lrs]
@@ -48,6 +51,12 @@ class StochasticWeightAveraging(WeightAveraging):
             require_int("swa_epoch_start", swa_epoch_start, 1)
         require_int("annealing_epochs", annealing_epochs, 0)
         require_choice("annealing_strategy", annealing_strategy, ("cos", "linear"))
+        for name in ("update_parameters", "transfer_weights"):
+            if getattr(self, name) is not getattr(StochasticWeightAveraging, name):
+                raise ConfigurationError(
+                    f"{type(self).__name__}.{name} would not be called: the mean is sharded as the weights are, and "
+                    "is no copy of the module. Override avg_fn, and read the mean inside `with callback.averaged():`."
+                )
         super().__init__(device, use_buffers=False, avg_fn=avg_fn or self.avg_fn)
         self.evaluate = False
         self._swa_lrs = rates if isinstance(swa_lrs, Sequence) else swa_lrs
@@ -60,6 +69,7 @@ class StochasticWeightAveraging(WeightAveraging):
         self._latest_update_epoch = -1
         #: The module's weights have been replaced by the mean.
         self._is_transferred = False
+        self._is_measuring = False  # This is the epoch for BatchNorm.
         #: What the epoch for BatchNorm changes, as it was before: the layers' momenta, and settings of the Trainer.
         self.momenta: dict[BatchNorm, float | None] = {}
         self._trainer_settings: dict[str, int] = {}
@@ -67,6 +77,24 @@ class StochasticWeightAveraging(WeightAveraging):
     @staticmethod
     def avg_fn(averaged_model_parameter: Tensor, model_parameter: Tensor, num_averaged: Tensor) -> Tensor:
         return averaged_model_parameter.lerp(model_parameter, 1 / (int(num_averaged) + 1))
+
+    @staticmethod
+    @torch.no_grad()
+    def update_parameters(
+        average_model: nn.Module, model: nn.Module, n_averaged: Tensor, avg_fn: AverageFunction
+    ) -> None:
+        """For a subclass that keeps a copy of the module: add `model` to that mean, and count it in `n_averaged`."""
+        count = n_averaged.clone()
+        n_averaged.add_(1)
+        for mean, weight in zip(average_model.parameters(), model.parameters(), strict=True):
+            mean.copy_(avg_fn(mean, weight.to(mean.device), count.to(mean.device)) if count else weight)
+
+    @staticmethod
+    @torch.no_grad()
+    def transfer_weights(src_pl_module: nn.Module, dst_pl_module: nn.Module) -> None:
+        """For such a subclass too."""
+        for target, source in zip(dst_pl_module.parameters(), src_pl_module.parameters(), strict=True):
+            target.copy_(source)
 
     @staticmethod
     def pl_module_contains_batch_norm(pl_module: nn.Module) -> bool:
@@ -142,18 +170,22 @@ class StochasticWeightAveraging(WeightAveraging):
             self._begin_batch_norm_epoch(trainer, pl_module)
 
     def _begin_batch_norm_epoch(self, trainer: Trainer, pl_module: Module) -> None:
-        self.momenta = {layer: layer.momentum for layer in _batch_norms(pl_module)}
-        for layer in self.momenta:
-            layer.momentum = None  # The plain mean over all batches.
-            if not self._is_transferred:
-                layer.reset_running_stats()
+        self._is_measuring = True
+        self.reset_batch_norm_and_save_state(pl_module)
         self._transfer()
         if pl_module.automatic_optimization and trainer.num_training_batches < math.inf:
             self._change(trainer, "accumulate_grad_batches", trainer.num_training_batches)  # It counts as one step.
 
+    def reset_batch_norm_and_save_state(self, pl_module: Module) -> None:
+        self.momenta = {layer: layer.momentum for layer in _batch_norms(pl_module)}
+        for layer in self.momenta:
+            layer.momentum = None  # The plain mean over all batches.
+            if not self._is_transferred:  # Or else this resumes the epoch.
+                layer.reset_running_stats()
+
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
-        if self.momenta:
+        if self._is_measuring:
             optimizer.zero_grad()  # An optimizer leaves a weight without a gradient alone.
 
     def _transfer(self) -> None:
@@ -180,6 +212,7 @@ class StochasticWeightAveraging(WeightAveraging):
         setattr(trainer, setting, value)
 
     def _undo_changes(self, trainer: Trainer) -> None:
+        self._is_measuring = False
         self.reset_momenta()
         while self._trainer_settings:
             setattr(trainer, *self._trainer_settings.popitem())

@@ -93,7 +93,9 @@ class Timer(Callback):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._offset = state_dict.get("time_elapsed", {}).get("train", 0.0)
-        self._start_time["train"] = None  # The stored time includes whatever this object has measured.
+        # The stored time includes whatever this object has measured.
+        is_running = self.start_time() is not None and self.end_time() is None
+        self._start_time["train"] = time.monotonic() if is_running else None
 
 
 def _name_of(stage: Any) -> str:

@@ -351,7 +351,9 @@ _UTILITY_MODULES = {
     "utilities.seed": at("fulmen", "seed_everything")
     | at(f"{_UTILITIES}.seeds", "isolate_rng max_seed_value min_seed_value pl_worker_init_function reset_seed"),
     "utilities.signature_utils": at(f"{_UTILITIES}.models", "is_param_in_hook_signature"),
-    "utilities.spike": at("fulmen.callbacks.optional.spike", "TrainingSpikeException"),
+    "utilities.spike": at(
+        "fulmen.callbacks.optional.spike", "SpikeDetection=FabricSpikeDetection TrainingSpikeException"
+    ),
     "utilities.testing": absent("_runif_reasons", "Use pytest.mark.skipif."),
     "utilities.throughput": at(f"{_UTILITIES}.throughput", "Throughput ThroughputMonitor measure_flops")
     | absent("get_available_flops", "Pass the peak rate from the device's data sheet as available_flops."),

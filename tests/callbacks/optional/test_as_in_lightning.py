@@ -1,6 +1,9 @@
 """The optional callbacks, and subclasses of the usual ones, give what they give under Lightning."""
 
+import importlib
+import inspect
 import json
+import types
 from pathlib import Path
 
 import pytest
@@ -114,6 +117,61 @@ def test_spike_detection():
         session.see(json.loads(Path("skip_batches.json").read_text()))
 
     assert compare(script)[-1] == [[3, 4]]
+
+
+def test_spike_detection_under_fabric():
+    def script(session):
+        root = "fulmen" if session.L is L else "lightning"
+        detector = importlib.import_module(f"{root}.fabric.utilities.spike").SpikeDetection(window=2, rtol=0.5)
+        fabric = importlib.import_module(root).Fabric(accelerator="cpu", callbacks=[detector])
+        with pytest.raises(RuntimeError, match=r"spike.* batch 3"):
+            for index, loss in enumerate(torch.tensor([3.0, 1.0, 2.0, 5.0])):
+                fabric.call("on_train_batch_end", fabric=fabric, loss=loss, batch=None, batch_idx=index)
+                session.see(detector.running_mean.compute(), detector.last_val)
+        session.see(json.loads(Path("skip_batches.json").read_text()))
+
+    assert compare(script)[-2:] == [[1.5, 2.0], [[2, 3]]]
+
+
+def test_the_helpers_of_swa():
+    def script(session):
+        swa = session.L.callbacks.StochasticWeightAveraging
+        mean, count, target = Model(), torch.tensor(0), Model()
+        for seed in (1, 2, 3):
+            swa.update_parameters(mean, Model(seed=seed), count, swa.avg_fn)
+        swa.transfer_weights(mean, target)
+        session.see(count, target.state_dict())
+
+    compare(script)
+
+
+ARGUMENTS = {
+    "EarlyStopping": "val",
+    "GradientAccumulationScheduler": {0: 1},
+    "ModelPruning": "l1_unstructured",
+    "OnExceptionCheckpoint": ".",
+    "StochasticWeightAveraging": 0.1,
+    "ThroughputMonitor": len,
+}
+
+
+@pytest.mark.parametrize("name", lightning.callbacks.__all__)
+def test_every_public_member_is_there_with_its_arguments(name):
+    def arguments(method):
+        parameters = inspect.signature(method).parameters.values()
+        return [parameter.name for parameter in parameters if parameter.kind is parameter.POSITIONAL_OR_KEYWORD]
+
+    pytest.importorskip("rich")
+    given = [ARGUMENTS[name]] if name in ARGUMENTS else []
+    theirs, ours = (getattr(library.callbacks, name)(*given) for library in (lightning, L))
+    members = [member for member in dir(theirs) if member[0] != "_"]
+    assert [member for member in members if member not in dir(ours)] == []
+    for member in members if name == "LambdaCallback" else [*members, "__init__"]:  # That takes its hooks by name.
+        if isinstance(inspect.getattr_static(theirs, member), types.FunctionType | staticmethod):
+            expected = arguments(getattr(theirs, member))
+            assert arguments(getattr(ours, member))[: len(expected)] == expected, member
+    bases = [base.__name__ for base in type(theirs).__mro__ if base.__name__ in lightning.callbacks.__all__]
+    assert all(isinstance(ours, getattr(L.callbacks, base)) for base in bases)
 
 
 def test_subclasses_of_model_checkpoint_and_early_stopping():

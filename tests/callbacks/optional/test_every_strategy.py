@@ -1,20 +1,22 @@
 """The optional callbacks give one process's weights under every strategy, and resume exactly."""
 
 import os
+from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
+from torch.func import functional_call
 from torch.nn.utils import prune
 
 import fulmen as L
 from fulmen import callbacks
 from fulmen.callbacks.optional.spike import TrainingSpikeException
-from support.matrix import Rows, Setup, assert_close, setups
+from support.matrix import EVERY, Rows, Setup, assert_close, setups
 from support.models.tuned import Model
 from support.sharding import run_checks
 
-STRATEGIES = ["disk", "ddp", "zero2", "fsdp"]
+SLOW = ["offload-1", "disk-1", "ddp-2", "zero1-2", "zero2-2", "zero2_offload-2", "fsdp_offload-2"]
 
 
 class Unfreezing(callbacks.BaseFinetuning):
@@ -42,29 +44,61 @@ CASES = {
 }
 
 
-def train(setup, case, folder, ckpt_path=None):
-    make, has_norm, _ = CASES[case]
+class SavesAt(callbacks.ModelCheckpoint):
+    def __init__(self, folder, steps):
+        super().__init__(folder, "{step}", save_top_k=-1, every_n_train_steps=1)
+        self.steps = steps
+
+    def _should_skip_saving_checkpoint(self, trainer):
+        return trainer.global_step not in self.steps or super()._should_skip_saving_checkpoint(trainer)
+
+
+def train(setup, case, folder=None, ckpt_path=None):
+    make, has_norm, steps = CASES[case]
     model = Model(has_norm, seed=ckpt_path is not None, batch_size=4 // setup.world)
-    saver = callbacks.ModelCheckpoint(folder, "{step}", save_top_k=-1, every_n_train_steps=1)
-    savers = [] if ckpt_path else [saver]
+    savers = [SavesAt(folder, steps)] if folder else []
     trainer = setup.trainer(callbacks=[make(), *savers], max_epochs=3, limit_val_batches=0)
     trainer.fit(model, ckpt_path=ckpt_path)
     return model.state_dict()
 
 
-def same_weights_and_exact_resumes(setup, cases):
+def same_weights_and_exact_resumes(setup, cases=CASES):
     for case in cases:
         _, has_norm, steps = CASES[case]
         weights = train(setup, case, case)
         if setup.world == 1 or not has_norm:  # Each rank normalises its own batch.
-            assert_close(weights, train(Setup("auto", 1), case, f"{case}-alone-{os.getpid()}"))
+            assert_close(weights, train(Setup("auto", 1), case))
         for step in steps:
             assert_close(train(setup, case, None, f"{case}/step={step}.ckpt"), weights, 0)
 
 
-@setups(1, 2, strategies=STRATEGIES, thorough=["disk-1", "ddp-2", "zero2-2", "fsdp-2"])
-def test_weights_and_resumes(setup):
-    setup.run(same_weights_and_exact_resumes, list(CASES))
+def test_each_pruning_rewinds_to_the_first_weights():
+    model, reference = Model(), Model()
+    pruning = callbacks.ModelPruning("l1_unstructured", [(model.backbone[0].up, "weight")], amount=3)
+    Setup("auto", 1).trainer(callbacks=[pruning], max_epochs=4, max_steps=14).fit(model)
+
+    layer, optimizer = reference.backbone[0].up, reference.configure_optimizers()
+    weight, first, mask = layer.weight, layer.weight.detach().clone(), torch.ones(15)
+    for step, batch in enumerate([*reference.train_dataloader()] * 3 + [*reference.train_dataloader()][:2], 1):
+        optimizer.zero_grad()
+        masked = {"backbone.0.up.weight": weight * mask.view(5, 3)}
+        (functional_call(reference, masked, batch) - batch.sum(1, keepdim=True).sin()).square().mean().backward()
+        optimizer.step()
+        if step % 4 == 0:
+            mask[(weight.flatten().abs() / mask).topk(3, largest=False).indices] = 0
+            weight.data.copy_(first)
+    weight.data.mul_(mask.view(5, 3))
+    assert mask.sum() == 6
+    assert_close(model.state_dict(), reference.state_dict())
+
+
+def test_a_second_fit_unfreezes_the_backbone_again():
+    trainer, model = Setup("auto", 1).trainer(callbacks=[callbacks.BackboneFinetuning(0)]), Model()
+    trainer.fit(model)
+    trainer.max_epochs = 2
+    trainer.fit(model)
+    assert [group["lr"] for group in trainer.optimizers[0].param_groups] == pytest.approx([0.05, 0.005])
+    assert all(parameter.requires_grad for parameter in model.parameters())
 
 
 def test_a_run_that_is_cut_short_resumes_its_pruning_and_the_file_loads_plainly():
@@ -109,6 +143,16 @@ def resumes_after_all_ranks_fail(setup):
     assert not Path("rescue/on_exception.ckpt").exists()
 
 
+def model_checkpoint_saves_after_all_ranks_fail(setup):
+    model = Failing(batch_size=4 // setup.world)
+    model.failing = range(setup.world)
+    with pytest.raises(KeyError, match="the user's own"):
+        setup.trainer(callbacks=[callbacks.ModelCheckpoint("failed", save_on_exception=True)], max_epochs=2).fit(model)
+    expected = Model()
+    Setup("auto", 1).trainer(max_epochs=2, max_steps=6).fit(expected)
+    assert_close(dict(L.load_checkpoint("failed/epoch=1-step=6.ckpt")["state_dict"]), dict(expected.state_dict()))
+
+
 def stops_on_time_and_on_a_spike(setup):
     class Spiking(Model):
         def training_step(self, batch, batch_idx):
@@ -129,10 +173,17 @@ def stops_on_time_and_on_a_spike(setup):
         )
 
 
-@setups(1, 2, strategies=STRATEGIES, thorough=["disk-1", "ddp-2", "zero2-2"])
-def test_failures_and_stops(setup):
+@pytest.mark.filterwarnings("ignore:This resume may not be exact")
+@setups(1, 2, strategies=EVERY, thorough=[*SLOW, "fsdp-2"])
+def test_every_callback(setup):
     pytest.importorskip("rich")
-    run_checks(setup, [resumes_after_all_ranks_fail, stops_on_time_and_on_a_spike])
+    failures = [resumes_after_all_ranks_fail, model_checkpoint_saves_after_all_ranks_fail]
+    run_checks(setup, [same_weights_and_exact_resumes, *failures, stops_on_time_and_on_a_spike])
+
+
+def test_some_on_sharded_weights():
+    cases = partial(same_weights_and_exact_resumes, cases=["backbone", "random pruning"])
+    run_checks(Setup("fsdp", 2), [cases, resumes_after_all_ranks_fail])
 
 
 def fails_alone(setup):
@@ -141,7 +192,8 @@ def fails_alone(setup):
     return caught.type
 
 
-@setups(2, strategies=STRATEGIES, thorough=["ddp-2", "zero2-2"])
+@pytest.mark.thorough
+@setups(2, strategies=["ddp", "fsdp"])
 def test_a_rank_that_fails_alone_leaves_the_last_epochs_checkpoint(setup):
     assert setup.run(fails_alone)[1] is KeyError
     assert L.load_checkpoint("rescue/on_exception.ckpt")["global_step"] == 4
@@ -163,6 +215,22 @@ def test_a_timer_and_a_spike_detector_go_on_where_they_were():
     assert trainer.global_step == 3 and timer.time_remaining() < 0
 
 
+def test_a_timer_keeps_running_when_a_resume_repeats_the_start_of_an_epoch():
+    class EpochTimer(callbacks.Timer):
+        def on_train_epoch_start(self, trainer, pl_module):
+            self.before = self.time_elapsed()
+
+    timer, saver = EpochTimer(), callbacks.ModelCheckpoint("out", "{step}", every_n_train_steps=3)
+    Setup("auto", 1).trainer(callbacks=[EpochTimer(), saver]).fit(Model())
+    Setup("auto", 1).trainer(callbacks=[timer]).fit(Model(), ckpt_path="out/step=3.ckpt")
+    assert timer.end_time() > timer.start_time() and timer.time_elapsed() > timer.before
+
+
+class OwnTransfer(callbacks.StochasticWeightAveraging):
+    def transfer_weights(self, source, target):
+        pass
+
+
 @pytest.mark.parametrize(
     ("make", "options", "message"),
     [
@@ -172,6 +240,7 @@ def test_a_timer_and_a_spike_detector_go_on_where_they_were():
         (lambda: callbacks.GradientAccumulationScheduler({0: 2}), {"accumulate_grad_batches": 3}, "would override"),
         (lambda: callbacks.StochasticWeightAveraging([0.1, 0.2], 1), {}, "one for each"),
         (lambda: callbacks.StochasticWeightAveraging(0.1), {"max_epochs": -1}, "Give an epoch"),
+        (lambda: OwnTransfer(0.1), {}, "Override avg_fn"),
         (lambda: callbacks.ModelPruning("l1_unstructurd"), {}, "'l1_unstructured'"),
         (lambda: callbacks.ModelPruning("random_structured", pruning_dim=0), {}, "use_global_unstructured=False"),
         (lambda: callbacks.ModelPruning("l1_unstructured", [(Model().head, "weight")]), {}, "no parameter of Model"),
