@@ -28,6 +28,7 @@ class Interval(str, Enum):
 class Timer(Callback):
     """Ends training after the batch, or the epoch, in which `duration` has passed. A resumed run keeps counting.
 
+    Several ranks may take one more step, since the stop travels with that step's exchange.
     `stage` is "train", "validate", "test" or "predict". Training includes its validation passes.
     """
 

@@ -141,6 +141,7 @@ def finds_the_rate_of_one_process(setup):
         curve = Tuner(setup.trainer(max_epochs=9, limit_val_batches=0)).lr_find(model, **SWEEP)
         assert_close(model.state_dict(), Model().state_dict(), 0)
         assert model.lr == curve.suggestion()
+        assert len(curve.results["loss"]) < SWEEP["num_training"]  # All ranks stop at the step that diverges.
         return curve.results["loss"][:-2], model.lr
 
     assert_close(find(setup), find(ALONE), 1e-3)

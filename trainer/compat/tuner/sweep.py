@@ -73,6 +73,8 @@ class LearningRateCurve:
 class Sweep(Callback):
     """In a trial: sets each update's rate, adds its loss to `curve`, and stops when the loss has diverged."""
 
+    may_stop_after_any_batch = True
+
     def __init__(self, curve: LearningRateCurve, early_stop_threshold: float | None) -> None:
         self._curve = curve
         self._threshold = early_stop_threshold
