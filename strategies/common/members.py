@@ -50,7 +50,8 @@ def alias_of(path: str) -> Any:
     def assign(instance: object, value: Any) -> None:
         setattr(attrgetter(owners)(instance) if owners else instance, name, value)
 
-    return property(attrgetter(path), assign)
+    read = attrgetter(path)
+    return property(lambda instance: read(instance), assign)  # TorchScript needs a Python function.
 
 
 class Absent:
