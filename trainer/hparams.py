@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from fulmen.checkpoints import omegaconf_types
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, suggest
 from fulmen.strategies.common.members import with_members
-from fulmen.utilities import AttributeDict, as_dict, is_settings_object
+from fulmen.strategies.common.user_code import is_library_code
+from fulmen.utilities import AttributeDict, as_dict, is_settings_object, rank_zero_warn
 
 T = TypeVar("T", bound="HasHyperparameters")
 
@@ -144,7 +145,12 @@ def construct(
         values = {name: omegaconf_types.escaped(value) for name, value in saved.items()}
         arguments = {hparams_name: omegaconf_types.from_containers({**unset, **values})}
     if not any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
-        reject_unknown(cls, overrides.keys() - parameters.keys())
+        unknown = overrides.keys() - parameters.keys()
+        if unknown and is_library_code(cls.__init__):
+            rank_zero_warn(f"{cls.__name__} does not take {sorted(unknown)}, which are left out.")
+        else:
+            reject_unknown(cls, unknown)
+        overrides = {name: value for name, value in overrides.items() if name in parameters}
         arguments = {name: value for name, value in arguments.items() if name in parameters}
     hints = _type_hints(cls.__init__)
     arguments = {name: _as_annotated(value, hints.get(name)) for name, value in arguments.items()} | overrides

@@ -52,7 +52,8 @@ class _RunningCall(Protocol):
 
 @with_members(
     "fulmen.compat.members.module:ModuleMembers",
-    "fabric _device _dtype _current_fx_name _on_before_batch_transfer _apply_batch_transfer_handler",
+    "fabric _device _dtype _current_fx_name _on_before_batch_transfer _apply_batch_transfer_handler _fabric",
+    settable="_automatic_optimization _example_input_array _strict_loading",
 )
 class Module(ModuleHooks, HasHyperparameters):
     """A `torch.nn.Module` that a Trainer can train: define `training_step` and `configure_optimizers`."""
@@ -73,6 +74,7 @@ class Module(ModuleHooks, HasHyperparameters):
         *("trainer", "logger", "loggers", "global_step", "current_epoch", "global_rank", "local_rank"),
         *("device", "dtype", "on_gpu", "hparams", "hparams_initial"),
         *("fabric", "_device", "_dtype", "_current_fx_name", "_log_hyperparams", "_hparams_name"),
+        *("_fabric", "_automatic_optimization", "_example_input_array", "_strict_loading"),
     ]
 
     # Where the module is

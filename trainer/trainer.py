@@ -127,6 +127,7 @@ class Trainer(TrainerAttributes):
         self.enable_autolog_hparams = enable_autolog_hparams
         self.fast_dev_run = fast_dev_run
         self.barebones = barebones
+        settings.read_plain_values(self)
         enforce(arguments.check(self))
         self.strategy.adjust_trainer(self)
         settings.apply_shortcuts(self)

@@ -3,10 +3,14 @@
 import inspect
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from pathlib import PurePath
 from types import CodeType
 from typing import Any
 
 from lightning_utilities.core.overrides import is_overridden
+from lightning_utilities.core.rank_zero import rank_zero_warn
+
+from fulmen.strategies.common.errors import ConfigurationError
 
 
 def overrides(instance: object, name: str, base: type) -> bool:
@@ -78,6 +82,20 @@ def names_in(code: Any) -> Iterator[Any]:
 def is_user_code(definition: Any) -> bool:
     """Whether a class or a function was written outside Fulmen, torch and Python itself."""
     return (getattr(definition, "__module__", None) or "").split(".")[0] not in ("fulmen", "torch", "builtins")
+
+
+def is_library_code(function: Any) -> bool:
+    """Whether `function` belongs to another installed package, which the user cannot edit."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    folders = () if code is None else PurePath(code.co_filename).parts
+    return is_user_code(function) and ("site-packages" in folders or "dist-packages" in folders)
+
+
+def refuse_ignored(message: str, author: Any) -> None:
+    """For something that has no effect, and that the function `author` asks for. A library gets only a warning."""
+    if not is_library_code(author):
+        raise ConfigurationError(message)
+    rank_zero_warn(message)
 
 
 def user_methods(cls: type) -> Iterator[tuple[type, str, Any]]:

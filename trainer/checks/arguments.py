@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 #: The arguments that are whole numbers, each with its minimum. Those of the first table may also be None.
-_OPTIONAL_COUNTS = {"max_epochs": -1, "min_epochs": 0, "min_steps": 0, "check_val_every_n_epoch": 1}
-_COUNTS = {
+OPTIONAL_COUNTS = {"max_epochs": -1, "min_epochs": 0, "min_steps": 0, "check_val_every_n_epoch": 1}
+COUNTS = {
     "max_steps": -1,
     "num_sanity_val_steps": -1,
     "log_every_n_steps": 0,
@@ -26,10 +26,10 @@ _CHOICES = {"profiler": ["simple", "pytorch"], "gradient_clip_algorithm": ["norm
 
 def check(trainer: Trainer) -> Iterator[Finding]:
     """The settings that are not valid, alone or together."""
-    for name, minimum in _OPTIONAL_COUNTS.items():
+    for name, minimum in OPTIONAL_COUNTS.items():
         if getattr(trainer, name) is not None:
             yield from _check_count(name, getattr(trainer, name), minimum)
-    for name, minimum in _COUNTS.items():
+    for name, minimum in COUNTS.items():
         yield from _check_count(name, getattr(trainer, name), minimum)
     if not isinstance(trainer.fast_dev_run, bool):
         yield from _check_count("fast_dev_run", trainer.fast_dev_run, 0)

@@ -19,7 +19,7 @@ from fulmen.datamodule import DataModule
 from fulmen.hooks import DataHooks, ModuleHooks
 from fulmen.strategies import Strategy
 from fulmen.strategies.common.members import LazyMember
-from fulmen.strategies.common.user_code import accepts, defines, names_in, overrides, user_methods
+from fulmen.strategies.common.user_code import accepts, defines, is_library_code, names_in, overrides, user_methods
 
 if TYPE_CHECKING:
     from fulmen.module import Module
@@ -141,7 +141,7 @@ def _check_signatures(owner: Any, base: type) -> Iterator[Finding]:
                 expected = list(inspect.signature(getattr(base, hook)).parameters)
             given = ", ".join(["self", *parameters])
             message = f"{type(owner).__name__}.{hook} takes ({given}), which may be its form in Lightning 1.x."
-            yield Finding("error", message, f"Use ({', '.join(expected)}).")
+            yield Finding("warning" if is_library_code(method) else "error", message, f"Use ({', '.join(expected)}).")
 
 
 def _takes_arguments_of(method: Any, base: type, hook: str) -> bool:
@@ -182,9 +182,9 @@ def _check_names(owner: Any, base: type, entry_point: str | None, owners: list[A
         if _is_called(name, function, owners):
             continue
 
-        # It is only a warning in a mixin, which may be another framework's and beyond the user's reach, and in a
-        # hook that this entry point would not call anyway.
-        is_error = issubclass(cls, base) and _calls(entry_point, intended)
+        # It is only a warning in a library or a mixin, which may be beyond the user's reach, and in a hook that this
+        # entry point would not call anyway.
+        is_error = issubclass(cls, base) and not is_library_code(function) and _calls(entry_point, intended)
         message = f"{type(owner).__name__}.{name} is not a hook, and nothing calls it."
         yield Finding("error" if is_error else "warning", message, remedy)
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import numbers
 import os
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from fulmen.checks.arguments import COUNTS, OPTIONAL_COUNTS
 from fulmen.strategies.common.durations import Duration, seconds
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.utilities import rank_zero_info
@@ -17,11 +19,23 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 
+def read_plain_values(trainer: Trainer) -> None:
+    """Configs and libraries write `1e5`, a NumPy number or a flag for a count, and None or False for "off"."""
+    for name in COUNTS | OPTIONAL_COUNTS:
+        value = getattr(trainer, name)
+        if isinstance(value, numbers.Real) and float(value).is_integer():
+            setattr(trainer, name, math.floor(value))
+    trainer.fast_dev_run = trainer.fast_dev_run or False
+    trainer.profiler = trainer.profiler or None
+    if isinstance(trainer.gradient_clip_algorithm, str):
+        trainer.gradient_clip_algorithm = trainer.gradient_clip_algorithm.lower()
+
+
 def batch_limit(name: str, value: Any, default: float = 1.0) -> int | float:
     """A count of batches if it is an int, a fraction of them if it is a float."""
     if value is None:
         return default
-    if isinstance(value, float) and value > 1 and value.is_integer():
+    if value is False or (isinstance(value, float) and value > 1 and value.is_integer()):
         return int(value)
     is_count = isinstance(value, int) and not isinstance(value, bool) and value >= 0
     is_fraction = isinstance(value, float) and 0 <= value <= 1

@@ -18,17 +18,19 @@ class Accelerator(str):
     """A kind of device. It is the text of its name, so `CPUAccelerator()` can stand wherever "cpu" can."""
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Accelerator":
+        """One for other hardware can be built, as libraries do on import. The Trainer refuses its name."""
+        name = cls.name() if callable(cls.name) else cls.__name__
         for owner, method, _ in user_methods(cls):
-            if method in _NEVER_CALLED:
+            if method in _NEVER_CALLED and name in ("cpu", "cuda", "mps"):
                 raise ConfigurationError(
                     f"Nothing would call {owner.__name__}.{method}. For a device of another torch backend use "
                     "Strategy(device=...), and to prepare a device override the strategy's connect."
                 )
-        return super().__new__(cls, cls.name())
+        return super().__new__(cls, name)
 
     @staticmethod
     def name() -> str:
-        raise ConfigurationError("Use CPUAccelerator, CUDAAccelerator or MPSAccelerator, or Strategy(device=...).")
+        return "custom"
 
     @classmethod
     def auto_device_count(cls) -> int:

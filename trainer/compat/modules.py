@@ -25,6 +25,7 @@ _ROOTS = {
     "lightning_fabric": "fabric",
 }
 _PRIVATE_CLASS_OR_CONSTANT = re.compile(r"_[A-Z]\w*")
+_PRIVATE_FUNCTION = re.compile(r"_[a-z]\w*[a-z0-9]")  # Notebooks probe with names such as `_repr_html_`.
 _INTERNAL = Absent("It is private to Lightning. See which public name the code could use instead.")
 
 
@@ -62,6 +63,8 @@ def attribute(module_name: str, name: str) -> Any:
     if entry is None and _PRIVATE_CLASS_OR_CONSTANT.fullmatch(name) and path:
         flag = importlib.import_module("fulmen.compat.utilities.flags").evaluate(name)
         return stand_in(name, _INTERNAL) if flag is None else flag
+    if entry is None and _PRIVATE_FUNCTION.fullmatch(name) and not _is_package(path) and _is_built(module_name):
+        return stand_in(name, _INTERNAL)
     if entry is None or entry == f"{module_name}:{name}":
         raise AttributeError(f"module {module_name!r} has no attribute {name!r}")
     value = stand_in(name, entry) if isinstance(entry, Absent) else pkgutil.resolve_name(entry)
@@ -82,14 +85,22 @@ def _path_of(module_name: str) -> str | None:
     return None
 
 
+def _is_package(path: str) -> bool:
+    return not path or any(other.startswith(f"{path}.") for other in PATHS)
+
+
+def _is_built(module_name: str) -> bool:
+    """Whether the module comes from the table, and has no file."""
+    return isinstance(sys.modules[module_name].__loader__, _TableLoader)
+
+
 def _entry(path: str, name: str) -> str | Absent | None:
     """The definition of `name` that is nearest to the module.
 
     A package has the names of its row. Any other module has every name of the table, because Lightning's modules
     import one another's, and code takes them from wherever it found them.
     """
-    is_package = not path or any(other.startswith(f"{path}.") for other in PATHS)
-    if is_package and name not in PATHS[path]:
+    if _is_package(path) and name not in PATHS[path]:
         return None
     places = [other for other, row in PATHS.items() if row.get(name) is not None]
     if not places:

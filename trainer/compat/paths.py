@@ -32,6 +32,7 @@ def empty(package: str, modules: str) -> dict[str, Row]:
 
 
 _UTILITIES = "fulmen.compat.utilities"
+_DISTRIBUTED = f"{_UTILITIES}.distributed"
 _HARDWARE = "It runs on CPUs, CUDA and MPS. For one device of another torch backend, use Strategy(device=...)."
 _QUANTISED = "Convert the layers in configure_model, and choose one of the Trainer's values of precision."
 _LOOPS = "Its loops are functions, which cannot be replaced. Use hooks, or write the loop with Fabric."
@@ -39,7 +40,6 @@ _LAUNCHERS = "The strategy starts the processes. Use DDPStrategy(start_method=..
 _COLLECTIVES = "Use the strategy's all_gather, reduce and broadcast, or torch.distributed."
 _SERVING = "Export the module with torch.export or to_onnx, and serve that."
 _HOSTED = "Subclass Logger and call the service's client, or use the logger of TensorBoard, MLflow, Comet or W&B."
-_REGISTRY = "Pass the object itself to the Trainer."
 _PENDING = "Use the Trainer's arguments."
 
 _TOP = {
@@ -83,10 +83,8 @@ _TOP = {
     | at("fulmen.optim.proxy", "_unwrap_objects=unwrap"),
     **empty("fabric", "cli connector"),
     "overrides": {},
-    "overrides.distributed": absent(
-        "UnrepeatedDistributedSampler UnrepeatedDistributedSamplerWrapper prepare_for_backward",
-        "Pass a plain loader. It is split among the ranks, and no sample is repeated.",
-    ),
+    "overrides.distributed": at(_DISTRIBUTED, "UnrepeatedDistributedSampler UnrepeatedDistributedSamplerWrapper")
+    | absent("prepare_for_backward", "Call self.manual_backward, which needs no preparation."),
     "serve": exports("ServableModule ServableModuleValidator"),
     "serve.servable_module": absent("ServableModule", _SERVING),
     "serve.servable_module_validator": absent("ServableModuleValidator", _SERVING),
@@ -111,7 +109,8 @@ _TOP = {
 _ACCELERATORS = {
     "accelerators": exports("Accelerator CPUAccelerator CUDAAccelerator MPSAccelerator XLAAccelerator")
     | exports("find_usable_cuda_devices")
-    | absent("AcceleratorRegistry ACCELERATOR_REGISTRY TPUAccelerator", _HARDWARE),
+    | at("fulmen.compat.registries", "AcceleratorRegistry=ACCELERATOR_REGISTRY ACCELERATOR_REGISTRY")
+    | absent("TPUAccelerator", _HARDWARE),
     "accelerators.accelerator": at("fulmen.compat.accelerators", "Accelerator"),
     "accelerators.cpu": at("fulmen.compat.accelerators", "CPUAccelerator")
     | at("fulmen.callbacks.optional.device_stats", "get_cpu_stats=cpu_stats"),
@@ -258,7 +257,7 @@ _STRATEGIES = {
         """DDPStrategy DataParallelStrategy DeepSpeedStrategy FSDPStrategy ModelParallelStrategy ParallelStrategy
         SingleDeviceStrategy SingleDeviceXLAStrategy Strategy XLAFSDPStrategy XLAStrategy"""
     )
-    | absent("StrategyRegistry STRATEGY_REGISTRY", _REGISTRY),
+    | at("fulmen.compat.registries", "StrategyRegistry=STRATEGY_REGISTRY STRATEGY_REGISTRY"),
     "strategies.ddp": at("fulmen.strategies", "DDPStrategy"),
     "strategies.deepspeed": at("fulmen.strategies", "DeepSpeedStrategy"),
     "strategies.dp": absent("DataParallelStrategy", "Use strategy='ddp'."),
@@ -291,6 +290,7 @@ _UTILITY_MODULES = {
     "utilities.combined_loader": at("fulmen.data.combined", "CombinedLoader"),
     "utilities.compile": absent("from_compiled to_uncompiled", "Give the compiled module to the Trainer as it is."),
     "utilities.data": at("fulmen.utilities", "AttributeDict")
+    | at("fulmen.data.iterable", "_set_sampler_epoch=set_epoch")
     | at("fulmen.metrics.batch_size", "extract_batch_size=guess_batch_size")
     | at(f"{_UTILITIES}.data", "has_iterable_dataset has_len has_len_all_ranks sized_len suggested_max_num_workers"),
     "utilities.deepspeed": at(
@@ -298,9 +298,9 @@ _UTILITY_MODULES = {
     ),
     "utilities.device_dtype_mixin": at("fulmen", "_DeviceDtypeModuleMixin=Module"),
     "utilities.distributed": at(f"{_UTILITIES}.files", "is_shared_filesystem")
-    | at("torch.distributed", "ReduceOp group _distributed_is_initialized=is_initialized")
-    | absent("DistributedSamplerWrapper", "Give the loader the sampler itself. Its batches are split among the ranks.")
-    | absent("_all_gather_ddp_if_available _gather_all_tensors _sync_ddp _sync_ddp_if_available", _COLLECTIVES),
+    | at("torch.distributed", "ReduceOp group")
+    | at(_DISTRIBUTED, "DistributedSamplerWrapper _distributed_is_initialized=is_initialized")
+    | at(_DISTRIBUTED, "_all_gather_ddp_if_available=all_gather _sync_ddp=reduce _sync_ddp_if_available=reduce"),
     "utilities.enums": at("lightning_utilities", "LightningEnum=StrEnum")
     | at(f"{_UTILITIES}.types", "GradClipAlgorithmType"),
     "utilities.exceptions": at("fulmen.strategies.errors", "MisconfigurationException=ConfigurationError")
@@ -308,6 +308,7 @@ _UTILITY_MODULES = {
     "utilities.grads": at(f"{_UTILITIES}.models", "grad_norm"),
     "utilities.imports": at("lightning_utilities.core.imports", "RequirementCache compare_version module_available")
     | at("lightning_utilities.core.imports", "package_available"),
+    "utilities.load": at(f"{_UTILITIES}.files", "_lazy_load=load_on_demand"),
     "utilities.logger": at(
         f"{_UTILITIES}.loggers",
         """_add_prefix=with_prefix _convert_json_serializable=as_json_values _convert_params=as_params
@@ -337,6 +338,8 @@ _UTILITY_MODULES = {
     "utilities.model_summary.model_summary_deepspeed": at(
         "fulmen.callbacks.summary.layers", "DeepSpeedSummary=ModelSummary"
     ),
+    "utilities.optimizer": at(f"{_UTILITIES}.data", "_optimizer_to_device=move_optimizer")
+    | at(f"{_UTILITIES}.data", "_optimizers_to_device=move_optimizers"),
     "utilities.parameter_tying": at(f"{_UTILITIES}.models", "find_shared_parameters set_shared_parameters"),
     "utilities.parsing": at(
         f"{_UTILITIES}.hparams",
@@ -349,6 +352,7 @@ _UTILITY_MODULES = {
     | at(f"{_UTILITIES}.messages", "LightningDeprecationWarning rank_zero_debug rank_zero_deprecation")
     | at(f"{_UTILITIES}.messages", "_get_rank=launched_rank"),
     "utilities.seed": at("fulmen", "seed_everything")
+    | at(f"{_UTILITIES}.seeds", "_collect_rng_states=capture_all _set_rng_states=restore_all")
     | at(f"{_UTILITIES}.seeds", "isolate_rng max_seed_value min_seed_value pl_worker_init_function reset_seed"),
     "utilities.signature_utils": at(f"{_UTILITIES}.models", "is_param_in_hook_signature"),
     "utilities.spike": at(
@@ -369,8 +373,7 @@ _UTILITY_MODULES = {
     | at("torch.nn.parallel", "DistributedDataParallel")
     | at("torch.distributed", "ProcessGroup"),
     "utilities.warnings": at(f"{_UTILITIES}.messages", "PossibleUserWarning disable_possible_user_warnings"),
-    **empty("utilities", "argparse consolidate_checkpoint device_parser init load optimizer registry"),
-    **empty("utilities", "upgrade_checkpoint"),
+    **empty("utilities", "argparse consolidate_checkpoint device_parser init registry upgrade_checkpoint"),
 }
 
 PATHS: dict[str, Row] = (

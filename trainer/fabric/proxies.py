@@ -35,6 +35,9 @@ class FabricModule(Proxy):
             )
         if name == "module" and not hasattr(self._inner, name):
             return self._inner
+        if name in ("device", "dtype") and not hasattr(self._inner, name):
+            strategy = self._models.strategy
+            return strategy.device if name == "device" else strategy.precision.weight_dtype or torch.get_default_dtype()
         value = getattr(self._inner, name)
         if name != "forward" and not inspect.ismethod(value):
             return value

@@ -250,10 +250,10 @@ def set_up_optimizers(session: Session, again: bool = False) -> None:
 
 def _module_optimizers(session: Session) -> tuple[list[Any], list[Any]]:
     returned = session.module.configure_optimizers()
-    if returned is None:
-        rank_zero_warn("configure_optimizers returned None, so no optimizer will change the weights.")
+    if returned is None or (not session.module.automatic_optimization and returned in ([], (), ([], []))):
+        rank_zero_warn(f"configure_optimizers returned {returned}, so no optimizer will change the weights.")
         returned = SGD([{"params": []}])
-    return read_configuration(returned)
+    return read_configuration(returned, session.module.configure_optimizers)
 
 
 def _training_loader(session: Session) -> Any:

@@ -7,6 +7,7 @@ from torch.optim import Optimizer
 
 from fulmen.optim.schedulers import SchedulerConfig, read_scheduler
 from fulmen.strategies.common.errors import ConfigurationError, suggest
+from fulmen.strategies.common.user_code import refuse_ignored
 
 _FORMS = (
     "Return an optimizer; a list of them; a list of optimizers and a list of schedulers; "
@@ -14,15 +15,15 @@ _FORMS = (
 )
 
 
-def read_configuration(returned: Any) -> tuple[list[Optimizer], list[SchedulerConfig]]:
-    """The optimizers and the schedulers, from any of Lightning's forms."""
+def read_configuration(returned: Any, author: Any = None) -> tuple[list[Optimizer], list[SchedulerConfig]]:
+    """The optimizers and the schedulers, from any of Lightning's forms. `author` is the hook that gave them."""
     if isinstance(returned, list | tuple) and len(returned) == 2 and isinstance(returned[0], list | tuple):
         optimizers, schedulers = returned
         schedulers = schedulers if isinstance(schedulers, list | tuple) else [schedulers]
-        configs = [read_scheduler(scheduler) for scheduler in schedulers]
+        configs = [read_scheduler(scheduler, author=author) for scheduler in schedulers]
     else:
         entries = returned if isinstance(returned, list | tuple) else [returned]
-        pairs = [_read_dict(entry) if isinstance(entry, Mapping) else (entry, None) for entry in entries]
+        pairs = [_read_dict(entry, author) if isinstance(entry, Mapping) else (entry, None) for entry in entries]
         optimizers = [optimizer for optimizer, _ in pairs]
         configs = [config for _, config in pairs if config is not None]
     for optimizer in optimizers or [None]:  # An empty list is refused too.
@@ -41,7 +42,7 @@ def read_configuration(returned: Any) -> tuple[list[Optimizer], list[SchedulerCo
     return list(optimizers), configs
 
 
-def _read_dict(entry: Mapping[str, Any]) -> tuple[Any, SchedulerConfig | None]:
+def _read_dict(entry: Mapping[str, Any], author: Any) -> tuple[Any, SchedulerConfig | None]:
     for key in entry:
         if key == "frequency" and "lr_scheduler" not in entry:
             remedy = "Lightning 1.x took turns between optimizers with it. Set self.automatic_optimization = False."
@@ -51,9 +52,10 @@ def _read_dict(entry: Mapping[str, Any]) -> tuple[Any, SchedulerConfig | None]:
             remedy = suggest(key, ["optimizer", "lr_scheduler", "monitor"])
         else:
             continue
-        raise ConfigurationError(f"configure_optimizers returned the key {key!r}, which would be ignored. {remedy}")
+        refuse_ignored(f"configure_optimizers returned the key {key!r}, which would be ignored. {remedy}", author)
     scheduler = entry.get("lr_scheduler")
-    return entry.get("optimizer"), None if scheduler is None else read_scheduler(scheduler, entry.get("monitor"))
+    config = None if scheduler is None else read_scheduler(scheduler, entry.get("monitor"), author)
+    return entry.get("optimizer"), config
 
 
 def built_settings(optimizer: Optimizer) -> list[dict[str, Any]]:

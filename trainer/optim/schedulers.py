@@ -7,6 +7,7 @@ from typing import Any
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from fulmen.strategies.common.errors import ConfigurationError, require_choice, require_int, suggest
+from fulmen.strategies.common.user_code import refuse_ignored
 
 
 @dataclasses.dataclass
@@ -20,17 +21,16 @@ class SchedulerConfig:
     strict: bool = True
 
 
-def read_scheduler(entry: Any, monitor: str | None = None) -> SchedulerConfig:
+def read_scheduler(entry: Any, monitor: str | None = None, author: Any = None) -> SchedulerConfig:
     """A scheduler, or a dict of one and its settings."""
     if isinstance(entry, SchedulerConfig):
         return entry
     settings = dict(entry) if isinstance(entry, Mapping) else {"scheduler": entry}
     fields = [field.name for field in dataclasses.fields(SchedulerConfig)]
-    unknown = [key for key in settings if key not in fields]
-    if unknown:
-        raise ConfigurationError(
-            f"The lr_scheduler dict has the key {unknown[0]!r}, which would be ignored. {suggest(unknown[0], fields)}"
-        )
+    for key in [key for key in settings if key not in fields]:
+        message = f"The lr_scheduler dict has the key {key!r}, which would be ignored. {suggest(key, fields)}"
+        refuse_ignored(message, author)
+        del settings[key]
     scheduler = settings.get("scheduler")
     if not all(hasattr(scheduler, name) for name in ("state_dict", "load_state_dict")):
         raise ConfigurationError(

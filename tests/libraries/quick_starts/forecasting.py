@@ -5,9 +5,9 @@ import json
 import lightning.pytorch as pl
 from lightning.pytorch.callbacks import EarlyStopping, LearningRateMonitor
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.tuner import Tuner
 from pytorch_forecasting import QuantileLoss, TemporalFusionTransformer, TimeSeriesDataSet
 from pytorch_forecasting.data.examples import generate_ar_data
+from pytorch_forecasting.tuning import Tuner
 
 pl.seed_everything(42)
 data = generate_ar_data(timesteps=40, n_series=4, seed=42)

@@ -50,7 +50,10 @@ class Counter(View):
     def write(self, value: int) -> None:
         if self.field is None:
             self._refuse("does not let this count be set")
-        setattr(self.trainer.progress, self.field, value)
+        progress = self.trainer.progress
+        if self.field == "epoch" and self.trainer._session is None:
+            progress.next_epoch()  # The last fit may have stopped inside one, which would be counted on top.
+        setattr(progress, self.field, value)
 
     def state_dict(self) -> dict[str, int]:
         return self.read()
@@ -73,6 +76,9 @@ class Counters(View):
     @property
     def is_last_batch(self) -> bool:
         return self.state_dict()["is_last_batch"]
+
+    def reset(self) -> None:
+        self.total.write(0)
 
 
 class StepCounters(Counters):
@@ -215,6 +221,14 @@ class EpochLoop(_Loop):
     def val_loop(self) -> EvaluationLoop:
         return EvaluationLoop(self.trainer, "validation", "fit")
 
+    @property
+    def done(self) -> bool:
+        """No batch is left in the last epoch that began, or no step in the fit."""
+        trainer = self.trainer
+        is_between_epochs = trainer.progress.total_batches > 0 and trainer._session is None
+        has_steps = 0 <= trainer.max_steps <= trainer.global_step
+        return has_steps or is_between_epochs or self.batch_progress.current.ready == trainer.num_training_batches
+
     def _should_accumulate(self) -> bool:
         """The running batch does not end an update."""
         trainer = self.trainer
@@ -252,6 +266,14 @@ class FitLoop(EpochLoop):
         has_epochs = trainer.max_epochs is not None and 0 <= trainer.max_epochs <= self.epoch_progress.current.processed
         has_steps = 0 <= trainer.max_steps <= trainer.global_step
         return has_epochs or has_steps or (trainer.should_stop and self._can_stop_early)
+
+    @property
+    def skip(self) -> bool:
+        return self.done or self.trainer.limit_train_batches == 0
+
+    @property
+    def restarted_mid_epoch(self) -> bool:
+        return self.restarting and self.trainer.progress.batches_done > 0
 
     def state_dict(self) -> dict[str, Any]:
         return lightning_counters.fit_loop_state(self.trainer)

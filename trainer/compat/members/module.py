@@ -11,6 +11,16 @@ from fulmen.strategies.common.members import alias_of
 from fulmen.utilities import as_dict
 
 
+def _stored_as(name: str) -> property:
+    """The value behind a public attribute, which a subclass may have made a property that reads this one."""
+
+    def read(module: Module) -> Any:
+        default = getattr(type(module), name)
+        return vars(module).get(name, getattr(Module, name) if isinstance(default, property) else default)
+
+    return property(read, lambda module, value: vars(module).update({name: value}))
+
+
 class HyperparameterMembers:
     _log_hyperparams = alias_of("logs_hparams")
     _hparams_name = alias_of("hparams_name")
@@ -27,11 +37,16 @@ class ModuleMembers:
     # A subclass may have a `device` that reads `_device`, so these two ask the base class.
     _device = vars(Module)["device"]
     _dtype = vars(Module)["dtype"]
+    _automatic_optimization = _stored_as("automatic_optimization")
+    _example_input_array = _stored_as("example_input_array")
+    _strict_loading = _stored_as("strict_loading")
 
     @property
     def fabric(self: Any) -> Any:
         """The Fabric that has set the module up, or None."""
         return self._modules.get("fabric", getattr(self._trainer, "_fabric", None))
+
+    _fabric = fabric
 
     @property
     def _current_fx_name(self: Any) -> str | None:

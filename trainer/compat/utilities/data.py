@@ -2,11 +2,13 @@
 
 import numbers
 import os
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from lightning_utilities import apply_to_collection
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils.data import IterableDataset
 
 from fulmen.strategies import Strategy
@@ -16,6 +18,17 @@ from fulmen.strategies.common.tree import move_to_device
 
 def move_data_to_device(batch: Any, device: torch.device | str | int) -> Any:
     return move_to_device(batch, torch.device(device))
+
+
+def move_optimizer(optimizer: Optimizer, device: torch.device | str | int) -> None:
+    """A count of steps stays where the optimizer put it, since reading it from a GPU would wait."""
+    for state in optimizer.state.values():
+        state.update({name: move_data_to_device(value, device) for name, value in state.items() if name != "step"})
+
+
+def move_optimizers(optimizers: Iterable[Optimizer], device: torch.device | str | int) -> None:
+    for optimizer in optimizers:
+        move_optimizer(optimizer, device)
 
 
 def convert_to_tensors(data: Any, device: torch.device | str | int) -> Any:

@@ -41,6 +41,11 @@ def load(path_or_url: PathLike | IO[bytes], map_location: Any = None, weights_on
         return load(file, map_location, weights_only)
 
 
+def load_on_demand(filename: PathLike) -> Any:
+    """A file of `torch.save`'s, whose tensors take memory only once they are read."""
+    return torch.load(filename, "cpu", mmap=True, weights_only=True)
+
+
 def save(checkpoint: Any, filepath: PathLike) -> None:
     """`torch.save`, whole or not at all."""
     destination = storage.resolve(filepath)

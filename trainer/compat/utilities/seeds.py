@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
 import torch
 
@@ -19,14 +19,24 @@ def reset_seed() -> None:
         seed_everything(verbose=False)
 
 
+def capture_all(include_cuda: bool = True) -> rng.RandomState:
+    has_cuda = include_cuda and torch.cuda.is_available()
+    return rng.capture() | {"torch.cuda": torch.cuda.get_rng_state_all() if has_cuda else []}
+
+
+def restore_all(rng_state_dict: rng.RandomState) -> None:
+    rng.restore(rng_state_dict)
+    torch.cuda.set_rng_state_all(rng_state_dict.get("torch.cuda", []))
+
+
 @contextmanager
 def isolate_rng(include_cuda: bool = True) -> Iterator[None]:
     """Whatever is drawn or seeded inside is forgotten afterwards."""
-    with ExitStack() as stack:
-        stack.enter_context(rng.isolated())
-        for index in range(torch.cuda.device_count() if include_cuda else 0):
-            stack.enter_context(rng.isolated(torch.device("cuda", index)))
+    states = capture_all(include_cuda)
+    try:
         yield
+    finally:
+        restore_all(states)
 
 
 def pl_worker_init_function(worker_id: int, rank: int | None = None) -> None:
