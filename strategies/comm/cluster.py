@@ -5,7 +5,6 @@ import os
 import re
 import sys
 from dataclasses import dataclass
-from pathlib import Path
 
 from fulmen.strategies.comm import network
 from fulmen.strategies.common.errors import ConfigurationError
@@ -120,15 +119,15 @@ def is_slurm_task() -> bool:
 def _is_in_slurm_shell() -> bool:
     """Under `srun -n4 --pty bash`, only the first task has the terminal, and the others have ended.
 
-    A step that is started from such a shell inherits the variable of `--pty`, but its task is a command with operands.
+    The variable of `--pty` does not tell: the task may be the script itself, and steps that are started from the shell
+    inherit it. But only an interactive shell gives each command a process group of its own.
     """
     if "SLURM_PTY_PORT" not in os.environ:
         return False
     try:
-        task = Path(f"/proc/{read_number('SLURM_TASK_PID', default=0)}/cmdline").read_bytes()
+        return hasattr(sys, "ps1") or os.getpgid(read_number("SLURM_TASK_PID", default=-1)) != os.getpgrp()
     except OSError:
         return True
-    return all(word.startswith(b"-") for word in task.rstrip(b"\0").split(b"\0")[1:])
 
 
 def _slurm_world() -> World | None:

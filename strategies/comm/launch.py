@@ -241,6 +241,7 @@ def _wait_until_done_or_failed(workers: list[Any]) -> None:
 def _worker_main(job: Any, world: World, folder: Path, is_interruptible: bool) -> None:
     os.environ.update(world.environment())
     failures.keep_in(folder)
+    vars(sys).pop("last_value", None)  # The error of a notebook's earlier cell is no failure of this rank.
     if parent := multiprocessing.parent_process():
         _exit_after(parent.join)
 

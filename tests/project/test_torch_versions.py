@@ -32,8 +32,8 @@ def test_a_missing_function_or_attribute_is_named(monkeypatch):
     monkeypatch.delattr(torch, "_foreach_norm")
     with refusal("_foreach_norm"):
         torch_private.norms([torch.ones(1)])
-    with refusal("_get_fsdp_state"):
-        torch_private.fsdp_is_running(nn.Linear(1, 1))
+    with refusal("_remove_autograd_hooks"):
+        torch_private.disconnect_ddp(nn.Linear(1, 1))
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import sys
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -42,10 +44,21 @@ def slurm_job() -> str | None:
     return os.environ.get("SLURM_JOB_ID")
 
 
+def _restarts() -> str:
+    return os.environ.get("SLURM_RESTART_COUNT", "0")
+
+
+def _command() -> int:
+    """A job may run several scripts, or one with several settings. The words themselves may hold a secret."""
+    return zlib.crc32(ascii(sys.argv).encode())
+
+
 def origin(trainer: Trainer) -> dict[str, Any]:
     """What a restarted script knows its own checkpoints, and its loggers' runs, by."""
     job = slurm_job()
-    marks: dict[str, Any] = {"job": job} if job is None else {"job": job, "fit": _fit_numbers.get(trainer, 0)}
+    marks: dict[str, Any] = {"job": job}
+    if job is not None:
+        marks.update(fit=_fit_numbers.get(trainer, 0), command=_command(), restarts=_restarts())
     if trainer.is_global_zero and (runs := record_runs(trainer.loggers)):
         marks["logger_runs"] = runs
     return marks
@@ -54,7 +67,7 @@ def origin(trainer: Trainer) -> dict[str, Any]:
 def resolve_last(trainer: Trainer, call: CallArguments) -> None:
     """Put a path, or None, in place of "last". A requeued SLURM job goes on from its own checkpoint in any case."""
     job = slurm_job()
-    restarts = os.environ.get("SLURM_RESTART_COUNT", "0")
+    restarts = _restarts()
     if call.name == "fit" and not trainer.strategy.worker_start_method:  # Workers count for themselves.
         _fit_numbers[trainer] = _fits[job, restarts]
         _fits[job, restarts] += 1
@@ -122,7 +135,8 @@ def _newest_first(trainer: Trainer, call: CallArguments, job: str | None) -> Ite
         for folder, owner in _folders(trainer, endings)
         for stored in _checkpoints_in(folder, endings, tidies)
     }
-    ranked: list[tuple[tuple[bool, int, float], _Candidate]] = []
+    ranked: list[tuple[tuple[bool, bool, int, float], _Candidate]] = []
+    other_scripts = set()
     number = _fit_numbers.get(trainer, 0)
     weights_alone = None
     for candidate, owner in sorted(found.values(), key=lambda entry: -entry[0].modified()):
@@ -138,18 +152,29 @@ def _newest_first(trainer: Trainer, call: CallArguments, job: str | None) -> Ite
             continue
         runs = metadata.get("logger_runs", [])
         has_same_name = owner is None or any(is_run_of(owner, run) for run in runs)
-        if job is None and not has_same_name:  # A job's own will do, since the name may have the time in it.
+        # Within a job, the run's name or the command may have the time in it, and so differ at each start.
+        command = _command() if job is None else metadata.get("command", _command())
+        has_same_command = command == _command()
+        if not has_same_command and metadata.get("restarts") == _restarts():
+            other_scripts.add(command)
+        if command in other_scripts or not (has_same_name or (job is not None and has_same_command)):
             continue
         if call.name == "fit" and "optimizer_states" not in checkpoint:
             weights_alone = weights_alone or candidate
             continue
         # Opening all remote ones would download them all.
-        if storage.is_remote(candidate.path) and has_same_name and not fits_later:
+        if storage.is_remote(candidate.path) and has_same_command and has_same_name and not fits_later:
             yield candidate.path, runs
             continue
         saved_at = metadata.get("saved_at", candidate.modified() * 1e9)  # A copied folder has other file times.
-        ranked.append(((has_same_name, -fits_later, saved_at), (candidate.path, runs)))
-    yield from (proposal for _, proposal in sorted(ranked, key=lambda entry: entry[0], reverse=True))
+        ranked.append(((has_same_command, has_same_name, -fits_later, saved_at), (candidate.path, runs)))
+    for (has_same_command, *_), (path, runs) in sorted(ranked, key=lambda entry: entry[0], reverse=True):
+        if not has_same_command:
+            rank_zero_warn(
+                f"Job {job} goes on from {path}, which it wrote under another command line. If the job runs several "
+                "scripts, give each its own ModelCheckpoint dirpath."
+            )
+        yield path, runs
     if weights_alone is not None:
         rank_zero_warn(f"{weights_alone} holds weights alone. To resume, keep one without save_weights_only too.")
 

@@ -13,6 +13,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import fulmen as L
+from fulmen.strategies.comm import launch, rendezvous
 from support.nodes import (
     BARE,
     DATA,
@@ -63,10 +64,10 @@ def test_a_shell_or_a_batch_script_is_no_launch(build, variables):
 
 
 @needs_proc
-@pytest.mark.parametrize(("task", "size"), [(["sh", "-s"], 1), (["sh", "-c", "read line"], 4)])
-def test_with_a_terminal_the_tasks_command_tells_a_shell_from_a_launch(build, task, size):
-    with subprocess.Popen(task, stdin=subprocess.PIPE) as process:
-        assert build(srun_variables(0, [4], SLURM_PTY_PORT=40405, SLURM_TASK_PID=process.pid)).world_size == size
+@pytest.mark.parametrize(("is_shell", "size"), [(True, 1), (False, 4)])
+def test_with_a_terminal_the_process_group_tells_a_shell_from_a_launch(build, is_shell, size):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=is_shell) as task:
+        assert build(srun_variables(0, [4], SLURM_PTY_PORT=40405, SLURM_TASK_PID=task.pid)).world_size == size
 
 
 # Unequal nodes
@@ -199,6 +200,22 @@ def test_a_fork_that_cannot_use_cuda_gets_the_remedy():
     run_ranks(1, fork_after_the_driver_has_started)
 
 
+def leave_work_for_the_end(fabric):
+    rendezvous.before_leaving.append(Path(f"served-{fabric.global_rank}").touch)  # as a module that stays sharded does
+
+
+def fork_after_a_cell_has_failed():
+    forget_launcher()
+    sys.last_value = KeyError("in an earlier cell")
+    L.Fabric(accelerator="cpu", devices=2, strategy="ddp_notebook").launch(leave_work_for_the_end)
+
+
+@pytest.mark.thorough
+def test_the_error_of_an_earlier_cell_is_no_failure_of_the_workers():
+    run_ranks(1, fork_after_a_cell_has_failed)
+    assert sorted(os.listdir()) == ["served-0", "served-1"]
+
+
 def test_a_notebook_without_fork_is_refused(monkeypatch):
     monkeypatch.setattr(multiprocessing, "get_all_start_methods", lambda: ["spawn"])
     with pytest.raises(ValueError, match=r"cannot start processes by 'fork'.*devices=1"):
@@ -213,8 +230,6 @@ def test_offload_to_disk_without_positional_reads_is_refused(monkeypatch):
 
 def follow_a_parent_as_on_windows():
     import psutil  # noqa: F401 (it must see the real platform)
-
-    from fulmen.strategies.comm import launch
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as starter:  # not the parent, as behind a venv's redirector
         os.environ["FULMEN_PARENT"], sys.platform = str(starter.pid), "win32"

@@ -6,13 +6,18 @@ import os
 import signal
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import pytest
+from torch.utils.data import DataLoader
 
 import fulmen as L
+from fulmen.loops import find_last
 from support.nodes import (
+    DATA,
     QUIET,
+    Regression,
     fit_and_compare,
     forget_launcher,
     free_port,
@@ -92,6 +97,31 @@ def test_a_requeued_job_that_finds_no_checkpoint_says_so(monkeypatch):
     monkeypatch.setenv("SLURM_RESTART_COUNT", "2")
     with pytest.warns(UserWarning, match="Job 91 was requeued.*starts from step 0.*dirpath"):
         assert fit_and_compare(L.Trainer(logger=False, max_epochs=1, **QUIET)) == [0, 1, 2, 3]
+
+
+def run_script(monkeypatch, command, restarts, cut_off=False):
+    """One of a job's scripts, in a folder that they share. Returns the steps that it ran."""
+    monkeypatch.setenv("SLURM_JOB_ID", "92")
+    monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
+    monkeypatch.setattr(sys, "argv", command.split())
+    monkeypatch.setattr(find_last, "_fits", Counter())  # as in a new process
+    model = Regression()
+    L.Trainer(max_epochs=1 if cut_off else 2, logger=L.loggers.CSVLogger("."), **QUIET).fit(model, DataLoader(DATA, 12))
+    return model.steps
+
+
+def test_each_script_of_a_requeued_job_goes_on_from_its_own_checkpoint(monkeypatch):
+    run_script(monkeypatch, "train.py --fold=0", 0, cut_off=True)
+    assert run_script(monkeypatch, "train.py --fold=0", 1) == [2, 3]
+    with pytest.warns(UserWarning, match="no checkpoint of its own"):
+        assert run_script(monkeypatch, "train.py --fold=1", 1, cut_off=True) == [0, 1]
+    assert [run_script(monkeypatch, f"train.py --fold={fold}", 2) for fold in (0, 1)] == [[], [2, 3]]
+
+
+def test_a_command_with_the_time_in_it_goes_on_with_a_warning(monkeypatch):
+    run_script(monkeypatch, "train.py --note=monday", 0, cut_off=True)
+    with pytest.warns(UserWarning, match="under another command line"):
+        assert run_script(monkeypatch, "train.py --note=tuesday", 1) == [2, 3]
 
 
 # torchrun's agents
