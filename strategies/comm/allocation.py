@@ -30,7 +30,7 @@ def warn_of_launch(hardware: Hardware, launched: World | None, is_automatic: boo
         rank_zero_warn(
             "torchrun runs inside a SLURM job, and would die of the signal of sbatch --signal=USR1@120 before a "
             "checkpoint is saved. To save and requeue, use `srun python`, or `srun torchrun "
-            "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1 --shutdown-timeout=110`."
+            "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1`. A save then has 30 seconds, or its --shutdown-timeout."
         )
     if launched is None or not launched.by_slurm or hardware.devices[0].type != "cuda":
         return

@@ -137,12 +137,11 @@ from support.nodes import QUIET, Regression, fit_and_compare, wait_for
 class Model(Regression):
     def training_step(self, batch, batch_idx):
         if self.global_step == 2 and not Path("cut-off").exists():
-            Path(f"pid-{self.global_rank}").write_text(str(os.getpid()))
             self.trainer.strategy.barrier()
             if self.global_rank == 0:
                 Path("cut-off").touch()
             if sys.argv[2] == "waits":
-                wait_for("go")
+                wait_for(f"signalled-{os.getpid()}")
             elif self.global_rank == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
             else:  # Its agent restarts it because the other one has come back, and does not count that.
@@ -151,6 +150,7 @@ class Model(Regression):
         return super().training_step(batch, batch_idx)
 
 
+signal.signal(signal.SIGUSR1, lambda *_: Path(f"signalled-{os.getpid()}").touch())
 checkpoint = L.callbacks.ModelCheckpoint("run", every_n_train_steps=1, save_last=True)
 trainer = L.Trainer(max_epochs=1, logger=False, callbacks=[checkpoint], **QUIET)
 steps = fit_and_compare(trainer, Model(), ckpt_path="last")
@@ -179,10 +179,7 @@ def test_torchrun_under_srun_saves_and_requeues_with_the_options_that_the_warnin
     command = torchrun(*options, "--signals-to-handle=SIGTERM,SIGINT,SIGUSR1", mode="waits")
     agent = start(*command, PATH=scontrol, TORCH_ELASTIC_SHUTDOWN_TIMEOUT=110, **srun_variables(0, [1]))
     wait_for("cut-off", 150)
-    for pid in (agent.process.pid, *(int(Path(f"pid-{rank}").read_text()) for rank in range(2))):
-        os.kill(pid, signal.SIGUSR1)  # SLURM signals every process of the step
-    time.sleep(1)
-    Path("go").touch()
+    agent.process.send_signal(signal.SIGUSR1)  # SLURM may signal only the task, and not its children.
     assert "would die of the signal" not in agent.finish(succeeds=False)
     assert Path("scontrol.log").read_text() == "requeue 77\n"
     assert L.load_checkpoint("run/last.ckpt")["global_step"] == 3

@@ -88,7 +88,7 @@ class BlockingStore(StoreWithoutCopies):
     protocol = "blocking"
 
     def cp_file(self, source, target, **options):
-        shutil.copyfile(source, target)
+        shutil.copyfile(self._strip_protocol(source), self._strip_protocol(target))
 
 
 class AsyncStore(Store, AsyncFileSystem):
@@ -109,7 +109,7 @@ class AsyncStore(Store, AsyncFileSystem):
         return download(path, start, end)
 
     async def _cp_file(self, source, target):
-        shutil.copyfile(source, target)
+        shutil.copyfile(self._strip_protocol(source), self._strip_protocol(target))
 
     async def _rm_file(self, path):
         os.remove(path)
