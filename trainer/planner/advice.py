@@ -140,12 +140,14 @@ class Advisor:
         wants_masters = _has_masters(self._tracer.strategy)
         gradient_bytes = max([1, *(row.gradients for row in rows.values())])
 
-        def cost(candidate: Candidate) -> tuple[bool, bool, bool, bool, int]:
+        def cost(candidate: Candidate) -> tuple[bool, bool, bool, bool, int, bool]:
             row = rows[candidate]
             # Traffic is rounded, so that padding makes no difference. Among equals, the first in the table wins.
             traffic = round(10 * (row.traffic + row.offload_traffic) / gradient_bytes)
             changes_format = _has_masters(candidate.strategy) != wants_masters
-            return candidate.ranks != ranks, changes_format, candidate.offloads, row.disk > 0, traffic
+            sharding = candidate.strategy.sharding
+            may_send_more = sharding is not None and sharding.keeps_whole_gradients  # if a hook reads them
+            return candidate.ranks != ranks, changes_format, candidate.offloads, row.disk > 0, traffic, may_send_more
 
         fitting = [candidate for candidate, row in rows.items() if row.peak <= self._budget]
         return min(fitting, key=cost, default=None)

@@ -222,6 +222,8 @@ class MemorySimulator:
             self._memory.allocate("gradients" if self._has_bucket_views else "buffers", self._trainable_bytes)
         largest = heapq.nlargest(_BUCKETS_IN_FLIGHT, map(self._staging_bytes, self._buckets))
         self._memory.allocate("buffers", sum(largest))
+        if self._sharding.keeps_whole_gradients:  # An owner receives one bucket at a time.
+            self._memory.allocate("buffers", max((bucket.sent_bytes for bucket in self._buckets), default=0))
         if self._blocks:  # The next block arrives while one is running.
             self._memory.allocate("buffers", max(bucket.nbytes for bucket in self._blocks.values()))
 

@@ -78,7 +78,8 @@ def test_traffic_is_that_of_the_table_of_strategies(batches):
     size = 4 * result.parameters
     sent = {name: row.traffic / (size * 3 / 4) for name, row in result.strategies.items()}
     # The first layer's input needs no gradient, but its block is gathered all the same.
-    expected = {"single_device": 0, "ddp": 2, "zero1": 3, "zero2": 1 + batches, "fsdp": 3 * batches}
+    fsdp = (3 - 1 / 8) * batches  # The last of the 8 blocks stays gathered for its backward pass.
+    expected = {"single_device": 0, "ddp": 2, "zero1": 2, "zero2": 1 + batches, "fsdp": fsdp}
     assert {name: sent[name] for name in expected} == expected
     if batches == 1:
         assert result["offload to disk"].offload_traffic == (6 + 4) * size
