@@ -7,10 +7,14 @@ from fulmen.strategies.common.errors import ConfigurationError, suggest
 
 
 class Refused(NamedTuple):
-    """A key that changes the result or the memory in a way that Fulmen has not. Only its `neutral` values pass."""
+    """A key that changes the result or the memory in a way that Fulmen has not."""
 
     remedy: str = "Leave it out."
+    #: The values that ask for nothing. By default, those that switch it off.
     neutral: tuple[Any, ...] = ()
+
+    def allows(self, value: Any) -> bool:
+        return value in (*self.neutral, None, "auto") if self.neutral else _is_off(value)
 
 
 #: config.py or optimizers.py reads it.
@@ -33,6 +37,7 @@ _OFFLOAD = {
     **_all(NEEDLESS, "pin_memory buffer_count buffer_size max_in_cpu pipeline pipeline_read pipeline_write fast_init"),
     "ratio": Refused("All of the state is offloaded, or none.", (1,)),
     "super_offload": Refused(),
+    "cpuadam_cores_perc": NEEDLESS,
 }
 _ZERO = {
     **_all(READ, "stage reduce_bucket_size cpu_offload cpu_offload_param cpu_offload_params"),
@@ -43,11 +48,12 @@ _ZERO = {
     **_all(NEEDLESS, "ignore_unused_parameters memory_efficient_linear load_from_fp32_weights elastic_checkpoint"),
     **_all(NEEDLESS, "legacy_stage1 override_module_apply log_trace_cache_warnings enable_sanity_checks leaf_module"),
     **_all(NEEDLESS, "parameter_alignment compute_grad_norm pipeline_loading_checkpoint"),
+    **_all(NEEDLESS, "save_muon_momentum_buffer_in_memory retain_gpu_grad_partition_until_step"),
     **_with_prefixed(NEEDLESS, "prefetch_bucket_size param_persistence_threshold model_persistence_threshold"),
     **_with_prefixed(NEEDLESS, "max_live_parameters max_reuse_distance module_granularity_threshold"),
     **_with_prefixed(NEEDLESS, "gather_16bit_weights_on_model_save gather_fp16_weights_on_model_save"),
     **_with_prefixed(NEEDLESS, "use_all_reduce_for_fetch_params allgather_sequential"),
-    "zero_hpz_partition_size": Refused("Use FSDPStrategy(sharding_strategy='HYBRID_SHARD').", (1,)),
+    "zero_hpz_partition_size": Refused("Use FSDPStrategy(sharding_strategy='HYBRID_SHARD').", (0, 1)),
     "mics_shard_size": Refused("Use FSDPStrategy(device_mesh=(replicas, shards)).", (-1,)),
     **_all(Refused(), "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients"),
     **_all(Refused(), "mics_hierarchical_params_gather zenflow reflow"),
@@ -79,6 +85,11 @@ KEYS = {
     **_all(NEEDLESS, "aio steps_per_print wall_clock_breakdown memory_breakdown dump_state timers log_level"),
     **_all(NEEDLESS, "zero_allow_untested_optimizer zero_force_ds_cpu_optimizer disable_allgather checkpoint"),
     **_all(NEEDLESS, "prescale_gradients gradient_predivide_factor sparse_gradients"),
+    **_all(NEEDLESS, "disable_python_gc graph_harvesting"),
+    "gradient_allreduce_op": Refused("Gradients are always averaged over the ranks.", ("mean",)),
+    "managed_gradient_accumulation": Refused("To accumulate by hand, use manual optimization.", (True,)),
+    "sequence_parallel_size": Refused(neutral=(1,)),
+    **_all(Refused(), "seq_parallel_communication_data_type use_data_before_expert_parallelism datastates"),
     **_all(Refused("Pass a logger to the Trainer."), "tensorboard wandb comet csv_monitor"),
     **_all(Refused("Use Trainer(profiler='pytorch'), or ThroughputMonitor."), "flops_profiler comms_logger"),
     **_all(Refused("Use the bf16 or fp16 section, or Trainer(precision=...)."), "amp torch_autocast"),
@@ -100,7 +111,7 @@ def check_keys(section: Any, known: Mapping[str, Any] = KEYS, path: str = "") ->
         kind = known.get(key)
         if kind is None:
             raise ConfigurationError(f"DeepSpeed: the key '{path}{key}' is not known. {suggest(key, known)}")
-        if isinstance(kind, Refused) and not _is_off(value) and value not in kind.neutral:
+        if isinstance(kind, Refused) and not kind.allows(value):
             raise ConfigurationError(f"DeepSpeed: Fulmen has no {path}{key}={value!r}. {kind.remedy}")
         if isinstance(kind, Mapping) and value is not None:
             check_keys(value, kind, f"{path}{key}.")

@@ -15,6 +15,7 @@ from fulmen.strategies.comm.devices import Hardware
 from fulmen.strategies.comm.mesh import MeshSizes
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.fit_setup import FitSetup, TrainerSettings
+from fulmen.strategies.common.members import Absent
 from fulmen.strategies.deepspeed import batches, optimizers
 from fulmen.strategies.deepspeed.choice import choose_built_in, choose_precision
 from fulmen.strategies.deepspeed.config import Settings, load_config, read_settings
@@ -36,6 +37,7 @@ class DeepSpeedStrategy(DistributedStrategy):
     """
 
     DEEPSPEED_ENV_VAR = "PL_DEEPSPEED_CONFIG_PATH"
+    deepspeed_engine = Absent("No engine of DeepSpeed's runs. Use the module, trainer.optimizers and trainer.scaler.")
 
     def __init__(
         self,
@@ -162,11 +164,11 @@ class DeepSpeedStrategy(DistributedStrategy):
             batches.apply_loader(settings, fit.trainer, self.world.size, loader)
         return optimizers.build_optimizers(settings, self.module, fit)
 
-    def setup_optimizers(self, optimizers: list[Optimizer], manual: bool) -> None:
+    def setup_optimizers(self, optimizers: list[Optimizer], manual: bool | None = None) -> None:
         if manual or self._given_to_trainer is None:
             self._refuse_what_the_loop_decides()
         super().setup_optimizers(optimizers, manual)
-        if self.scaler is not None:
+        if self.scaler is not None and not isinstance(self.scaler, ConfiguredLossScaler):
             self.scaler = ConfiguredLossScaler(self._settings.loss_scale, self.scaler.unscales)
 
     def run_step(self, step: Callable[..., Any], *args: Any) -> Any:
@@ -199,7 +201,7 @@ class DeepSpeedStrategy(DistributedStrategy):
     def _refuse_what_the_loop_decides(self) -> None:
         settings = self._settings
         smallest_update = (settings.micro_batch_size or settings.batch_size or 0) * self.world.size
-        asked = {
+        asked: dict[str, object] = {
             "gradient_clipping": settings.clipping,
             "gradient_accumulation_steps": (settings.accumulation or 1) > 1,
             "train_batch_size": (settings.batch_size or 0) > smallest_update,

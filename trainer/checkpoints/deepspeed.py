@@ -120,8 +120,8 @@ class _Partitions:
         }
         #: For each flat tensor, the shapes of the weights in it.
         self._groups = model["param_shapes"]
-        counts = self._states[0]["partition_count"] if files else model.get("dp_world_size")
-        self.count = max(counts) if isinstance(counts, list) else counts
+        counts: Any = self._states[0]["partition_count"] if files else model.get("dp_world_size")
+        self.count: int = max(counts) if isinstance(counts, list) else counts
         _require_files(folder, "optim_states", len(files), self.count)
         self.splits_each_weight = "fp32_flat_groups" in self._states[0]
 

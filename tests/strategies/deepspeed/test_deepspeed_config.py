@@ -113,6 +113,17 @@ def reads_a_config_that_the_script_changes(setup):
     assert (strategy.label, strategy.sharding.bucket_bytes, trainer.gradient_clip_val) == ("zero1", 4000, 0.5)
 
 
+def sets_its_optimizers_up_again(setup):
+    class Module(AsInLightning):
+        def on_train_epoch_start(self):
+            self.trainer.strategy.setup_optimizers(self.trainer)
+            optimizers.append(self.trainer.optimizers[0])
+
+    optimizers = []
+    setup.trainer(strategy="deepspeed", max_epochs=2).fit(Module(), loader(1))
+    assert optimizers[0] is not optimizers[1]
+
+
 def refuses_what_shows_in_a_run(setup):
     with pytest.raises(ValueError, match="with batches of 4"):
         setup.trainer(strategy=DeepSpeedStrategy(config=config())).fit(
@@ -127,7 +138,7 @@ def refuses_what_shows_in_a_run(setup):
 def test_on_one_rank():
     """In a process of its own, because even one rank starts a process group."""
     checks = [follows_deepspeeds_loss_scales, takes_auto_from_the_script, offloads_to_disk]
-    checks += [reads_a_config_that_the_script_changes, refuses_what_shows_in_a_run]
+    checks += [reads_a_config_that_the_script_changes, sets_its_optimizers_up_again, refuses_what_shows_in_a_run]
     run_ranks(1, sharding.run_checks, ONE, checks)
 
 
@@ -139,6 +150,7 @@ def test_on_one_rank():
         ({"zero_optimization": {"zero_quantized_weights": True}}, {}, "zero_optimization.zero_quantized_weights"),
         ({"zero_optimization": {"stage": 3, "offload_optimizer": {"device": "cpu"}}}, {}, "Offload both"),
         ({"activation_checkpointing": {"partition_activations": True}}, {}, "partition_activations"),
+        ({"managed_gradient_accumulation": False}, {}, "no managed_gradient_accumulation=False"),
         ({"tensorboard": {"enabled": True}}, {}, "Pass a logger"),
         ({"optimizer": {"type": "OneBitAdam"}}, {}, "'OneBitAdam'"),
         ({"optimizer": {"type": "Adam", "params": {"bias_correction": False}}}, {}, "params.bias_correction"),
