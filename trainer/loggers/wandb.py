@@ -14,7 +14,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only, rank_zero_warn
 
 from fulmen.checkpoints import storage
 from fulmen.loggers.base import NoWriter, as_plain, is_rank_zero
-from fulmen.loggers.runs import RunLogger
+from fulmen.loggers.uploads import UploadingLogger
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.common.members import alias_of
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _STEP = "trainer/global_step"
 
 
-class WandbLogger(RunLogger):
+class WandbLogger(UploadingLogger):
     """Logs to a W&B run, which starts on first use. `experiment` is the run, and `kwargs` go to `wandb.init`."""
 
     LOGGER_JOIN_CHAR = "-"
@@ -59,8 +59,7 @@ class WandbLogger(RunLogger):
         valid = {*inspect.signature(_wandb().init).parameters, *inspect.signature(WandbLogger).parameters} - {"kwargs"}
         for key in kwargs:
             require_choice("argument", key, valid)
-        if log_model not in (True, False, "all"):
-            raise ConfigurationError(f"log_model={log_model!r} is not valid. Give True, False or 'all'.")
+        super().__init__(log_model)
         if offline and log_model:
             raise ConfigurationError("log_model uploads checkpoints, which offline=True rules out. Leave one out.")
         require_choice("add_file_policy", add_file_policy, ["mutable", "immutable"])
@@ -75,7 +74,6 @@ class WandbLogger(RunLogger):
             self._options["mode"] = "offline"
         if anonymous:
             self._options["anonymous"] = "allow"
-        self._log_model = log_model
         self._checkpoint_name = checkpoint_name
         self._file_policy = add_file_policy
         self._prefix = prefix
@@ -84,8 +82,6 @@ class WandbLogger(RunLogger):
         self._has_axis = False
         #: The process that started the run, if this logger did.
         self._started_in: int | None = None
-        self._checkpointers: list[ModelCheckpoint] = []
-        self._uploaded: set[tuple[str, float]] = set()
 
     @property
     def name(self) -> str:
@@ -206,29 +202,12 @@ class WandbLogger(RunLogger):
         find = wandb.run.use_artifact if use_artifact and wandb.run is not None else wandb.Api().artifact
         return find(artifact, type=artifact_type).download(root=save_dir and os.fspath(save_dir))
 
-    def after_save_checkpoint(self, checkpoint_callback: ModelCheckpoint) -> None:
-        if self._log_model and checkpoint_callback not in self._checkpointers:
-            self._checkpointers.append(checkpoint_callback)
-        if self._log_model == "all" or (self._log_model and checkpoint_callback.save_top_k == -1):
-            self._upload(checkpoint_callback)
-
-    @rank_zero_only
-    def _upload(self, callback: ModelCheckpoint) -> None:
-        scores = {callback.last_model_path: None, callback.best_model_path: None, **callback.best_k_models}
-        # A file that is still being written in the background is uploaded at the next save, or at the end.
-        stored = {path: storage.resolve(path) for path in scores if path}
-        files = sorted((_written_at(file), path) for path, file in stored.items() if _is_written(file))
-        for written, path in files:
-            if (path, written) in self._uploaded:
-                continue
-            score = None if (value := scores[path]) is None else float(value)
-            metadata = {"score": score, "monitor": callback.monitor, "original_filename": os.path.basename(path)}
-            name = self._checkpoint_name or f"model-{self.experiment.id}"
-            artifact = _wandb().Artifact(name, type="model", metadata=metadata)
-            self._add(artifact, stored[path], "model.ckpt")
-            aliases = ["latest", "best"] if path == callback.best_model_path else ["latest"]
-            self.experiment.log_artifact(artifact, aliases=aliases)
-            self._uploaded.add((path, written))
+    def _send(self, path: str, score: float | None, aliases: list[str], callback: ModelCheckpoint) -> None:
+        metadata = {"score": score, "monitor": callback.monitor, "original_filename": os.path.basename(path)}
+        name = self._checkpoint_name or f"model-{self.experiment.id}"
+        artifact = _wandb().Artifact(name, type="model", metadata=metadata)
+        self._add(artifact, storage.resolve(path), "model.ckpt")
+        self.experiment.log_artifact(artifact, aliases=aliases)
 
     def _add(self, artifact: Any, checkpoint: storage.StoragePath, name: str) -> None:
         if not storage.is_remote(checkpoint.path):
@@ -254,15 +233,6 @@ class WandbLogger(RunLogger):
             self._experiment = None
             self._started_in = None
             self._has_axis = False
-
-
-def _is_written(checkpoint: storage.StoragePath) -> bool:
-    return checkpoint.is_whole() if storage.is_remote(checkpoint.path) else os.path.exists(checkpoint.path)
-
-
-def _written_at(checkpoint: storage.StoragePath) -> float:
-    """A link counts as its target, since `last.ckpt` may be one."""
-    return checkpoint.modified() if storage.is_remote(checkpoint.path) else os.path.getmtime(checkpoint.path)
 
 
 def _wandb() -> Any:
