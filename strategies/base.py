@@ -43,13 +43,13 @@ from fulmen.strategies.engine.run_state import RunState
 from fulmen.strategies.engine.scaler import AreFinite, LossScaler, Moved, can_skip_on_device, step_unless_overflowed
 from fulmen.strategies.engine.steppers.base import Stepper
 from fulmen.strategies.engine.steppers.methods import intercepted
+from fulmen.strategies.plugins import Plugin, Plugins
 
 #: Arguments of Lightning's strategies that Fulmen's do not have, and what to use instead.
 _ABSENT_ARGUMENTS = {
     **dict.fromkeys(("accelerator", "parallel_devices"), "Give accelerator and devices to the Trainer."),
-    **dict.fromkeys(("mixed_precision", "precision_plugin"), "Give precision to the Trainer."),
+    "mixed_precision": "Give precision to the Trainer.",
     **dict.fromkeys(("stage", "master_weights"), "It belongs to ShardedStrategy."),
-    "cluster_environment": "SLURM and torchrun are found without one.",
     "model_averaging_period": "Gradients are averaged at every update. Leave it out.",
     "activation_checkpointing": "Use activation_checkpointing_policy={Block}.",
     "use_orig_params": "Parameters always keep their names, shapes and identity.",
@@ -76,6 +76,7 @@ def _of_run(name: str) -> Any:
     determine_ddp_device_ids register_strategies process_dataloader training_step validation_step test_step predict_step
     post_training_step pre_backward post_backward on_exception on_train_start on_train_batch_start on_train_end
     on_validation_start on_validation_end on_test_start on_test_end on_predict_start on_predict_end""",
+    settable="checkpoint_io cluster_environment",
 )
 class Strategy(Collectives):
     """Trains on one device.
@@ -97,6 +98,8 @@ class Strategy(Collectives):
     needs_fillers = False
     #: Whether `build_optimizers` can do without the module's `configure_optimizers`.
     provides_optimizer = False
+    #: The plugins that it was built with, and those together with the Trainer's.
+    own_plugins = plugins = Plugins()
 
     # What the planner knows of a strategy, together with `layout_for`
     label = "single_device"
@@ -121,6 +124,9 @@ class Strategy(Collectives):
         device: torch.device | str | None = None,
         *,
         activation_checkpointing_policy: Policy | None = None,
+        cluster_environment: Plugin | None = None,
+        checkpoint_io: Plugin | None = None,
+        precision_plugin: Plugin | None = None,
         **unknown: Any,
     ) -> None:
         # Lightning's default for these is None, and `use_orig_params=True` asks for what always holds.
@@ -128,6 +134,7 @@ class Strategy(Collectives):
         asked = [name for name in given if (name, unknown[name]) != ("use_orig_params", True)]
         reject_unknown(type(self), asked, _ABSENT_ARGUMENTS)
         self.activation_checkpointing_policy = activation_checkpointing_policy
+        self.own_plugins = self.plugins = Plugins.of(cluster_environment, checkpoint_io, precision_plugin)
         self._fixed_device = None if device is None else torch.device(device)
         # `configure` replaces these four.
         self.hardware = Hardware()

@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from fulmen.strategies.base import Strategy
 from fulmen.strategies.comm import allocation, launch, rendezvous
-from fulmen.strategies.comm.cluster import World, is_interactive, launched_world
+from fulmen.strategies.comm.cluster import World, is_interactive
 from fulmen.strategies.comm.devices import Hardware
 from fulmen.strategies.comm.mesh import MeshSizes, build_mesh
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
@@ -115,7 +115,7 @@ class DistributedStrategy(Strategy):
 
     def _existing_world(self) -> World | None:
         """The processes that are running already, if any. They must be what the Trainer asked for."""
-        world = rendezvous.joined_world() or launched_world()
+        world = rendezvous.joined_world() or self.plugins.launcher.world()
         if world is None:
             return None
         devices, nodes = len(self.hardware.devices), self.hardware.num_nodes
@@ -123,7 +123,7 @@ class DistributedStrategy(Strategy):
             return world if world.node_count else replace(world, local_size=devices)
         if devices == world.local_size and nodes in (1, world.node_count):  # the launcher knows the number of nodes
             return world
-        if world.size == 1 and launched_world() is None:
+        if world.size == 1 and self.plugins.launcher.world() is None:
             raise ConfigurationError(
                 "An earlier run in this process used a distributed strategy on one device, and its process group lasts "
                 "until exit. Restart the process, and give that run strategy='auto' or as many devices as this one."

@@ -18,6 +18,7 @@ def prepare_worker(strategy: Strategy, random_state: rng.RandomState) -> None:
     """The first call in a forked or spawned worker. `random_state` is the parent's."""
     rng.restore(random_state)  # A spawned process has a state of its own, and Python reseeds a forked one.
     torch.cuda.manual_seed_all(torch.initial_seed())  # The parent's state covers only the CPU.
+    strategy.plugins.launcher.configure(strategy.hardware)
     strategy.configure(strategy.hardware, strategy.precision)
 
 

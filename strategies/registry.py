@@ -4,19 +4,20 @@ import copy
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from lightning_utilities.core.rank_zero import rank_zero_warn
 
 from fulmen.strategies.base import Strategy
 from fulmen.strategies.comm import allocation, rendezvous
-from fulmen.strategies.comm.cluster import World, launched_world
+from fulmen.strategies.comm.cluster import World
 from fulmen.strategies.comm.devices import Devices, Hardware, choose_hardware, is_automatic
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.ddp import DDPStrategy
 from fulmen.strategies.engine.precision import Precision
 from fulmen.strategies.fsdp import FSDPStrategy
 from fulmen.strategies.offload import OffloadStrategy
+from fulmen.strategies.plugins import Plugins
 from fulmen.strategies.sharded import ShardedStrategy
 
 
@@ -61,6 +62,7 @@ class _TrainerSettings(NamedTuple):
     hardware: Hardware
     precision: str
     timeout: timedelta | None
+    plugins: Plugins = Plugins()
 
 
 def choose_strategy(
@@ -70,9 +72,14 @@ def choose_strategy(
     num_nodes: int,
     precision: str | int | None,
     timeout: timedelta | None = None,
+    plugins: Any = None,
 ) -> Strategy:
-    launched = rendezvous.joined_world() or launched_world()
+    chosen = Plugins.of(strategy.own_plugins.given if isinstance(strategy, Strategy) else None, plugins)
+    if chosen.precision is not None and precision is not None and Precision(precision).name != chosen.precision:
+        raise ConfigurationError(f"precision={precision!r}, but a plugin asks for {chosen.precision!r}. Leave one out.")
+    launched = rendezvous.joined_world() or chosen.launcher.world()
     hardware = choose_hardware(accelerator, devices, num_nodes, launched)
+    chosen.launcher.configure(hardware)
     allocation.warn_of_launch(hardware, launched, is_automatic(devices))
     if strategy == "auto":
         strategy = _automatic_name(hardware, launched)
@@ -80,7 +87,9 @@ def choose_strategy(
         strategy = _by_name(strategy)
     if not isinstance(strategy, Strategy):
         raise ConfigurationError(f"strategy={strategy!r} is not valid. Give a name or a fulmen.strategies.Strategy.")
-    return _configured(strategy, _TrainerSettings(hardware, Precision(precision).name, timeout))
+    return _configured(
+        strategy, _TrainerSettings(hardware, Precision(chosen.precision or precision).name, timeout, chosen)
+    )
 
 
 def _automatic_name(hardware: Hardware, launched: World | None) -> str:
@@ -103,6 +112,7 @@ def _configured(strategy: Strategy, settings: _TrainerSettings) -> Strategy:
     if earlier != settings:
         strategy = copy.copy(strategy)
         strategy.timeout = timeout_as_built
+    strategy.plugins = settings.plugins
     strategy.configure(settings.hardware, Precision(settings.precision))
     strategy.timeout = settings.timeout or strategy.timeout
     vars(strategy)["_configured_with"] = settings, timeout_as_built

@@ -8,6 +8,7 @@ from torch import Tensor
 from fulmen.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
 from fulmen.data.iterable import RankBatch
 from fulmen.loops.parts import Session
+from fulmen.loops.profiler import Profiler, choose_profiler
 from fulmen.metrics.recorder import LatestMetrics
 from fulmen.module import Module
 from fulmen.optim.schedulers import SchedulerConfig
@@ -242,6 +243,15 @@ class TrainerAttributes(HasRanks):
     @property
     def _batch(self) -> RankBatch | None:
         return None if self._session is None else self._session.data.batch
+
+    @property
+    def profiler(self) -> Profiler:
+        self.profiler = vars(self).get("profiler")  # In a pickle of version 0.1.0 it is a name, or None.
+        return vars(self)["profiler"]
+
+    @profiler.setter
+    def profiler(self, profiler: Profiler | str | None) -> None:
+        vars(self)["profiler"] = choose_profiler(profiler)
 
     @property
     def data_seconds(self) -> float:

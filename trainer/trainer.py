@@ -14,6 +14,7 @@ from fulmen.callbacks import Callback
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.io import PathLike
 from fulmen.checkpoints.saver import BackgroundSaver, save_now
+from fulmen.checkpoints.store import store_of
 from fulmen.checks import arguments, settings
 from fulmen.checks.absent import ABSENT_ARGUMENTS
 from fulmen.checks.defaults import choose_callbacks, choose_loggers
@@ -25,6 +26,7 @@ from fulmen.loops.call import CallArguments, attach, read_call
 from fulmen.loops.evaluate import evaluate, predict
 from fulmen.loops.fit import fit_loop
 from fulmen.loops.parts import Session
+from fulmen.loops.profiler import Profiler
 from fulmen.loops.session import open_session
 from fulmen.loops.workers import run_in_workers
 from fulmen.metrics.recorder import LatestMetrics
@@ -35,6 +37,7 @@ from fulmen.progress import Progress, TrainerState
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm.devices import Devices
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
+from fulmen.strategies.plugins import Plugin
 from fulmen.strategies.registry import choose_strategy
 
 if TYPE_CHECKING:
@@ -79,9 +82,10 @@ class Trainer(TrainerAttributes):
         benchmark: bool | None = None,
         inference_mode: bool = True,
         use_distributed_sampler: bool = True,
-        profiler: str | None = None,
+        profiler: Profiler | str | None = None,
         detect_anomaly: bool = False,
         barebones: bool = False,
+        plugins: Plugin | list[Plugin] | None = None,
         sync_batchnorm: bool = False,
         reload_dataloaders_every_n_epochs: int = 0,
         default_root_dir: str | Path | None = None,
@@ -91,12 +95,12 @@ class Trainer(TrainerAttributes):
         timeout: float | settings.Duration | None = None,
         **unknown: Any,
     ) -> None:
-        # A config written out by Lightning holds `plugins: null`, which asks for nothing.
-        asked = [name for name, value in unknown.items() if value or name not in ("plugins", "model_registry")]
+        # A config written out by Lightning holds `model_registry: null`, which asks for nothing.
+        asked = [name for name, value in unknown.items() if value or name != "model_registry"]
         reject_unknown(Trainer, asked, ABSENT_ARGUMENTS)
         stuck_after = None if timeout is None else settings.timeout(timeout)
-        self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision, stuck_after)
-        self.save_in_background = save_in_background
+        self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision, stuck_after, plugins)
+        self.save_in_background = save_in_background or self.strategy.plugins.saves_in_background
         self.skip_nonfinite = skip_nonfinite
 
         self.max_epochs = max_epochs
@@ -122,7 +126,7 @@ class Trainer(TrainerAttributes):
         self.use_distributed_sampler = use_distributed_sampler
         self.profiler = profiler
         self.detect_anomaly = detect_anomaly
-        self.sync_batchnorm = sync_batchnorm
+        self.sync_batchnorm = sync_batchnorm or self.strategy.plugins.sync_batchnorm
         self.reload_dataloaders_every_n_epochs = reload_dataloaders_every_n_epochs
         self.enable_autolog_hparams = enable_autolog_hparams
         self.fast_dev_run = fast_dev_run
@@ -258,12 +262,17 @@ class Trainer(TrainerAttributes):
         return plan
 
     def save_checkpoint(
-        self, filepath: PathLike, weights_only: bool | None = False, *, sharded: bool | None = None
+        self,
+        filepath: PathLike,
+        weights_only: bool | None = False,
+        storage_options: Any = None,
+        *,
+        sharded: bool | None = None,
     ) -> None:
         """Write a checkpoint, whole or not at all. Call it on every rank.
 
         `weights_only` omits the training state. `sharded` asks for a folder or for one file; by default it is a
-        folder under full sharding.
+        folder under full sharding. `storage_options` go to a CheckpointIO.
         """
         if self.lightning_module is None and isinstance(self.strategy.module, Module):  # by `strategy.connect(module)`
             self.lightning_module = self.strategy.module
@@ -277,7 +286,8 @@ class Trainer(TrainerAttributes):
                 "This Trainer's strategy has run another module since, whose weights the checkpoint would hold. "
                 "Save before the strategy is used again, or give each Trainer a strategy object of its own."
             )
-        is_folder = self.strategy.saves_folders if sharded is None else sharded
+        store = store_of(self.strategy).with_options(storage_options)
+        is_folder = store.chooses_folder(self.strategy, sharded)
         if not self.interrupted:
             self.strategy.mesh.world.gather(None, "save_checkpoint")  # A rank that came alone is told so by this name.
             self.strategy.sync_weights()
@@ -291,18 +301,18 @@ class Trainer(TrainerAttributes):
             if is_spoiled and self.checkpoint_exists(filepath):
                 raise NonFiniteError(f"Training has diverged, so {filepath} is not replaced. Save under a new name.")
             if self._saver is not None and not self.interrupted:
-                self._saver.save(content, filepath, is_folder, moment=self.progress.total_batches)
+                self._saver.save(content, filepath, is_folder, self.progress.total_batches, store)
             else:
-                save_now(content, filepath, is_folder, world)
+                save_now(content, filepath, is_folder, world, store)
 
     def remove_checkpoint(self, filepath: PathLike) -> None:
         """Delete a checkpoint, once all that were saved before this call are whole."""
         if not self.is_global_zero:
             return
         if self._saver is None:
-            storage.resolve(filepath).remove()
+            store_of(self.strategy).remove(filepath)
         else:
-            self._saver.remove(filepath)
+            self._saver.remove(filepath, store_of(self.strategy))
 
     def checkpoint_exists(self, filepath: PathLike) -> bool:
         """Whether something is at this path, or is being saved there in the background."""

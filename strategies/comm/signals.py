@@ -26,6 +26,11 @@ class Interrupted(SystemExit):
         self.path = path
 
 
+def listen_also_for(number: int) -> None:
+    if number not in _SIGNALS:
+        _SIGNALS.append(signal.Signals(number))
+
+
 @contextmanager
 def listening(on_signal: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Only the main thread can set handlers. Handlers that the program has set are still called."""

@@ -4,6 +4,7 @@ import copy
 import importlib
 import inspect
 import pickle
+import pkgutil
 from functools import wraps
 from pathlib import Path
 
@@ -19,11 +20,14 @@ _STRATEGY_STEPS = """on_exception on_predict_end on_predict_start on_test_end on
     on_train_end on_train_start on_validation_end on_validation_start post_backward post_training_step pre_backward
     predict_step process_dataloader register_strategies setup setup_environment setup_precision_plugin test_step
     training_step validation_step"""
-_PLUGINS = {"checkpoint_io", "cluster_environment"}
 
 
 def fabric_of(package, **options):
     return (L if package is L else importlib.import_module("lightning")).Fabric(accelerator="cpu", **options)
+
+
+def built(path):
+    return lambda package: pkgutil.resolve_name(f"{package.__name__}.{path}")()
 
 
 #: How to build each class under either package, and the members that Fulmen lacks.
@@ -40,6 +44,13 @@ CLASSES = {
     "its writer": (lambda L: L.loggers.CSVLogger("logs").experiment, ""),
     "TensorBoardLogger": (lambda L: L.loggers.TensorBoardLogger("logs"), ""),
     "WandbLogger": (lambda L: pytest.importorskip("wandb") and L.loggers.WandbLogger(offline=True), ""),
+    "SimpleProfiler": (built("profilers.SimpleProfiler"), ""),
+    "AdvancedProfiler": (built("profilers.AdvancedProfiler"), ""),
+    "PyTorchProfiler": (built("profilers.PyTorchProfiler"), "STEP_FUNCTIONS"),
+    "SLURMEnvironment": (built("plugins.environments.SLURMEnvironment"), ""),
+    "LightningEnvironment": (built("plugins.environments.LightningEnvironment"), ""),
+    "TorchCheckpointIO": (built("plugins.TorchCheckpointIO"), ""),
+    "AsyncCheckpointIO": (built("plugins.AsyncCheckpointIO"), ""),
     "Fabric": (lambda L: fabric_of(L), "run"),
     "state": (lambda L: L.Trainer(**QUIET).state, ""),
 }
@@ -57,7 +68,7 @@ def test_only_the_listed_members_are_absent(name):
     make, listed = CLASSES[name]
     theirs, ours = make(lightning), make(L)
     absent, other_arguments = set(), {}
-    for member in (member for member in dir(theirs) if member[0] != "_" and member not in _PLUGINS):
+    for member in (member for member in dir(theirs) if member[0] != "_"):
         if isinstance(inspect.getattr_static(ours, member, None), property):  # Reading it may need or start a run.
             continue
         try:

@@ -61,7 +61,8 @@ class Snapshot:
             **self.content.get("fulmen", {}),
             "version": FORMAT_VERSION,
             "saved_at": time.time_ns(),
-            "conversions": converted.conversions,
+            # The content may be another snapshot's, whose conversions still hold.
+            "conversions": [*self.content.get("fulmen", {}).get("conversions", []), *converted.conversions],
         }
         pickled_hparams.move_behind_marker(self.content, converted.unsafe)
         #: What this rank writes to a folder's large files.
@@ -171,7 +172,10 @@ def open_checkpoint(
     path: PathLike | IO[bytes], weights_only: bool | None, mode: ReadMode = "mapped", **verifying: Any
 ) -> dict[str, Any]:
     """A checkpoint that has a `state_dict`. The arguments are those of `open_saved_dict`."""
-    checkpoint = open_saved_dict(path, weights_only, mode, **verifying)
+    return require_weights(open_saved_dict(path, weights_only, mode, **verifying), path)
+
+
+def require_weights(checkpoint: dict[str, Any], path: object) -> dict[str, Any]:
     if "state_dict" not in checkpoint:
         raise DamagedCheckpointError(
             f"{path} is no checkpoint: it has no 'state_dict'. For bare weights, use module.load_state_dict."

@@ -2,21 +2,23 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.io import PathLike, Snapshot
+from fulmen.checkpoints.store import FILES, Store
 from fulmen.strategies.comm.group import Group
 
 
-def save_now(checkpoint: dict[str, Any], path: PathLike, is_folder: bool, group: Group) -> None:
+def save_now(checkpoint: dict[str, Any], path: PathLike, is_folder: bool, group: Group, store: Store = FILES) -> None:
     """Every rank must call this. If one fails, all raise."""
-    _write(Snapshot(checkpoint, is_folder=is_folder, group=group), path, group)
+    _write(Snapshot(checkpoint, is_folder=is_folder, group=group), path, group, store)
 
 
-def _write(snapshot: Snapshot, path: PathLike, group: Group) -> None:
+def _write(snapshot: Snapshot, path: PathLike, group: Group, store: Store) -> None:
     try:
-        snapshot.write(path, group)
+        store.write(snapshot, path, group)
     except OSError as error:
         # If a folder fails, the other ranks have the error too, or are waiting in another collective.
         if group.rank == 0 and not snapshot.is_folder:
@@ -40,7 +42,9 @@ class BackgroundSaver:
         self.pending: set[str] = set()
         self.error: BaseException | None = None
 
-    def save(self, checkpoint: dict[str, Any], path: PathLike, is_folder: bool, moment: object) -> None:
+    def save(
+        self, checkpoint: dict[str, Any], path: PathLike, is_folder: bool, moment: object, store: Store = FILES
+    ) -> None:
         """Saves of one `moment`, such as the best and the last, queue up. A later one first waits for them."""
         if moment != self._moment:
             self.wait()
@@ -49,10 +53,10 @@ class BackgroundSaver:
         snapshots = [Snapshot(checkpoint, is_folder=is_folder, group=self._group, copies=True)]
         absolute = storage.resolve(path).path  # The script may change directory meanwhile.
         self.pending.add(absolute)
-        self._submit(lambda: _write(snapshots.pop(), absolute, self._thread_group))
+        self._submit(lambda: _write(snapshots.pop(), absolute, self._thread_group, store))
 
-    def remove(self, path: PathLike) -> None:
-        self._submit(storage.resolve(path).remove)
+    def remove(self, path: PathLike, store: Store = FILES) -> None:
+        self._submit(partial(store.remove, storage.resolve(path).path))
 
     def wait(self) -> None:
         """Wait until all is on disk. Raises what went wrong."""

@@ -24,7 +24,6 @@ ABSENT_ARGUMENTS = {
     "flush_logs_every_n_steps": "Give it to the logger.",
     "reload_dataloaders_every_epoch": "Use reload_dataloaders_every_n_epochs=1.",
     "truncated_bptt_steps": "Split the batch in training_step, under manual optimization.",
-    "plugins": "Use precision=... and strategy=.... SLURM and torchrun are found without a plugin.",
     "model_registry": "Upload the file at trainer.checkpoint_callback.best_model_path yourself.",
 }
 

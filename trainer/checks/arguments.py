@@ -21,7 +21,7 @@ COUNTS = {
     "reload_dataloaders_every_n_epochs": 0,
 }
 #: The arguments that are None or one of a few names.
-_CHOICES = {"profiler": ["simple", "pytorch"], "gradient_clip_algorithm": ["norm", "value"]}
+_CHOICES = {"gradient_clip_algorithm": ["norm", "value"]}
 
 
 def check(trainer: Trainer) -> Iterator[Finding]:

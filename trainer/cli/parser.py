@@ -138,10 +138,9 @@ class LightningArgumentParser(ArgumentParser):
             sub_configs=True,
             help="A logger, a list of them, or false.",
         )
-        for name in ("plugins", "model_registry"):  # Lightning prints these as null.
-            if f"{key}.{name}" not in added:
-                refusal = partial(refuse_value, f"Fulmen has no {name}. {ABSENT_ARGUMENTS[name]}")
-                group.add_argument(f"--{key}.{name}", type=refusal, default=SUPPRESS, help=SUPPRESS)
+        if f"{key}.model_registry" not in added:  # Lightning prints it as null.
+            refusal = partial(refuse_value, f"Fulmen has no model_registry. {ABSENT_ARGUMENTS['model_registry']}")
+            group.add_argument(f"--{key}.model_registry", type=refusal, default=SUPPRESS, help=SUPPRESS)
         return [*added, f"{key}.logger"]
 
     def add_optimizer_args(

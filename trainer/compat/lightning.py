@@ -14,6 +14,8 @@ SUBPACKAGES: dict[str, dict[str, str]] = {
     "callbacks": {},
     "cli": {},
     "loggers": {},
+    "plugins": {},
+    "profilers": {},
     "strategies": {"SingleDeviceStrategy": "Strategy"},
 }
 
@@ -21,7 +23,17 @@ _CLASS_PATH = re.compile(
     rf"(?:{'|'.join(map(re.escape, PACKAGES))})\.(?P<subpackage>\w+)\.(?:\w+\.)*(?P<name>[A-Z]\w*)"
 )
 #: Keys whose value can be a class path alone. Under any other key, text stays as it is.
-_CLASS_KEYS = ("class_path", "callbacks", "logger", "strategy", "lr_scheduler", "scheduler", "help")
+_CLASS_KEYS = (
+    "class_path",
+    "callbacks",
+    "logger",
+    "strategy",
+    "plugins",
+    "profiler",
+    "lr_scheduler",
+    "scheduler",
+    "help",
+)
 #: For these, Lightning also prints the arguments of the class or function that they wrap.
 _WRAPPERS = ("fulmen.strategies.", "fulmen.loggers.WandbLogger", "fulmen.callbacks.EMAWeightAveraging")
 #: Besides nulls, what Lightning prints for a strategy that was given none of these.
@@ -42,9 +54,11 @@ def class_path(text: str) -> str:
     if match is None or match["subpackage"] not in SUBPACKAGES:
         return text
     subpackage, name = match["subpackage"], match["name"]
-    if subpackage == "loggers" and not hasattr(loggers, name):
+    if subpackage == "plugins" and name.endswith("Environment"):
+        subpackage += ".environments"
+    elif subpackage == "loggers" and not hasattr(loggers, name):
         return text  # Lightning's other loggers work as they are.
-    return f"fulmen.{subpackage}.{SUBPACKAGES[subpackage].get(name, name)}"
+    return f"fulmen.{subpackage}.{SUBPACKAGES[match['subpackage']].get(name, name)}"
 
 
 def translate(value: Any, key: str = "") -> Any:

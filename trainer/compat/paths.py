@@ -33,6 +33,7 @@ def empty(package: str, modules: str) -> dict[str, Row]:
 
 _UTILITIES = "fulmen.compat.utilities"
 _DISTRIBUTED = f"{_UTILITIES}.distributed"
+_PLUGIN_CLASSES = "fulmen.compat.plugins"
 _HARDWARE = "It runs on CPUs, CUDA and MPS. For one device of another torch backend, use Strategy(device=...)."
 _QUANTISED = "Convert the layers in configure_model, and choose one of the Trainer's values of precision."
 _LOOPS = "Its loops are functions, which cannot be replaced. Use hooks, or write the loop with Fabric."
@@ -40,7 +41,6 @@ _LAUNCHERS = "The strategy starts the processes. Use DDPStrategy(start_method=..
 _COLLECTIVES = "Use the strategy's all_gather, reduce and broadcast, or torch.distributed."
 _SERVING = "Export the module with torch.export or to_onnx, and serve that."
 _HOSTED = "Subclass Logger and call the service's client, or use the logger of TensorBoard, MLflow, Comet or W&B."
-_PENDING = "Use the Trainer's arguments."
 
 _TOP = {
     "": exports("Callback Fabric LightningDataModule LightningModule Trainer seed_everything"),
@@ -214,29 +214,30 @@ _PLUGINS = {
         """ClusterEnvironment KubeflowEnvironment LSFEnvironment LightningEnvironment MPIEnvironment SLURMEnvironment
         TorchElasticEnvironment XLAEnvironment"""
     ),
-    "plugins.environments.cluster_environment": absent("ClusterEnvironment", _PENDING),
-    "plugins.environments.kubeflow": absent("KubeflowEnvironment", _PENDING),
-    "plugins.environments.lightning": absent("LightningEnvironment find_free_network_port", _PENDING),
-    "plugins.environments.lsf": absent("LSFEnvironment", _PENDING),
-    "plugins.environments.mpi": absent("MPIEnvironment", _PENDING),
-    "plugins.environments.slurm": absent("SLURMEnvironment", _PENDING),
-    "plugins.environments.torchelastic": absent("TorchElasticEnvironment", _PENDING),
+    "plugins.environments.cluster_environment": at(f"{_PLUGIN_CLASSES}.environment", "ClusterEnvironment"),
+    "plugins.environments.kubeflow": at(f"{_PLUGIN_CLASSES}.launchers", "KubeflowEnvironment"),
+    "plugins.environments.lightning": at(f"{_PLUGIN_CLASSES}.launchers", "LightningEnvironment find_free_network_port"),
+    "plugins.environments.lsf": at(f"{_PLUGIN_CLASSES}.launchers", "LSFEnvironment"),
+    "plugins.environments.mpi": at(f"{_PLUGIN_CLASSES}.launchers", "MPIEnvironment"),
+    "plugins.environments.slurm": at(f"{_PLUGIN_CLASSES}.launchers", "SLURMEnvironment"),
+    "plugins.environments.torchelastic": at(f"{_PLUGIN_CLASSES}.launchers", "TorchElasticEnvironment"),
     "plugins.environments.xla": absent("XLAEnvironment", _HARDWARE),
     "plugins.io": exports("AsyncCheckpointIO CheckpointIO TorchCheckpointIO XLACheckpointIO"),
-    "plugins.io.async_plugin": absent("AsyncCheckpointIO", _PENDING),
-    "plugins.io.checkpoint_io": absent("CheckpointIO", _PENDING),
-    "plugins.io.torch_io": absent("TorchCheckpointIO", _PENDING),
+    "plugins.io.async_plugin": at(f"{_PLUGIN_CLASSES}.checkpoint_io", "AsyncCheckpointIO"),
+    "plugins.io.checkpoint_io": at(f"{_PLUGIN_CLASSES}.checkpoint_io", "CheckpointIO"),
+    "plugins.io.torch_io": at(f"{_PLUGIN_CLASSES}.checkpoint_io", "TorchCheckpointIO"),
     "plugins.io.xla": absent("XLACheckpointIO", _HARDWARE),
     **empty("plugins.io", "checkpoint_plugin torch_plugin wrapper xla_plugin"),
-    "plugins.layer_sync": absent("LayerSync TorchSyncBatchNorm", _PENDING),
+    "plugins.layer_sync": at(f"{_PLUGIN_CLASSES}.precision", "TorchSyncBatchNorm")
+    | absent("LayerSync", "Use sync_batchnorm=True, or convert the layers in configure_model."),
     "plugins.precision": exports(_PRECISIONS),
-    "plugins.precision.amp": absent("MixedPrecision", _PENDING),
+    "plugins.precision.amp": at(f"{_PLUGIN_CLASSES}.precision", "MixedPrecision"),
     "plugins.precision.bitsandbytes": absent("BitsandbytesPrecision", _QUANTISED),
-    "plugins.precision.deepspeed": absent("DeepSpeedPrecision", _PENDING),
-    "plugins.precision.double": absent("DoublePrecision", _PENDING),
-    "plugins.precision.fsdp": absent("FSDPPrecision", _PENDING),
-    "plugins.precision.half": absent("HalfPrecision", _PENDING),
-    "plugins.precision.precision": absent("Precision", _PENDING),
+    "plugins.precision.deepspeed": at(f"{_PLUGIN_CLASSES}.precision", "DeepSpeedPrecision"),
+    "plugins.precision.double": at(f"{_PLUGIN_CLASSES}.precision", "DoublePrecision"),
+    "plugins.precision.fsdp": at(f"{_PLUGIN_CLASSES}.precision", "FSDPPrecision"),
+    "plugins.precision.half": at(f"{_PLUGIN_CLASSES}.precision", "HalfPrecision"),
+    "plugins.precision.precision": at(f"{_PLUGIN_CLASSES}.precision", "Precision"),
     "plugins.precision.transformer_engine": absent("TransformerEnginePrecision", _QUANTISED),
     "plugins.precision.utils": {},
     "plugins.precision.xla": absent("XLAPrecision", _HARDWARE),
@@ -244,11 +245,11 @@ _PLUGINS = {
 
 _PROFILERS = {
     "profilers": exports("AdvancedProfiler PassThroughProfiler Profiler PyTorchProfiler SimpleProfiler XLAProfiler"),
-    "profilers.advanced": absent("AdvancedProfiler", _PENDING),
-    "profilers.base": absent("PassThroughProfiler", _PENDING),
-    "profilers.profiler": absent("Profiler", _PENDING),
-    "profilers.pytorch": absent("PyTorchProfiler", _PENDING),
-    "profilers.simple": absent("SimpleProfiler", _PENDING),
+    "profilers.advanced": at("fulmen.compat.profilers.advanced", "AdvancedProfiler"),
+    "profilers.base": at("fulmen.loops.profiler", "PassThroughProfiler"),
+    "profilers.profiler": at("fulmen.loops.profiler", "Profiler"),
+    "profilers.pytorch": at("fulmen.compat.profilers.pytorch", "PyTorchProfiler"),
+    "profilers.simple": at("fulmen.compat.profilers.simple", "SimpleProfiler"),
     "profilers.xla": absent("XLAProfiler", _HARDWARE),
 }
 

@@ -9,8 +9,9 @@ from typing import Any
 
 from torch import nn
 
-from fulmen.checkpoints.io import PathLike, mode_for, open_saved_dict
+from fulmen.checkpoints.io import PathLike, mode_for
 from fulmen.checkpoints.saver import save_now
+from fulmen.checkpoints.store import store_of
 from fulmen.data.iterable import is_stateful
 from fulmen.fabric.models import Models
 from fulmen.fabric.state import load_state, local_state
@@ -36,9 +37,9 @@ def save(models: Models, path: PathLike, state: Mapping[str, Any], filters: Filt
     strategy.weight_replicas.check()
     with models.averages.live_weights():
         checkpoint = _build_checkpoint(models, state, filters)
-        if not strategy.saves_folders:
+        if not (is_folder := store_of(strategy).chooses_folder(strategy)):
             checkpoint = consolidate(checkpoint, strategy.mesh.world)
-        save_now(checkpoint, path, strategy.saves_folders, strategy.mesh.world)
+        save_now(checkpoint, path, is_folder, strategy.mesh.world, store_of(strategy))
 
 
 def _build_checkpoint(models: Models, state: Mapping[str, Any], filters: Filters) -> dict[str, Any]:
@@ -53,7 +54,7 @@ def _build_checkpoint(models: Models, state: Mapping[str, Any], filters: Filters
         model_key = next((key for key, value in state.items() if isinstance(value, nn.Module)), None)
         record["state_dict"] = model_key
         checkpoint["state_dict"] = {} if model_key is None else checkpoint[model_key]
-        if model_key is not None and models.strategy.saves_folders:
+        if model_key is not None and store_of(models.strategy).chooses_folder(models.strategy):
             del checkpoint[model_key]  # Unlike a file, a folder would store each tensor twice.
     checkpoint["fulmen"] = {"fabric": record}
     return checkpoint
@@ -61,7 +62,7 @@ def _build_checkpoint(models: Models, state: Mapping[str, Any], filters: Filters
 
 def load(models: Models, path: PathLike, state: dict[str, Any], strict: bool, weights_only: bool | None) -> Any:
     """Returns the entries that `state` does not name."""
-    saved = open_saved_dict(path, weights_only, mode_for(models.strategy), group=_readers(models, state.values()))
+    saved = _open(models, path, weights_only, group=_readers(models, state.values()))
     record = saved.pop("fulmen", {}).get("fabric", {})
     if "state_dict" in record:  # `save` has added it.
         weights = saved.pop("state_dict")
@@ -78,8 +79,12 @@ def load(models: Models, path: PathLike, state: dict[str, Any], strict: bool, we
 
 def load_raw(models: Models, path: PathLike, target: Any, strict: bool, weights_only: bool | None) -> None:
     group = _readers(models, [target])
-    saved = open_saved_dict(path, weights_only, mode_for(models.strategy), loads=["state_dict"], group=group)
+    saved = _open(models, path, weights_only, loads=["state_dict"], group=group)
     _restore(models, {"": target}, {"": saved.get("state_dict", saved)}, strict)
+
+
+def _open(models: Models, path: PathLike, weights_only: bool | None, **verifying: Any) -> dict[str, Any]:
+    return store_of(models.strategy).open(path, weights_only, mode_for(models.strategy), **verifying)
 
 
 def _readers(models: Models, targets: Collection[Any]) -> Group | None:

@@ -42,6 +42,7 @@ from fulmen.strategies.common.members import with_members
 from fulmen.strategies.common.torch_private import unwrap_compiled
 from fulmen.strategies.common.tree import map_batch, move_to_device
 from fulmen.strategies.common.user_code import call_in_any_form
+from fulmen.strategies.plugins import Plugin
 from fulmen.strategies.processes import all_gather_collection, map_as_tensors, prepare_worker
 from fulmen.strategies.registry import choose_strategy
 from fulmen.utilities import rank_zero_only, rank_zero_warn
@@ -62,13 +63,15 @@ class Fabric(HasRanks):
         devices: Devices = "auto",
         num_nodes: int = 1,
         precision: str | int | None = None,
+        plugins: Plugin | list[Plugin] | None = None,
         callbacks: Any = None,
         loggers: Logger | Iterable[Logger] | None = None,
         **unknown: Any,
     ) -> None:
-        asked = [name for name, value in unknown.items() if value or name != "plugins"]
-        reject_unknown(Fabric, asked, ABSENT_ARGUMENTS)
-        self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision)
+        reject_unknown(Fabric, unknown, ABSENT_ARGUMENTS)
+        self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision, plugins=plugins)
+        if self.strategy.plugins.saves_in_background or self.strategy.plugins.sync_batchnorm:
+            raise ConfigurationError("AsyncCheckpointIO and TorchSyncBatchNorm are for the Trainer. Leave them out.")
         self.callbacks = _as_list(callbacks)
         self.loggers = choose_loggers(loggers or False, os.getcwd(), is_trial=False)
         if any(isinstance(callback, Averaging) for callback in self.callbacks):

@@ -17,8 +17,9 @@ from fulmen.callbacks.model_checkpoint import ModelCheckpoint
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.checksums import on_every_rank
 from fulmen.checkpoints.errors import DamagedCheckpointError
-from fulmen.checkpoints.io import mode_for, open_checkpoint
+from fulmen.checkpoints.io import mode_for
 from fulmen.checkpoints.storage import StoragePath
+from fulmen.checkpoints.store import store_of
 from fulmen.loggers.base import FolderLogger
 from fulmen.loggers.runs import RunLogger, continue_runs, is_run_of, record_runs
 from fulmen.loops.call import CallArguments
@@ -103,14 +104,14 @@ def _left_by_a_failure(trainer: Trainer) -> str | None:
 
 def _agree_on_newest(trainer: Trainer, call: CallArguments, job: str | None) -> str | None:
     """Rank 0 proposes the newest checkpoint, and all ranks verify it, until one is whole."""
-    group = trainer.strategy.mesh.world
+    group, store = trainer.strategy.mesh.world, store_of(trainer.strategy)
     candidates = _newest_first(trainer, call, job) if trainer.is_global_zero else iter(())
     while proposal := on_every_rank(group, lambda: next(candidates, None))[0]:
         path, runs = proposal
         try:
             # Opening a remote file has downloaded it, and verified all of it.
             if not storage.is_remote(path) or storage.resolve(path).is_folder():
-                open_checkpoint(path, call.weights_only, mode_for(trainer.strategy), group=group)
+                store.open_checkpoint(path, call.weights_only, mode_for(trainer.strategy), group=group)
         except DamagedCheckpointError as error:
             _warn_of_damage(error)
             continue
@@ -141,7 +142,9 @@ def _newest_first(trainer: Trainer, call: CallArguments, job: str | None) -> Ite
     weights_alone = None
     for candidate, owner in sorted(found.values(), key=lambda entry: -entry[0].modified()):
         try:
-            checkpoint = open_checkpoint(candidate.path, call.weights_only, loads=())
+            checkpoint = store_of(trainer.strategy).open_checkpoint(
+                candidate.path, call.weights_only, "mapped", loads=()
+            )
         except DamagedCheckpointError as error:
             _warn_of_damage(error)
             continue

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from fulmen.callbacks.base import Callback
 from fulmen.checks.signatures import STAGE_HOOKS, hook_names, with_stage
 from fulmen.hooks import ModuleHooks
-from fulmen.loops.profiler import Profiler
+from fulmen.loops.profiler import Timing
 from fulmen.metrics.recorder import Metrics
 from fulmen.strategies.common.user_code import accepts, call_in_any_form, is_user_code, is_wrapped_by_user, overrides
 
@@ -41,7 +41,7 @@ _PER_BATCH = _BEFORE_FORWARD | _INSIDE_UPDATE | _END_OF_UPDATE | {"on_train_batc
 class Hooks:
     """For each event, the callbacks' hooks and then the module's."""
 
-    def __init__(self, trainer: Trainer, metrics: Metrics, profiler: Profiler) -> None:
+    def __init__(self, trainer: Trainer, metrics: Metrics, profiler: Timing) -> None:
         self._trainer = trainer
         self._module = trainer.lightning_module
         self._metrics = metrics

@@ -12,7 +12,7 @@ from fulmen.checkpoints.saver import BackgroundSaver
 from fulmen.data.step_iterator import takes_iterator
 from fulmen.loops.data_sources import DataSources
 from fulmen.loops.hooks import Hooks
-from fulmen.loops.profiler import Profiler
+from fulmen.loops.profiler import Timing
 from fulmen.loops.resume_state import ResumeState
 from fulmen.loops.schedulers import Schedulers
 from fulmen.loops.stop import StopControl
@@ -58,7 +58,7 @@ class Session:
     schedulers: Schedulers
     stop: StopControl
     resume: ResumeState
-    profiler: Profiler
+    profiler: Timing
     lifecycle: Lifecycle
     #: If the module came through `torch.compile`, a function that compiles its steps likewise.
     compiler: Callable[..., Any] | None

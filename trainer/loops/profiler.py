@@ -1,32 +1,130 @@
-"""`Trainer(profiler=...)`: where the time went. Without one, nothing is wrapped and nothing is paid."""
+"""`Trainer(profiler=...)`: the interface, and how the loops call it. Without one, nothing is wrapped or paid."""
 
+from __future__ import annotations
+
+import os
+import pkgutil
+import re
 import time
-import warnings
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from pathlib import Path
-from typing import Any, TypeVar
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, TypeVar
 
-import torch
-
+from fulmen.checkpoints import storage
+from fulmen.strategies.common.errors import ConfigurationError, suggest
 from fulmen.utilities import rank_zero_info
+
+if TYPE_CHECKING:
+    from fulmen.trainer import Trainer
 
 T = TypeVar("T")
 _END: Any = object()
-#: A trace grows quickly, so it holds five batches. The slow first two are kept only if the run has no others.
-_FIRST_BATCHES, _TRACED_BATCHES = 2, 5
+_BY_NAME = {
+    "simple": "fulmen.compat.profilers.simple:SimpleProfiler",
+    "advanced": "fulmen.compat.profilers.advanced:AdvancedProfiler",
+    "pytorch": "fulmen.compat.profilers.pytorch:TimesAndTrace",
+}
 
 
-class Profiler:
-    """The `kind` "simple" prints a table of times, and "pytorch" writes a trace of a few steps as well."""
+class Profiler(ABC):
+    """Is told when each action starts and stops. The summary is printed, or with a `filename` added to a file."""
 
-    def __init__(self, kind: str | None) -> None:
-        self.kind = kind
-        self._seconds: dict[str, float] = defaultdict(float)
-        self._calls: dict[str, int] = defaultdict(int)
-        self._trace: Any = None
-        self._times_data = kind is not None
+    _stage: str | None = None
+    _local_rank: int | None = None
+    #: The module of the run in progress.
+    _lightning_module: Any = None
+    dirpath: str | os.PathLike[str] | None = None
+    filename: str | None = None
+
+    def __init__(self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None) -> None:
+        self.dirpath = dirpath
+        self.filename = filename
+
+    @abstractmethod
+    def start(self, action_name: str) -> None: ...
+
+    @abstractmethod
+    def stop(self, action_name: str) -> None: ...
+
+    @contextmanager
+    def profile(self, action_name: str) -> Iterator[str]:
+        """What runs inside is one call of this action."""
+        self.start(action_name)
+        try:
+            yield action_name
+        finally:
+            self.stop(action_name)
+
+    def next_batch(self) -> None:  # noqa: B027
+        """Called after each batch of any loop."""
+
+    def summary(self) -> str:
+        return ""
+
+    def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:
+        """Called when a run starts. On several processes `local_rank` is the global rank, so that files differ."""
+        self._stage = stage
+        self._local_rank = local_rank
+        self.dirpath = self.dirpath or log_dir
+
+    def describe(self) -> None:
+        """Print or write the summary, and tear down."""
+        text = self.summary()
+        if text and self.filename:
+            self._write(self._prepare_filename(), f"{text}\n".encode(), "ab")
+        elif text:
+            rank_zero_info("%s", text)
+        self.teardown(self._stage)
+
+    def teardown(self, stage: str | None) -> None:  # noqa: B027
+        """Called when a run ends, after a failure too."""
+
+    @property
+    def local_rank(self) -> int:
+        return self._local_rank or 0
+
+    def _prepare_filename(self, action_name: str | None = None, extension: str = ".txt") -> str:
+        parts = (self._stage, self.filename, self._local_rank, action_name)
+        name = "-".join(str(part) for part in parts if part is not None)
+        return (re.sub(r'[\\/:*?"<>|\x00-\x1f]+', "_", name) or "profile") + extension
+
+    def _stats_to_str(self, stats: Mapping[str, str]) -> str:
+        return "\n".join(f"{action}, in {self._stage or 'all'}:\n{report}" for action, report in stats.items())
+
+    def _write(self, name: str, content: bytes, mode: str) -> None:
+        folder = storage.resolve(self.dirpath or ".")
+        folder.make_folder()
+        with (folder / name).open(mode) as file:
+            file.write(content)
+
+
+class PassThroughProfiler(Profiler):
+    """Measures nothing. It is `trainer.profiler` when none was given."""
+
+    def start(self, action_name: str) -> None:
+        pass
+
+    def stop(self, action_name: str) -> None:
+        pass
+
+
+def choose_profiler(given: object) -> Profiler:
+    if given is None or isinstance(given, Profiler):
+        return given or PassThroughProfiler()
+    if not isinstance(given, str) or given.lower() not in _BY_NAME:
+        remedy = suggest(given, _BY_NAME) if isinstance(given, str) else "Give a name, or one of fulmen.profilers."
+        raise ConfigurationError(f"profiler={given!r} is not known. {remedy}")
+    return pkgutil.resolve_name(_BY_NAME[given.lower()])()
+
+
+class Timing:
+    """Wraps the parts of one run for its profiler, and times the wait for batches."""
+
+    def __init__(self, profiler: Profiler) -> None:
+        self._profiler = profiler
+        self._is_on = type(profiler) is not PassThroughProfiler
+        self._times_data = self._is_on
         self._data_seconds = 0.0
 
     def data_seconds(self) -> float:
@@ -35,16 +133,12 @@ class Profiler:
         return self._data_seconds
 
     def timed(self, name: str, function: Callable[..., T]) -> Callable[..., T]:
-        if self.kind is None:
+        if not self._is_on:
             return function
 
         def call(*args: Any, **kwargs: Any) -> T:
-            start = time.perf_counter()
-            with torch.profiler.record_function(name) if self._trace else nullcontext():
-                result = function(*args, **kwargs)
-            self._seconds[name] += time.perf_counter() - start
-            self._calls[name] += 1
-            return result
+            with self._profiler.profile(name):
+                return function(*args, **kwargs)
 
         return call
 
@@ -61,45 +155,25 @@ class Profiler:
                 if batch is _END:
                     return
                 yield batch
-                if self._trace:
-                    self._trace.step()
+                self._profiler.next_batch()
 
         return timed_batches()
 
     @contextmanager
-    def recording(self, trace_path: Path) -> Iterator[None]:
-        written: list[int] = []
-
-        def write(trace: Any) -> None:
-            if trace.step_num not in written:  # The run may end just as the second recording begins.
-                trace_path.parent.mkdir(parents=True, exist_ok=True)
-                trace.export_chrome_trace(str(trace_path))
-                written.append(trace.step_num)
-
-        if self.kind == "pytorch":
-            warnings.filterwarnings("ignore", ".*Profiler clears events")  # The second recording replaces the first.
-            self._trace = torch.profiler.profile(schedule=_action, on_trace_ready=write)
-        start = time.perf_counter()
-        with self._trace or nullcontext():
+    def recording(self, trainer: Trainer, stage: str) -> Iterator[None]:
+        """Set the profiler up, and report afterwards."""
+        if not self._is_on:
             yield
-        rank_zero_info(self._table(time.perf_counter() - start))
-        if written:
-            rank_zero_info(f"Trace written to {trace_path}")
-
-    def _table(self, total: float) -> str:
-        width = max(map(len, ["Whole run", *self._seconds]))
-        lines = [f"{'':{width}}  {'calls':>8}  {'ms a call':>10}  {'seconds':>9}  {'share':>6}"]
-        for name, seconds in [("Whole run", total), *sorted(self._seconds.items(), key=lambda item: -item[1])]:
-            calls = self._calls.get(name, 1)
-            lines.append(
-                f"{name:{width}}  {calls:8}  {1000 * seconds / calls:10.3f}  {seconds:9.3f}  {seconds / total:6.1%}"
-            )
-        return "\n".join(lines)
-
-
-def _action(batch: int) -> torch.profiler.ProfilerAction:
-    actions = torch.profiler.ProfilerAction
-    end = _FIRST_BATCHES + _TRACED_BATCHES
-    if batch + 1 in (_FIRST_BATCHES, end):
-        return actions.RECORD_AND_SAVE
-    return actions.RECORD if batch < end else actions.NONE
+            return
+        profiler = self._profiler
+        profiler._lightning_module = trainer.lightning_module
+        profiler.setup(stage, trainer.global_rank if trainer.world_size > 1 else None, trainer.log_dir)
+        try:
+            yield
+        except BaseException:
+            profiler.teardown(stage)
+            raise
+        else:
+            profiler.describe()
+        finally:
+            profiler._lightning_module = None

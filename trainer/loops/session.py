@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -29,7 +28,7 @@ from fulmen.loops.hooks import Hooks
 from fulmen.loops.logs import finalize_loggers, log_hyperparameters, resume_logs
 from fulmen.loops.out_of_memory import note_if_out_of_memory
 from fulmen.loops.parts import Lifecycle, Session
-from fulmen.loops.profiler import Profiler
+from fulmen.loops.profiler import Timing
 from fulmen.loops.resume_state import ResumeState
 from fulmen.loops.schedulers import Schedulers
 from fulmen.loops.stop import StopControl, exit_if_signalled
@@ -68,19 +67,20 @@ def open_session(trainer: Trainer, call: CallArguments) -> Iterator[Session]:
     try:
         session.data.require(_MAIN_STAGE[name])
         _connect(trainer, call)
-        with watching(trainer.strategy.mesh.world):  # No timeout applies here, or to the last hooks.
-            _prepare_data(session)
-        with _watched(session):
-            _set_up_module(session, name)
-            checkpoint = snapshot.load(trainer, call)
-            trainer.published.clear_values()
-            with _placed(session):
-                _restore_and_prepare(session, call, checkpoint)
-                del checkpoint  # It would stay in memory for the whole run otherwise.
-                with _training(session) if name == "fit" else nullcontext():
-                    yield session
-        with watching(trainer.strategy.mesh.world):
-            _finish(session, name)
+        with session.profiler.recording(trainer, name):
+            with watching(trainer.strategy.mesh.world):  # No timeout applies here, or to the last hooks.
+                _prepare_data(session)
+            with _watched(session):
+                _set_up_module(session, name)
+                checkpoint = snapshot.load(trainer, call)
+                trainer.published.clear_values()
+                with _placed(session):
+                    _restore_and_prepare(session, call, checkpoint)
+                    del checkpoint  # It would stay in memory for the whole run otherwise.
+                    with _training(session) if name == "fit" else nullcontext():
+                        yield session
+            with watching(trainer.strategy.mesh.world):
+                _finish(session, name)
     except BaseException as exception:
         _fail(session, name, exception)
         raise
@@ -108,7 +108,7 @@ def build_session(
     trainer: Trainer, loaders: dict[str, Any], compiler: Callable[..., Any] | None, is_dry: bool = False
 ) -> Session:
     module, strategy, progress = trainer.lightning_module, trainer.strategy, trainer.progress
-    profiler = Profiler(trainer.profiler)
+    profiler = Timing(trainer.profiler)
     metrics = Metrics(module, strategy, progress, trainer.published)
     hooks = Hooks(trainer, metrics, profiler)
     data = DataSources(trainer, loaders, metrics)
@@ -193,9 +193,6 @@ def _placed(session: Session) -> Iterator[None]:
             stack.enter_context(synchronized_batchnorm(session.module))
         if trainer.detect_anomaly:
             stack.enter_context(torch.autograd.set_detect_anomaly(True))
-        if trainer.profiler is not None:
-            trace = Path(trainer.log_dir, f"{trainer.state.fn}-rank{trainer.global_rank}.trace.json")
-            stack.enter_context(session.profiler.recording(trace))
         stack.enter_context(torch.enable_grad())
         yield
     strategy.sync_weights()
@@ -290,6 +287,7 @@ def _finish(session: Session, name: str) -> None:
     if name == "fit":
         session.hooks.call("on_fit_end")
     _call_with_datamodule(session, "teardown", name)
+    session.strategy.plugins.teardown()
     finalize_loggers(session.trainer, "success")
     # Rank 0's files are whole before any rank goes on to read them.
     session.strategy.mesh.world.gather(None, f"the end of {name}")
@@ -318,6 +316,7 @@ def _fail(session: Session, name: str, exception: BaseException) -> None:
         finalize_loggers(trainer, "failed")
         with suppress(RuntimeError):  # A device that has failed would raise again, and hide the cause.
             session.metrics.abandon()
+        strategy.plugins.teardown()
 
 
 def _call_with_datamodule(session: Session, hook: str, stage: str) -> None:

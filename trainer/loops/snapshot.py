@@ -12,8 +12,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen.callbacks import Callback
-from fulmen.checkpoints.io import mode_for, open_checkpoint
+from fulmen.checkpoints.io import mode_for
 from fulmen.checkpoints.lazy import editable
+from fulmen.checkpoints.store import store_of
 from fulmen.checks.call import CHECKPOINT_PARTS
 from fulmen.checks.hyperparameters import object_hyperparameters, unstorable_hyperparameters
 from fulmen.loops import lightning_counters, resume
@@ -124,7 +125,7 @@ def load(trainer: Trainer, call: CallArguments) -> dict[str, Any] | None:
         return None
     rank_zero_info(f"Loading {trainer.ckpt_path}")
     loads_optimizers = call.name == "fit" and "optimizer" in (call.restore or CHECKPOINT_PARTS)
-    saved = open_checkpoint(
+    saved = store_of(trainer.strategy).open_checkpoint(
         path,
         call.weights_only,
         mode_for(trainer.strategy),

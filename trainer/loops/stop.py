@@ -98,8 +98,7 @@ def save_and_exit(trainer: Trainer, saver: BackgroundSaver | None, number: int) 
             saver.wait()
         rank_zero_info(f'{name}: saved {path}. Go on with ckpt_path="last".')
     job = slurm_job()
-    # Not on SIGTERM, which is also how a cancelled job is told to end.
-    if job is not None and name == "SIGUSR1" and trainer.is_global_zero:
+    if job is not None and trainer.strategy.plugins.launcher.requeues_on(number) and trainer.is_global_zero:
         _requeue(job)
     trainer.strategy.mesh.world.gather(None, "leaving on a signal")
     raise signals.Interrupted(128 + number, path)

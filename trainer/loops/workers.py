@@ -6,10 +6,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from fulmen.checkpoints.io import load_checkpoint
 from fulmen.checkpoints.safe_types import from_safe_types, to_safe_types
+from fulmen.checkpoints.store import store_of
 from fulmen.checks.signatures import with_stage
 from fulmen.loggers.base import FolderLogger
+from fulmen.loggers.runs import RunLogger
 from fulmen.loops import snapshot
 from fulmen.loops.call import CallArguments
 from fulmen.loops.find_last import resolve_last
@@ -33,6 +34,8 @@ def run_in_workers(trainer: Trainer, call: CallArguments, loop: Callable[[Sessio
     for logger in trainer.loggers:
         if isinstance(logger, FolderLogger):
             logger.adopt_version(logger.version)  # It is chosen here, so that this process knows the folder too.
+        elif isinstance(logger, RunLogger):
+            _ = logger.version  # Likewise, if it comes from the service.
     work = partial(_work, trainer, call, loop, rng.capture())
     strategy = trainer.strategy
     result, outcome = launch.run_in_workers(
@@ -41,7 +44,8 @@ def run_in_workers(trainer: Trainer, call: CallArguments, loop: Callable[[Sessio
     if outcome is None:  # A signal has ended the run.
         code, path = result
         if path is not None:
-            _load_outcome(trainer, {"checkpoint": load_checkpoint(path, weights_only=call.weights_only)})
+            saved = store_of(strategy).open_checkpoint(path, call.weights_only, "whole")
+            _load_outcome(trainer, {"checkpoint": saved})
         trainer.state.status = "interrupted"
         raise signals.Interrupted(128 + signals.received if signals.received else code, path)
     if outcome:  # On another node than the first, the parent gets the result alone.

@@ -17,9 +17,9 @@ def trainer():
 def test_every_wrong_argument_is_found_and_the_first_is_raised(trainer):
     assert list(arguments.check(trainer)) == []
     trainer.min_steps = -1
-    trainer.profiler = "simpel"
+    trainer.gradient_clip_algorithm = "nrom"
     findings = list(arguments.check(trainer))
-    assert [finding.remedy for finding in findings] == ["Give a whole number, 0 or more.", "Did you mean 'simple'?"]
+    assert [finding.remedy for finding in findings] == ["Give a whole number, 0 or more.", "Did you mean 'norm'?"]
     with pytest.raises(ConfigurationError, match=r"^min_steps=-1 is not valid\. Give a whole number, 0 or more\.$"):
         enforce(findings)
 

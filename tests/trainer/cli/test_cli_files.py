@@ -141,7 +141,7 @@ FAULTS = {
     "empty mapping": ("trainer:\n  loger: {}", "line 2: Unknown key 'trainer.loger'. Did you mean 'logger'?"),
     "inner key": (STOPPING + "        monitr: x", "line 5: ", "Unknown key 'monitr'. Did you mean 'monitor'?"),
     "old key": ("trainer: {gpus: 1}", "line 1: Unknown key 'trainer.gpus'. Use accelerator="),
-    "plugins": ("trainer:\n  plugins: [x]", "line 2: ", "Fulmen has no plugins"),
+    "registry": ("trainer:\n  model_registry: x", "line 2: ", "Fulmen has no model_registry"),
     "type": ("trainer:\n  max_epochs: many", "line 2: ", '"trainer.max_epochs": Expected one of int, null. Got: many'),
     "no value": ("model:\n  lr:\n  width: 2", "line 2: ", '"model.lr"', "It has no value"),
     "no inner value": ("optimizer:\n  class_path: SGD\n  init_args:\n    lr:", "line 4: ", '"lr"'),

@@ -6,17 +6,21 @@ from typing import Any
 
 import torch
 
-from fulmen.checkpoints import storage
-from fulmen.checkpoints.io import PathLike, open_saved_dict
+from fulmen.checkpoints.io import PathLike
 from fulmen.checkpoints.saver import save_now
+from fulmen.checkpoints.store import store_of
 from fulmen.compat.accelerators import CPUAccelerator, CUDAAccelerator, MPSAccelerator
 from fulmen.compat.members.precision import PrecisionView
+from fulmen.compat.plugins.checkpoint_io import CheckpointIO, TorchCheckpointIO
+from fulmen.compat.plugins.environment import ClusterEnvironment
+from fulmen.compat.plugins.launchers import found_environment
 from fulmen.loops.session import set_up_optimizers
 from fulmen.module import Module
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.members import Absent
 from fulmen.strategies.common.tree import move_to_device
 from fulmen.strategies.engine.shards import consolidate
+from fulmen.strategies.plugins import Plugins
 
 
 def _constant(value: Any) -> property:
@@ -69,6 +73,28 @@ class StrategyMembers:
     @property
     def distributed_sampler_kwargs(self: Any) -> dict[str, int]:
         return {"num_replicas": self.world_size, "rank": self.global_rank}
+
+    # The plugins
+
+    @property
+    def cluster_environment(self: Any) -> ClusterEnvironment:
+        return _given(self.plugins, ClusterEnvironment) or found_environment()
+
+    @cluster_environment.setter
+    def cluster_environment(self: Any, environment: ClusterEnvironment) -> None:
+        if "_configured_with" in vars(self):
+            raise ConfigurationError("The Trainer has chosen its processes already. Pass it in Trainer(plugins=[...]).")
+        _replace_plugin(self, ClusterEnvironment, environment)
+
+    @property
+    def checkpoint_io(self: Any) -> CheckpointIO:
+        return _given(self.plugins, CheckpointIO) or TorchCheckpointIO()
+
+    @checkpoint_io.setter
+    def checkpoint_io(self: Any, plugin: CheckpointIO) -> None:
+        if "_configured_with" in vars(self) and Plugins.of(plugin).saves_in_background:
+            raise ConfigurationError("Pass it in Trainer(plugins=[...]), or use save_in_background=True.")
+        _replace_plugin(self, CheckpointIO, plugin)
 
     # The module
 
@@ -126,16 +152,14 @@ class StrategyMembers:
             self.load_optimizer_state(optimizer, saved)
 
     def save_checkpoint(self: Any, checkpoint: dict[str, Any], filepath: PathLike, storage_options: Any = None) -> None:
-        if storage_options is not None:
-            raise ConfigurationError("strategy.save_checkpoint takes no storage_options. Use trainer.save_checkpoint.")
-        save_now(checkpoint, filepath, False, self.mesh.world)
+        save_now(checkpoint, filepath, False, self.mesh.world, store_of(self).with_options(storage_options))
 
     def load_checkpoint(self: Any, checkpoint_path: PathLike, weights_only: bool | None = None) -> dict[str, Any]:
-        return open_saved_dict(checkpoint_path, weights_only, "whole")
+        return store_of(self).open(checkpoint_path, weights_only, "whole")
 
     def remove_checkpoint(self: Any, filepath: PathLike) -> None:
         if self.is_global_zero:
-            storage.resolve(filepath).remove()
+            store_of(self).remove(filepath)
 
     # The steps of Lightning's own strategies
 
@@ -165,3 +189,14 @@ class StrategyMembers:
     on_test_end = _use("a callback")
     on_predict_start = _use("a callback")
     on_predict_end = _use("a callback")
+
+
+def _given(plugins: Plugins, kind: type) -> Any:
+    return next((plugin for plugin in plugins.given if isinstance(plugin, kind)), None)
+
+
+def _replace_plugin(strategy: Any, kind: type, new: Any) -> None:
+    strategy.own_plugins, strategy.plugins = (
+        Plugins.of([plugin for plugin in plugins.given if not isinstance(plugin, kind)], new)
+        for plugins in (strategy.own_plugins, strategy.plugins)
+    )

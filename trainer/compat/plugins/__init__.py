@@ -1,0 +1,1 @@
+"""The objects that `plugins=` takes. Import them from `fulmen.plugins`."""

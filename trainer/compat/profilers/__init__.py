@@ -1,0 +1,1 @@
+"""The profilers that measure something. Import them from `fulmen.profilers`."""
