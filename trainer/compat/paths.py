@@ -192,8 +192,8 @@ _LOOP_MODULES = {
         _TrainingEpochLoop""",
         _LOOPS,
     ),
-    **empty("loops", "evaluation_loop fetchers fit_loop loop prediction_loop progress training_epoch_loop"),
-    **empty("loops", "optimization"),
+    **empty("loops", "evaluation_loop fetchers loop optimization prediction_loop progress training_epoch_loop"),
+    "loops.fit_loop": absent("RestartStage", _LOOPS),
     "loops.optimization.automatic": absent("Closure ClosureResult", _LOOPS),
     "loops.optimization.closure": absent("AbstractClosure OutputResult", _LOOPS),
     "loops.optimization.manual": absent("ManualResult", _LOOPS),
@@ -206,7 +206,7 @@ _PLUGINS = {
     "plugins": exports(f"{_PRECISIONS} AsyncCheckpointIO CheckpointIO ClusterEnvironment LayerSync TorchCheckpointIO")
     | exports("TorchSyncBatchNorm XLACheckpointIO"),
     "plugins.collectives": exports("Collective SingleDeviceCollective TorchCollective"),
-    "plugins.collectives.collective": absent("Collective", _COLLECTIVES),
+    "plugins.collectives.collective": absent("Collective CollectibleGroup", _COLLECTIVES),
     "plugins.collectives.single_device": absent("SingleDeviceCollective", _COLLECTIVES),
     "plugins.collectives.torch_collective": absent("TorchCollective", _COLLECTIVES)
     | at("torch.distributed.constants", "default_pg_timeout"),
@@ -234,7 +234,8 @@ _PLUGINS = {
     "plugins.precision.amp": at(f"{_PLUGIN_CLASSES}.precision", "MixedPrecision"),
     "plugins.precision.bitsandbytes": absent("BitsandbytesPrecision", _QUANTISED),
     "plugins.precision.deepspeed": at(f"{_PLUGIN_CLASSES}.precision", "DeepSpeedPrecision"),
-    "plugins.precision.double": at(f"{_PLUGIN_CLASSES}.precision", "DoublePrecision"),
+    "plugins.precision.double": at(f"{_PLUGIN_CLASSES}.precision", "DoublePrecision")
+    | absent("LightningDoublePrecisionModule", "Use precision='64-true', which converts the batches."),
     "plugins.precision.fsdp": at(f"{_PLUGIN_CLASSES}.precision", "FSDPPrecision"),
     "plugins.precision.half": at(f"{_PLUGIN_CLASSES}.precision", "HalfPrecision"),
     "plugins.precision.precision": at(f"{_PLUGIN_CLASSES}.precision", "Precision"),
@@ -248,7 +249,8 @@ _PROFILERS = {
     "profilers.advanced": at("fulmen.compat.profilers.advanced", "AdvancedProfiler"),
     "profilers.base": at("fulmen.loops.profiler", "PassThroughProfiler"),
     "profilers.profiler": at("fulmen.loops.profiler", "Profiler"),
-    "profilers.pytorch": at("fulmen.compat.profilers.pytorch", "PyTorchProfiler"),
+    "profilers.pytorch": at("fulmen.compat.profilers.pytorch", "PyTorchProfiler")
+    | absent("RegisterRecordFunction ScheduleWrapper", "Give PyTorchProfiler record_module_names or a schedule."),
     "profilers.simple": at("fulmen.compat.profilers.simple", "SimpleProfiler"),
     "profilers.xla": absent("XLAProfiler", _HARDWARE),
 }
@@ -337,7 +339,7 @@ _UTILITY_MODULES = {
         get_human_readable_count parse_batch_shape summarize""",
     ),
     "utilities.model_summary.model_summary_deepspeed": at(
-        "fulmen.callbacks.summary.layers", "DeepSpeedSummary=ModelSummary"
+        "fulmen.callbacks.summary.layers", "DeepSpeedSummary=ModelSummary DeepSpeedLayerSummary=LayerSummary"
     ),
     "utilities.optimizer": at(f"{_UTILITIES}.data", "_optimizer_to_device=move_optimizer")
     | at(f"{_UTILITIES}.data", "_optimizers_to_device=move_optimizers"),
