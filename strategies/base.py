@@ -48,12 +48,14 @@ from fulmen.strategies.plugins import Plugin, Plugins
 #: Arguments of Lightning's strategies that Fulmen's do not have, and what to use instead.
 _ABSENT_ARGUMENTS = {
     **dict.fromkeys(("accelerator", "parallel_devices"), "Give accelerator and devices to the Trainer."),
-    "mixed_precision": "Give precision to the Trainer.",
+    **dict.fromkeys(("mixed_precision", "precision"), "Give precision to the Trainer."),
     **dict.fromkeys(("stage", "master_weights"), "It belongs to ShardedStrategy."),
     "model_averaging_period": "Gradients are averaged at every update. Leave it out.",
     "activation_checkpointing": "Use activation_checkpointing_policy={Block}.",
     "use_orig_params": "Parameters always keep their names, shapes and identity.",
 }
+#: Options of torch's FSDP for which True asks for what always holds.
+_ALWAYS_TRUE = ("use_orig_params", "limit_all_gathers", "sync_module_states")
 #: What a pickle or a copy keeps of the last run.
 _PICKLED_RUN_STATE = ("module", "optimizers", "scaler")
 #: For code that is given only a layer, and must know where its gradients are.
@@ -129,9 +131,9 @@ class Strategy(Collectives):
         precision_plugin: Plugin | None = None,
         **unknown: Any,
     ) -> None:
-        # Lightning's default for these is None, and `use_orig_params=True` asks for what always holds.
+        # Lightning's default for these is None.
         given = [name for name, value in unknown.items() if value is not None or name not in _ABSENT_ARGUMENTS]
-        asked = [name for name in given if (name, unknown[name]) != ("use_orig_params", True)]
+        asked = [name for name in given if not (name in _ALWAYS_TRUE and unknown[name] is True)]
         reject_unknown(type(self), asked, _ABSENT_ARGUMENTS)
         self.activation_checkpointing_policy = activation_checkpointing_policy
         self.own_plugins = self.plugins = Plugins.of(cluster_environment, checkpoint_io, precision_plugin)

@@ -16,6 +16,7 @@ from torch.optim import Optimizer
 from fulmen.callbacks.averages.reading import averaged_state_dict, averages_in
 from fulmen.callbacks.summary.example_input import example_input
 from fulmen.checkpoints.io import PathLike, load_checkpoint, read_hparams_file
+from fulmen.checkpoints.pickled_hparams import torch_is_told_to_unpickle
 from fulmen.hooks import ModuleHooks
 from fulmen.hparams import HasHyperparameters, construct, constructor
 from fulmen.metrics import metric_objects
@@ -27,6 +28,7 @@ from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.common.members import with_members
 from fulmen.strategies.common.names import load_module_state
 from fulmen.strategies.common.optimizers import parameters_of
+from fulmen.strategies.common.tree import leaves
 from fulmen.strategies.processes import all_gather_collection
 from fulmen.utilities import rank_zero_warn
 
@@ -275,6 +277,8 @@ class Module(ModuleHooks, HasHyperparameters):
         The module is on the CPU, unless `map_location` sends the CPU's tensors elsewhere. `ema=True`, or the name of
         an EMA callback, loads the averaged weights.
         """
+        if weights_only is None and cls.pickles_hparams and torch_is_told_to_unpickle():
+            weights_only = False
         checkpoint = load_checkpoint(checkpoint_path, weights_only=weights_only)
         means_average = (ema is True or isinstance(ema, str)) and averages_in(checkpoint)
         if ema is not _NOT_GIVEN and not means_average and "ema" in inspect.signature(cls.__init__).parameters:
@@ -296,14 +300,12 @@ class Module(ModuleHooks, HasHyperparameters):
             )
         return module.to(_target_device(map_location))
 
-    def to_onnx(
-        self, file_path: PathLike | IO[bytes] | None = None, input_sample: Any = None, *args: Any, **kwargs: Any
-    ) -> Any:
+    def to_onnx(self, file_path: Any = None, input_sample: Any = None, *args: Any, **kwargs: Any) -> Any:
         """`torch.onnx.export` in evaluation mode, on `input_sample` or `example_input_array`."""
         sample = self.example_input_array if input_sample is None else input_sample
         if sample is None:
             raise ConfigurationError("to_onnx needs an input. Pass input_sample, or set self.example_input_array.")
-        replica = copy.deepcopy(self).eval()
+        replica = _copy_for_export(self)
         with torch.no_grad():
             return torch.onnx.export(replica, example_input(self, sample), file_path, *args, **kwargs)
 
@@ -315,7 +317,7 @@ class Module(ModuleHooks, HasHyperparameters):
         inputs = self.example_input_array if example_inputs is None else example_inputs
         if method == "trace" and inputs is None:
             raise ConfigurationError("Tracing needs an input. Pass example_inputs, or set self.example_input_array.")
-        replica = copy.deepcopy(self).eval()
+        replica = _copy_for_export(self)
         for module in replica.modules():
             if isinstance(module, Module):
                 module._trainer = False  # type: ignore[assignment]  # TorchScript reads `trainer`, which None refuses.
@@ -342,6 +344,12 @@ def _running_call(module: Module) -> _RunningCall | None:
 
 def _tensors_of(module: Module) -> Iterator[Tensor]:
     return itertools.chain(module.parameters(), module.buffers())
+
+
+def _copy_for_export(module: Module) -> Module:
+    """In evaluation mode. What a step has left in an attribute is detached, since torch copies no graph."""
+    kept = leaves([vars(layer) for layer in module.modules()], Tensor)
+    return copy.deepcopy(module, {id(tensor): tensor.detach() for tensor in kept if not tensor.is_leaf}).eval()
 
 
 def _target_device(map_location: Any) -> torch.device:

@@ -124,7 +124,7 @@ class Trainer(TrainerAttributes):
         self.gradient_clip_algorithm = gradient_clip_algorithm
         self.inference_mode = inference_mode
         self.use_distributed_sampler = use_distributed_sampler
-        self.profiler = profiler
+        self.profiler = profiler or None
         self.detect_anomaly = detect_anomaly
         self.sync_batchnorm = sync_batchnorm or self.strategy.plugins.sync_batchnorm
         self.reload_dataloaders_every_n_epochs = reload_dataloaders_every_n_epochs

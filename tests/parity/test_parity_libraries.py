@@ -18,6 +18,9 @@ class Model(Base):
     def __init__(self):
         super().__init__()
 
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
     def on_epoch_end(self):
         raise AssertionError
 
@@ -51,6 +54,38 @@ def test_what_an_installed_library_asks_for_in_vain_is_a_warning():
         assert name in ours
     with pytest.raises(ConfigurationError, match="on_epoch_end"):
         L.Trainer(**QUIET).fit(outdated_model(regression(L), "project")(), loader())
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_library_may_pass_an_empty_loader():
+    def script(s):
+        Model = outdated_model(s.Model, "site-packages")
+        s.fit(Model(), val=loader(0), max_epochs=1, num_sanity_val_steps=2, watch=False).save_checkpoint("saved.ckpt")
+        trainer, model = s.trainer(max_epochs=3, watch=False), Model()
+        trainer.fit(model, loader(0), ckpt_path="saved.ckpt")  # It only restores the Trainer.
+        s.see(trainer.global_step, model.state_dict())
+
+    compare(script)
+
+
+def test_a_loader_that_has_only_getitem():
+    class Batches:
+        def __len__(self):
+            return 3
+
+        def __getitem__(self, index):
+            return list(loader(3))[index]
+
+    compare(lambda s: s.fit(train=Batches(), max_epochs=2, watch=False))
+
+
+def test_which_strategies_are_for_a_single_device():
+    def script(s):
+        for options in ({}, {"strategy": "ddp", "devices": 2}):
+            s.see(isinstance(s.trainer(**options).strategy, s.L.strategies.SingleDeviceStrategy))
+        s.L.strategies.FSDPStrategy(use_orig_params=True, limit_all_gathers=True, sync_module_states=True)
+
+    compare(script)
 
 
 @pytest.mark.parametrize(

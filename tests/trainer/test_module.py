@@ -157,6 +157,7 @@ def test_torch_can_export_a_module(method, fitted):
     model, x = Model(), torch.ones(2, 3)
     if fitted:
         fit(model)
+        model.last_output = model(x)  # It is a part of a graph.
     exporters = {
         "script": lambda: model.to_torchscript("model.pt"),
         "trace": lambda: model.to_torchscript(method="trace", example_inputs=x),

@@ -57,14 +57,15 @@ class Snapshot:
             )
         #: What rank 0 writes with `torch.save`: the whole checkpoint, or a folder's manifest.
         self.content = converted.value
+        # The content may be another snapshot's, whose conversions still hold.
+        earlier = self.content.get("fulmen", {}).get("conversions", [])
         self.content["fulmen"] = {
             **self.content.get("fulmen", {}),
             "version": FORMAT_VERSION,
             "saved_at": time.time_ns(),
-            # The content may be another snapshot's, whose conversions still hold.
-            "conversions": [*self.content.get("fulmen", {}).get("conversions", []), *converted.conversions],
+            "conversions": list(dict.fromkeys([*earlier, *converted.conversions])),
         }
-        pickled_hparams.move_behind_marker(self.content, converted.unsafe)
+        pickled_hparams.move_behind_marker(self.content, converted, checkpoint)
         #: What this rank writes to a folder's large files.
         self.shards: dict[str, Shard] = {}
         if is_folder:

@@ -5,15 +5,21 @@ keys are written last, after `MARKER`. A reader that runs no code stops at the m
 hyperparameters from a second copy.
 """
 
+import copy
 import io
+import os
 import pickle
 import struct
+from argparse import Namespace
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Collection
 from typing import Any
 
 from torch import Tensor, nn
 
-from fulmen.checkpoints.safe_types import KeyPath
+from fulmen.checkpoints import omegaconf_types
+from fulmen.checkpoints.safe_types import Converted, KeyPath
+from fulmen.utilities import AttributeDict, as_dict, is_settings_object
 
 KEYS = ("hyper_parameters", "datamodule_hyper_parameters")
 MARKER = "fulmen_pickles_follow"
@@ -39,16 +45,40 @@ def can_be_pickled(value: Any) -> bool:
     return True
 
 
-def move_behind_marker(content: dict[str, Any], unsafe: Collection[KeyPath]) -> None:
-    """`unsafe` says where in `content` the objects are."""
-    pickled = {key: {where[1] for where in unsafe if len(where) > 1 and where[0] == key} for key in KEYS}
-    if not any(pickled.values()):
-        return
-    content[MARKER] = None
-    plain = content["fulmen"]["plain_hparams"] = {}
-    for key in filter(pickled.get, KEYS):
-        content[key] = content.pop(key)
-        plain[key] = {name: value for name, value in content[key].items() if name not in pickled[key]}
+def torch_is_told_to_unpickle() -> bool:
+    """Lightning's users set this variable where they cannot reach the call, to pass `weights_only=False`."""
+    return os.environ.get("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "").lower() in ("1", "y", "yes", "true")
+
+
+def move_behind_marker(content: dict[str, Any], converted: Converted, original: dict[str, Any]) -> None:
+    """`content` is what `converted` has made of the checkpoint `original`."""
+    for key in KEYS:
+        pickled = _names_under(key, converted.unsafe)
+        configs = {}
+        if content["fulmen"].get("pickles_hparams") and key in content:
+            names = original[key].keys() - _names_under(key, converted.tensors)
+            configs = {name: original[key][name] for name in names if _loses_its_class(original[key][name])}
+            configs = {name: copy.deepcopy(value) for name, value in configs.items() if can_be_pickled(value)}
+        if pickled or configs:
+            content[MARKER] = None
+            stored = content.pop(key)
+            plain = {name: value for name, value in stored.items() if name not in pickled}
+            content["fulmen"].setdefault("plain_hparams", {})[key] = plain
+            content["fulmen"].setdefault("pickled_configs", []).extend((key, name) for name in configs)
+            content[key] = {**stored, **configs}
+
+
+def _names_under(key: str, paths: Collection[KeyPath]) -> set[Any]:
+    return {where[1] for where in paths if len(where) > 1 and where[0] == key}
+
+
+def _loses_its_class(value: Any) -> bool:
+    """Whether `value` is or holds a dataclass or a mapping of the user's, which the plain copy has as a dict."""
+    if type(value) in (list, tuple):
+        return any(map(_loses_its_class, value))
+    if type(value) in (dict, OrderedDict, defaultdict, Counter, AttributeDict, Namespace):
+        return any(map(_loses_its_class, as_dict(value).values()))
+    return is_settings_object(value) and not omegaconf_types.is_config(value)
 
 
 def before_marker(pickled: bytes) -> bytes:
@@ -59,6 +89,10 @@ def before_marker(pickled: bytes) -> bytes:
 
 def finish_reading(content: dict[str, Any]) -> None:
     """Give `content` its usual keys, whether or not the reader has stopped at the marker."""
-    content.pop(MARKER, None)
-    for key, plain in content.get("fulmen", {}).pop("plain_hparams", {}).items():
+    own = content.get("fulmen", {})
+    configs = own.pop("pickled_configs", [])
+    if MARKER in content:  # These have come as they were, so no conversion is to be undone.
+        del content[MARKER]
+        own["conversions"] = [(where, kind) for where, kind in own["conversions"] if tuple(where[:2]) not in configs]
+    for key, plain in own.pop("plain_hparams", {}).items():
         content.setdefault(key, plain)

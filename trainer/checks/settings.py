@@ -20,13 +20,12 @@ if TYPE_CHECKING:
 
 
 def read_plain_values(trainer: Trainer) -> None:
-    """Configs and libraries write `1e5`, a NumPy number or a flag for a count, and None or False for "off"."""
+    """Configs and libraries write `1e5`, a NumPy number or a flag for a count, and None for False."""
     for name in COUNTS | OPTIONAL_COUNTS:
         value = getattr(trainer, name)
         if isinstance(value, numbers.Real) and float(value).is_integer():
             setattr(trainer, name, math.floor(value))
     trainer.fast_dev_run = trainer.fast_dev_run or False
-    trainer.profiler = trainer.profiler or None
     if isinstance(trainer.gradient_clip_algorithm, str):
         trainer.gradient_clip_algorithm = trainer.gradient_clip_algorithm.lower()
 

@@ -1,10 +1,11 @@
 """Lightning's objects for a kind of device. Each only names what the Trainer also takes as text."""
 
+from abc import ABC
 from typing import Any
 
 import torch
 
-from fulmen.strategies import Strategy
+from fulmen.strategies import DistributedStrategy, Strategy
 from fulmen.strategies.comm.cluster import launched_world
 from fulmen.strategies.comm.devices import Devices, Hardware, choose_hardware, device_indices
 from fulmen.strategies.common.errors import ConfigurationError
@@ -110,8 +111,14 @@ def find_usable_cuda_devices(num_devices: int = -1) -> list[int]:
     return usable
 
 
-class SingleDeviceStrategy(Strategy):
-    """`Strategy`, which is the one for a single device, as a class that the other strategies do not derive from."""
+class SingleDeviceStrategy(Strategy, ABC):
+    """`Strategy`, as a class whose instances are the strategies for one device only."""
+
+    @classmethod
+    def __subclasshook__(cls, other: type) -> Any:
+        if cls is not SingleDeviceStrategy:
+            return NotImplemented
+        return issubclass(other, Strategy) and not issubclass(other, DistributedStrategy)
 
 
 class DeviceChoice:

@@ -17,6 +17,8 @@ def takes_iterator(step: Callable[..., Any]) -> bool:
 class IteratorStream:
     """A BatchStream that gives the loop one RankBatch for each step. The loop's position then counts steps."""
 
+    _batches_read: int
+
     def __init__(self, stream: BatchStream) -> None:
         vars(self).update(_stream=stream, position=0, _batches_read=0, _batches=iter(()), _waiting=None)
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.utils.data import Dataset
 
 from fulmen.data.iterable import IterableSource, RankBatch, not_exact
 from fulmen.data.map_style import MapStyleSource, make_source
@@ -18,7 +19,8 @@ def flatten_loaders(loaders: Any, hook: str) -> list[Any]:
     if _is_collection(loaders):
         members = loaders.values() if isinstance(loaders, Mapping) else loaders
         return [loader for member in members for loader in flatten_loaders(member, hook)]
-    if isinstance(loaders, str) or not isinstance(loaders, Iterable):
+    is_sequence = hasattr(type(loaders), "__getitem__") and not isinstance(loaders, Dataset)  # `iter` takes it too.
+    if isinstance(loaders, str) or not (isinstance(loaders, Iterable) or is_sequence):
         raise ConfigurationError(
             f"{hook} gave a {type(loaders).__name__}, which is no loader. Give a DataLoader or another iterable."
         )
@@ -37,13 +39,22 @@ class BatchStream:
     """One loader, or several whose batches come together until the longest has ended."""
 
     def __init__(
-        self, loaders: Any, hook: str, limit: float, group: Group, *, split: bool, same_batches: bool = False
+        self,
+        loaders: Any,
+        hook: str,
+        limit: float,
+        group: Group,
+        *,
+        split: bool,
+        same_batches: bool = False,
+        may_be_empty: bool = False,
     ) -> None:
         """`hook` is the name of the hook that gives such loaders, and `limit` the stage's `limit_*_batches`."""
         self.loaders = loaders
         self.hook = hook
         self.limit = limit
         self.group = group
+        self._may_be_empty = may_be_empty
         is_training = hook == "train_dataloader"
         self.sources = [
             make_source(loader, group, split=split, is_training=is_training, same_batches=same_batches)
@@ -59,7 +70,7 @@ class BatchStream:
     def measure(self) -> Any:
         """The number of steps, or infinity if it is not known. Every rank must call this."""
         self.length = max(self.group.gather(self._local_length(), "measuring the data"))
-        if self.length == 0:
+        if self.length == 0 and not self._may_be_empty:
             raise self._no_batches_error()
         return self.length
 

@@ -33,7 +33,7 @@ class FabricModule(Proxy):
                 "torch.compile cannot trace what fabric.setup returns. Compile the model first: "
                 "fabric.setup(torch.compile(model), optimizer)."
             )
-        if name == "module" and not hasattr(self._inner, name):
+        if name in ("module", "_original_module") and not hasattr(self._inner, name):
             return self._inner
         if name in ("device", "dtype") and not hasattr(self._inner, name):
             strategy = self._models.strategy

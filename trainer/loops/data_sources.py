@@ -13,7 +13,7 @@ from fulmen.metrics.recorder import Metrics
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.tree import move_to_device
-from fulmen.strategies.common.user_code import defines, overrides
+from fulmen.strategies.common.user_code import defines, is_library_code, overrides
 from fulmen.utilities import rank_zero_warn
 
 if TYPE_CHECKING:
@@ -224,7 +224,7 @@ class DataSources:
             self._loaded_from[stage] = rng.capture()
         source = self.source(stage)
         is_wanted = limit != 0 and (stage != "validation" or self.validates)
-        loaders = source() if source is not None and is_wanted else None
+        loaders: Any = source() if source is not None and is_wanted else None
         if source is None:
             is_wanted = False
         elif is_wanted and stage == "validation" and trainer.state.fn == "fit" and (loaders is None or loaders == []):
@@ -234,9 +234,15 @@ class DataSources:
             self.validates = False
         self.close(stage)
         overfits = stage == "train" and trainer.overfit_batches > 0
-        options = {"split": trainer.use_distributed_sampler, "same_batches": overfits}
+        # A library may pass an empty loader for "none", which its user could not mend.
+        may_be_empty = trainer.state.fn == "fit" and is_library_code(trainer.lightning_module.training_step)
+        options = {"split": trainer.use_distributed_sampler, "same_batches": overfits, "may_be_empty": may_be_empty}
         group = trainer.strategy.mesh.data
         self._streams[stage] = make_streams(loaders, hook, limit, group, **options) if is_wanted else []
+        if is_wanted and not any(stream.length for stream in self._streams[stage]):
+            rank_zero_warn(f"{hook} gives no batches, so its loop is skipped.")
+            if stage == "validation":
+                self._streams[stage], self._validation_is_empty, self.validates = [], True, False
         if takes_iterator(getattr(trainer.lightning_module, "training_step" if stage == "train" else f"{stage}_step")):
             self._streams[stage] = [IteratorStream(stream) for stream in self._streams[stage]]
         self._loaded_in_epoch[stage] = trainer.current_epoch

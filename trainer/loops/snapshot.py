@@ -74,6 +74,8 @@ def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> d
             checkpoint["fulmen"][f"{prefix}unstored_hparams"] = sorted(left_out)
             if pickled := object_hyperparameters(owner).keys() - left_out.keys():
                 checkpoint["fulmen"][f"{prefix}pickled_hparams"] = sorted(pickled)
+            if owner.pickles_hparams:
+                checkpoint["fulmen"]["pickles_hparams"] = True
             checkpoint["fulmen"][f"{prefix}unset_hparams"] = owner._unset_hparams
     if datamodule is not None and (state := datamodule.state_dict()):
         checkpoint[type(datamodule).__qualname__] = state

@@ -76,7 +76,8 @@ class StopControl:
         """Between epochs: whether the fit is over. Every rank must call this."""
         trainer, progress = self._trainer, self._trainer.progress
         at_limit = 0 <= trainer.max_steps <= progress.global_step or 0 <= (trainer.max_epochs or 0) <= progress.epoch
-        return at_limit or progress.cut_short or trainer.limit_train_batches == 0 or self.agree_to_stop()
+        has_no_batches = trainer.limit_train_batches == 0 or trainer.num_training_batches == 0
+        return at_limit or progress.cut_short or has_no_batches or self.agree_to_stop()
 
 
 def exit_if_signalled(trainer: Trainer, saver: BackgroundSaver | None) -> None:

@@ -80,7 +80,7 @@ class ModuleOptimizer(OptimizerProxy):
         self,
         optimizer: Optimizer,
         step: Callable[..., Any] | None = None,
-        toggled: Callable[[Optimizer], AbstractContextManager[None]] = nullcontext,
+        toggled: Callable[[Optimizer], AbstractContextManager[Any]] = nullcontext,
     ) -> None:
         super().__init__(optimizer, step or _step_directly)
         vars(self)["_toggled"] = toggled

@@ -1,5 +1,6 @@
 """Hyperparameters that are Python objects: there for whoever trusts the file, and never run by a resume."""
 
+import dataclasses
 import io
 from pathlib import Path
 
@@ -84,3 +85,31 @@ def test_torch_finds_them_where_lightning_puts_them():
     with pytest.raises(Exception, match="holds Python objects"):
         L.load_checkpoint("other.ckpt")
     assert not Path("unpickled").exists()
+
+
+class Sizes(dict):
+    def total(self):
+        return sum(self.values())
+
+
+@dataclasses.dataclass
+class Config:
+    sizes: Sizes
+    folder: Path = Path("data")
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_config_has_its_own_class_for_whoever_trusts_the_file(sharded, monkeypatch):
+    configs = [Config(Sizes(a=1, b=2))]
+    trainer = L.Trainer(max_steps=1, barebones=True)
+    trainer.fit(build(callback=configs), DataLoader(torch.ones(1, 2)))
+    trainer.save_checkpoint("saved.ckpt", sharded=sharded)
+    (plain,) = L.load_checkpoint("saved.ckpt")["hyper_parameters"]["callback"]
+    assert plain == {"sizes": {"a": 1, "b": 2}, "folder": Path("data")} and plain.sizes.b == 2
+    assert not Path("unpickled").exists()
+
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
+    restored = Scaled.load_from_checkpoint("saved.ckpt").hparams
+    assert restored.callback == configs and restored.callback[0].sizes.total() == 3 and restored.folder == Path("data")
+    with pytest.raises(ValueError, match="are Python objects"):
+        Scaled.load_from_checkpoint("saved.ckpt", weights_only=True)
