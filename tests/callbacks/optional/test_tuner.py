@@ -127,6 +127,7 @@ class Noisy(Small):
 
 
 def fitted(setup, prepare=None, callbacks=(), ckpt_path=None, **options):
+    L.seed_everything(0, verbose=False)  # The other ranks' streams depend on all generators.
     model = Noisy(**options)
     trainer = setup.trainer(max_epochs=3, limit_val_batches=0, callbacks=list(callbacks))
     if prepare:
