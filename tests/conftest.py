@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 import signal
@@ -13,6 +14,10 @@ pytest.register_assert_rewrite("support.models")
 # One thread, so that parallel tests and their ranks do not fight over the cores, and sums keep their order.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# With more ranks than cores, gloo's thread would wake, displace the thread whose lock it needs, and spin.
+if hasattr(os, "SCHED_BATCH"):
+    with contextlib.suppress(OSError):
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 # A shell's background job starts with Ctrl-C ignored, and would pass that on to every process of a test.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
