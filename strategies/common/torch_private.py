@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from fulmen.strategies.common import streams
 from fulmen.strategies.common.torch_versions import explain_missing_apis, requiring_private_apis
 
 #: What `torch.compile(module)` adds to the names of the module's parameters.
@@ -147,7 +148,9 @@ def multiply_all(tensors: list[Tensor], factor: Tensor | float) -> None:
     """In place, in one kernel for each device that has one. A factor on a device is brought to the host only once."""
     for device in dict.fromkeys(tensor.device for tensor in tensors):
         here = [tensor for tensor in tensors if tensor.device == device]
-        local = factor.to(device) if isinstance(factor, Tensor) and not factor.is_cpu else factor
+        local = factor
+        if isinstance(factor, Tensor) and not factor.is_cpu:
+            local = streams.to_host(factor) if device == streams.CPU else factor.to(device)
         is_beside = not isinstance(local, Tensor) or local.device == device
         if is_beside and all(type(tensor) is Tensor and not tensor.is_sparse for tensor in here):
             torch._foreach_mul_(here, local)

@@ -5,6 +5,7 @@ Gathers are requests (see comm/requests.py), so a rank that does not run the blo
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -56,6 +57,7 @@ class ShardedWeights:
             self._flat = streams.host_buffer(sum(self.sizes), self.template.dtype, self.template.device).zero_()
         else:
             self._flat = self.template.new_zeros(sum(self.sizes))
+        self.is_offloaded = self._flat.device != self.template.device
         #: This rank's rows of each parameter.
         self.shards = []
         #: The whole weights, alone and with their padding. They have memory only while they are gathered.
@@ -134,18 +136,22 @@ class ShardedWeights:
             splits = enumerate(self.splits if may_round else ())
             rounded = frozenset(index for index, split in splits if split.can_be_rounded)
             with torch_private.plain_computation():
-                rows, parts = self._pack_rounded(rounded) if rounded else self._pack()
-                self._copies.note_read(self._flat)
-                transfer = transfers.all_gather(group, rows)
+                rows, parts = self._take_rounded_rows(rounded) if rounded else (self._take_rows(len(self._flat)), [])
+                with self._copies.uploads.copying() if self.is_offloaded else nullcontext():
+                    self._fill_row(group.rank(), rows, parts)
+                    transfer = transfers.all_gather(group, rows)
             self._incoming = _Gather(transfer, rows, parts, rounded, self._present_version())
         return self._incoming
 
-    def _pack(self) -> tuple[Tensor, list[Tensor]]:
-        rows = self._take_rows(len(self._flat))
-        rows[self.connection.shard_group.rank()].copy_(self._flat, non_blocking=True)
-        return rows, []
+    def _fill_row(self, rank: int, rows: Tensor, parts: list[Tensor]) -> None:
+        if not parts:
+            rows[rank].copy_(self._flat, non_blocking=True)
+            return
+        rows[rank, -1:].zero_()  # half of it may be padding
+        for part, shard in zip(parts, self._flat.to(rows.device, non_blocking=True).split(self.sizes), strict=True):
+            part[rank].copy_(shard)
 
-    def _pack_rounded(self, rounded: frozenset[int]) -> tuple[Tensor, list[Tensor]]:
+    def _take_rounded_rows(self, rounded: frozenset[int]) -> tuple[Tensor, list[Tensor]]:
         """Each row has the exact shards first, and then the rounded ones, two to an element."""
         assert self._copies.autocast_dtype is not None
         exact_sizes = [size for index, size in enumerate(self.sizes) if index not in rounded]
@@ -154,12 +160,7 @@ class ShardedWeights:
         rows = self._take_rows(start + -(-count // 2))
         exact_parts = iter(rows[:, :start].split(exact_sizes, dim=1) if exact_sizes else ())
         rounded_parts = iter(rows[:, start:].view(self._copies.autocast_dtype)[:, :count].split(rounded_sizes, dim=1))
-        parts = [next(rounded_parts if index in rounded else exact_parts) for index in range(len(self.sizes))]
-        rank = self.connection.shard_group.rank()
-        rows[rank, -1:].zero_()  # half of it may be padding
-        for part, shard in zip(parts, self._flat.to(rows.device, non_blocking=True).split(self.sizes), strict=True):
-            part[rank].copy_(shard)
-        return rows, parts
+        return rows, [next(rounded_parts if index in rounded else exact_parts) for index in range(len(self.sizes))]
 
     def _take_rows(self, length: int) -> Tensor:
         ranks = self.connection.shard_group.size()

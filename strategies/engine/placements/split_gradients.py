@@ -1,7 +1,7 @@
 """The gradients of some sharded weights: staged whole, and reduced so that each rank keeps its rows."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -42,8 +42,8 @@ class SplitGradients(Bucket):
         #: The parameters whose gradient has been written there.
         self._written: set[int] = set()
         self._running: _Reduction | None = None
-        #: Reduced rows that wait for `assign_grads`, each with the end of its copy to the host, if it has one.
-        self._waiting: list[tuple[Tensor, Any]] = []
+        #: Reduced rows that wait for `assign_grads`. They may be on their way to the host.
+        self._waiting: list[Tensor] = []
         #: The parameters that had no `grad` before this backward pass.
         self._fresh: set[int] = set()
         #: The gradients are the sum over this replica's ranks only.
@@ -107,11 +107,12 @@ class SplitGradients(Bucket):
         transfer.wait()
         for other in others:
             total.add_(other)
-        if total.device != self._weights.shards[0].device:
-            on_host = streams.host_buffer(len(total), total.dtype, total.device).copy_(total, non_blocking=True)
-            self._waiting.append((on_host, streams.record_event(total.device)))
+        if self._weights.is_offloaded:
+            on_host = streams.host_buffer(len(total), total.dtype, total.device)
+            with self._copies.downloads.copying(total):
+                self._waiting.append(on_host.copy_(total, non_blocking=True))
         elif is_served:
-            self._waiting.append((total.clone(), None))
+            self._waiting.append(total.clone())
         else:
             self._accumulate(total)
         for buffer in buffers:
@@ -135,8 +136,8 @@ class SplitGradients(Bucket):
                 local_tensor(gradient).add_(rows)
 
     def assign_grads(self, used: set[int]) -> None:
-        for total, event in self._waiting:
-            streams.wait_for(event)
+        self._copies.downloads.finish()
+        for total in self._waiting:
             self._accumulate(total)
         self._waiting = []
         for index in self._fresh - used:
@@ -152,12 +153,16 @@ class SplitGradients(Bucket):
         if not gradients:
             return None
         flat = torch.cat([gradient.view(-1) for gradient in gradients])
-        flat = flat.to(self._weights.template.device, self._reduce_dtype)
+        is_offloaded = self._weights.is_offloaded
+        if is_offloaded:
+            flat = flat.pin_memory()
+        flat = flat.to(self._weights.template.device, self._reduce_dtype, non_blocking=is_offloaded)
         work = dist.all_reduce(flat, group=self._replicas.channel(), async_op=True)
 
         def finish() -> None:
             work.wait()
-            parts = flat.to(gradients[0].device).split([gradient.numel() for gradient in gradients])
+            sums = streams.to_host(flat) if is_offloaded else flat
+            parts = sums.split([gradient.numel() for gradient in gradients])
             for gradient, part in zip(gradients, parts, strict=True):
                 gradient.view(-1).copy_(part)
 

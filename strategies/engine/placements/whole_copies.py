@@ -53,8 +53,8 @@ class WholeCopies:
         self.autocast_dtype: torch.dtype | None = None
         self.device_mesh = mesh.device_mesh(device.type)
         self.placements = (*[Replicate()] * (self.device_mesh.ndim - 1), Shard(0))
-        #: The end of the last copy of shards from the host to the device.
-        self._upload: Any = None
+        #: For shards that rest on the host.
+        self.uploads, self.downloads = streams.CopyStream(device), streams.CopyStream(device)
 
     def add(self, tensor: Tensor, shard: Tensor, key: Key, name: str, placeholder: Tensor | None = None) -> SplitTensor:
         """Every rank must add the same keys."""
@@ -87,15 +87,9 @@ class WholeCopies:
         """Whether a block that is called now can do with weights in autocast's type."""
         return self.in_step and self.autocast_dtype is not None
 
-    def note_read(self, shards: Tensor) -> None:
-        """The device has been asked to read these."""
-        if shards.is_cpu:
-            self._upload = streams.record_event(self._device)
-
     def prepare_for_writes(self) -> None:
         """The host runs ahead of the device, and must not write to shards that a gather has yet to read."""
-        streams.wait_for(self._upload)
-        self._upload = None
+        self.uploads.finish()
 
     # Reading
 

@@ -101,6 +101,8 @@ def compare_with_plain_loop(setup, precision, on_step, *, fused=False, follows_s
         limit_val_batches=1,
         **options,
     )
+    if trainer.strategy.sharding is not None:
+        trainer.strategy.bucket_cap_mb = 2**-14  # so that each block travels alone, beside the next one's work
     data = DataLoader(global_batches(precision, size).flatten(0, 1), BATCH)
     trainer.fit(module, data, data)
     assert module.seen == {(trainer.strategy.device.type, FORMATS[precision][1])}
