@@ -27,6 +27,15 @@ class ViewSearch:
 
     def find(self) -> list[Tensor]:
         """The views that were made since `begin`, and that someone other than autograd holds."""
+        was_enabled = gc.isenabled()
+        gc.disable()  # A collection would move a view past the search, or have it counted twice.
+        try:
+            return self._search()
+        finally:
+            if was_enabled:
+                gc.enable()
+
+    def _search(self) -> list[Tensor]:
         if gc.get_count()[0] > _MOST_YOUNG_OBJECTS:
             self._long_searches += 1
             if self._long_searches > _LONG_SEARCHES:
