@@ -79,6 +79,38 @@ def test_a_loader_that_has_only_getitem():
     compare(lambda s: s.fit(train=Batches(), max_epochs=2, watch=False))
 
 
+class Rewinding:
+    """A loader that is its own iterator."""
+
+    def __iter__(self):
+        self.batches = list(loader())
+        return self
+
+    def __next__(self):
+        if not self.batches:
+            raise StopIteration
+        return self.batches.pop()
+
+
+class RewindingWithLength(Rewinding):
+    def __len__(self):
+        return 4
+
+
+@pytest.mark.parametrize("kind", [Rewinding, RewindingWithLength])
+def test_a_loader_that_is_its_own_iterator(kind):
+    compare(lambda s: s.fit(train=kind(), max_epochs=2, max_steps=20, watch=False))
+
+    def fit(steps, **resume):
+        torch.manual_seed(0)
+        trainer = L.Trainer(max_steps=steps, barebones=True)
+        trainer.fit(regression(L)(), kind(), **resume)
+        return trainer
+
+    fit(2).save_checkpoint("saved.ckpt")
+    torch.testing.assert_close(fit(7, ckpt_path="saved.ckpt").model.state_dict(), fit(7).model.state_dict())
+
+
 def test_which_strategies_are_for_a_single_device():
     def script(s):
         for options in ({}, {"strategy": "ddp", "devices": 2}):

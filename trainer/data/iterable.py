@@ -101,7 +101,7 @@ class IterableSource:
         saved = self._take_saved_state()
         self.start, self.has_changed = start, False
         self._samples_given = start * self._batch_size()
-        batches = self._open_at(saved) if start else open_loader(self.loader)
+        batches = self._open_at(saved) if start else _read(self.loader)
         if stop is not None:
             checks_length = is_whole and _can_read_ahead(self.loader)
             batches = _up_to(batches, max(0, stop - self.start), self.loader if checks_length else None)
@@ -228,11 +228,11 @@ class IterableSource:
         self._unread_state = saved["state"]
         self._samples_given += saved_size - size  # The batch that was read ahead has the old size.
         self.start = self._samples_given // size
-        return itertools.chain(saved["ahead"], open_loader(self.loader))
+        return itertools.chain(saved["ahead"], _read(self.loader))
 
     def _replay(self, deadline: float) -> tuple[list[Any], Iterator[Any]]:
         """Read the loader up to `start`. Returns the batch there, if it comes in time, and the batches after it."""
-        batches = open_loader(_without_first_samples(self.loader, self._samples_given % self._batch_size()))
+        batches = _read(_without_first_samples(self.loader, self._samples_given % self._batch_size()))
         for _ in itertools.islice(batches, self.start):
             if time.monotonic() > deadline:
                 return [], iter(())
@@ -300,6 +300,11 @@ def warn_of_stale_length(owner: Any) -> None:
         "Correct its __len__, or remove it. To end epochs early, use limit_train_batches and its siblings.",
         stacklevel=2,
     )
+
+
+def _read(loader: Any) -> Iterator[Any]:
+    """The loader's batches. Many loaders are their own iterator, which any further `iter` would rewind."""
+    return itertools.chain(map(next, itertools.repeat(open_loader(loader))))
 
 
 def open_loader(loader: Any) -> Iterator[Any]:
