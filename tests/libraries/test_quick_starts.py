@@ -14,6 +14,7 @@ LIBRARIES = {
     "chemistry": "chemprop",
     "darts_models": "darts",
     "forecasting": "pytorch_forecasting",
+    "graphs": "torch_geometric",
     "neural_forecast": "neuralforecast",
     "physics": "pina",
     "probabilistic": "gluonts",
