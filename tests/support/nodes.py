@@ -113,6 +113,8 @@ def enter_two_node_network(node):
         Path("pid.new").write_text(str(os.getpid()))
         Path("pid.new").rename("pid")
         wait_for("linked")
+        for name in ("pid", "linked"):
+            Path(name).unlink()
     else:
         wait_for("pid")
         first = Path("pid").read_text()

@@ -1,5 +1,15 @@
 """Settings that keep the clients of experiment trackers on this machine."""
 
+QUIET_CLIENTS = {
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "DO_NOT_TRACK": "true",
+    "COMET_ERROR_TRACKING_ENABLE": "false",
+    "COMET_AUTO_LOG_ENV_DETAILS": "false",  # They would be asked of a cloud's metadata service.
+    "COMET_AUTO_LOG_CO2": "false",
+    "COMET_AUTO_LOG_OUTPUT_LOGGER": "simple",
+    "COMET_DISABLE_ANNOUNCEMENT": "true",
+}
+
 
 def offline_wandb(folder):
     places = {f"WANDB_{name}_DIR": str(folder) for name in ("CACHE", "CONFIG", "DATA")}

@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 
 import fulmen as L
 from fulmen.loops import find_last
+from support import nodes
 from support.nodes import (
     DATA,
     QUIET,
@@ -28,7 +29,7 @@ from support.nodes import (
 from support.paths import ROOT
 from support.proc import needs_proc
 from support.ranks import run_ranks
-from support.trackers import offline_wandb
+from support.trackers import QUIET_CLIENTS, offline_wandb
 
 pytestmark = needs_proc
 
@@ -56,7 +57,11 @@ LOGGERS = {
     "csv": ("torch", lambda: L.loggers.CSVLogger(".")),
     "tensorboard": ("tensorboard", lambda: L.loggers.TensorBoardLogger(".")),
     "wandb": ("wandb", wandb_logger),
+    "mlflow": ("mlflow", lambda: L.loggers.MLFlowLogger(tracking_uri="file:mlruns")),
+    "comet": ("comet_ml", lambda: L.loggers.CometLogger(online=False, offline_directory="archives")),
 }
+#: Their nodes get a network that leads nowhere else.
+ISOLATED = ("mlflow", "comet")
 
 
 class TimeLimit(L.Callback):
@@ -66,7 +71,11 @@ class TimeLimit(L.Callback):
 
 
 def run_job(logger_name, variables):
-    set_variables(**srun_variables(forget_launcher(), [1, 1], **variables))
+    rank = forget_launcher()
+    set_variables(**srun_variables(rank, [1, 1], **variables))
+    if logger_name in ISOLATED:
+        nodes.enter_two_node_network(rank)
+        set_variables(MASTER_ADDR="10.77.0.1", **QUIET_CLIENTS)
     trainer = L.Trainer(logger=LOGGERS[logger_name][1](), max_epochs=1, callbacks=[TimeLimit()], **QUIET)
     try:
         outcome = fit_and_compare(trainer)
@@ -84,6 +93,8 @@ def run_job(logger_name, variables):
 def test_a_requeued_job_goes_on_in_the_same_run(scontrol, logger_name):
     if importlib.util.find_spec(LOGGERS[logger_name][0]) is None:
         pytest.skip(f"needs {LOGGERS[logger_name][0]}")
+    if logger_name in ISOLATED and not nodes.can_make_networks():
+        pytest.skip("needs the right to make network namespaces")
     first = run_ranks(2, run_job, logger_name, {"PATH": scontrol, "MASTER_PORT": free_port()})
     assert [outcome for outcome, _, _ in first] == [128 + signal.SIGUSR1] * 2
     assert Path("scontrol.log").read_text() == "requeue 77\n"

@@ -18,17 +18,9 @@ from torch.utils.data import DataLoader
 import fulmen as L
 from support import nodes
 from support.ranks import run_ranks
+from support.trackers import QUIET_CLIENTS
 
 pytestmark = pytest.mark.thorough
-QUIET_CLIENTS = {
-    "MLFLOW_DISABLE_TELEMETRY": "true",
-    "DO_NOT_TRACK": "true",
-    "COMET_ERROR_TRACKING_ENABLE": "false",
-    "COMET_AUTO_LOG_ENV_DETAILS": "false",  # They would be asked of a cloud's metadata service.
-    "COMET_AUTO_LOG_CO2": "false",
-    "COMET_AUTO_LOG_OUTPUT_LOGGER": "simple",
-    "COMET_DISABLE_ANNOUNCEMENT": "true",
-}
 _NEW_USERS_AND_NETWORK = 0x10000000 | 0x40000000
 
 
