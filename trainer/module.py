@@ -314,6 +314,8 @@ class Module(ModuleHooks, HasHyperparameters):
     ) -> Any:
         """A TorchScript copy in evaluation mode, by "script" or "trace". It is saved too, if there is a `file_path`."""
         require_choice("method", method, ["script", "trace"])
+        if not hasattr(torch.jit, method):
+            raise NotImplementedError(f"torch {torch.__version__} has no TorchScript. Use torch.export, or to_onnx.")
         inputs = self.example_input_array if example_inputs is None else example_inputs
         if method == "trace" and inputs is None:
             raise ConfigurationError("Tracing needs an input. Pass example_inputs, or set self.example_input_array.")

@@ -163,6 +163,10 @@ def test_torch_can_export_a_module(method, fitted):
         "trace": lambda: model.to_torchscript(method="trace", example_inputs=x),
         "export": lambda: torch.export.export(model, (x,)).module(),
     }
+    if method != "export" and not hasattr(torch.jit, "script"):
+        with pytest.raises(NotImplementedError, match=r"no TorchScript. Use torch\.export"):
+            exporters[method]()
+        return
     torch.testing.assert_close(exporters[method]()(x), model(x))
     assert model.training and Path("model.pt").exists() == (method == "script")
 

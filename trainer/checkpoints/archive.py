@@ -24,6 +24,8 @@ from fulmen.checkpoints.storage import StoragePath, is_remote
 from fulmen.strategies.common.torch_private import offset_in_checkpoint, weights_only_pickle_module
 from fulmen.strategies.common.tree import leaves, map_leaves
 
+#: How a file begins that is no zip archive.
+_OLDEST_FORMAT = pickle.dumps(torch.serialization.MAGIC_NUMBER, protocol=2)
 #: How tensors are read. "whole" reads all at once. The other two leave them on disk until they are used, so that a
 #: rank reads only its share: "mapped" maps a file into memory, and "streamed" does not even take the address space.
 ReadMode = Literal["whole", "mapped", "streamed"]
@@ -244,10 +246,15 @@ def _load(source: Any, file: object, weights_only: bool | None, device: str = "c
     try:
         return load(weights_only=weights_only is not False)
     except pickle.UnpicklingError as error:
-        if "GLOBAL" not in str(error):
-            raise ValueError("it is not in torch's format") from error
         if start is not None:
             source.seek(start)
+        if "GLOBAL" not in str(error):
+            if start is not None and source.read(len(_OLDEST_FORMAT)) == _OLDEST_FORMAT and "zipfile" in str(error):
+                raise CheckpointError(
+                    f"{file} is in the format of torch before 1.6, which torch {torch.__version__} cannot load safely. "
+                    "If you trust the file, pass weights_only=False."
+                ) from error
+            raise ValueError("it is not in torch's format") from error
         with suppress(pickle.UnpicklingError):  # The objects may all be hyperparameters, which can be left unread.
             return load(weights_only=False, pickle_module=weights_only_pickle_module(before_marker))
         name = str(error).partition("GLOBAL ")[2].split()[0]

@@ -3,6 +3,7 @@
 import io
 import itertools
 import os
+import pickle
 import shutil
 import warnings
 import zipfile
@@ -221,8 +222,14 @@ def test_a_checkpoint_that_the_user_has_edited_and_saved_again_loads(form, reque
     torch.save(edited, "a.ckpt", _use_new_zipfile_serialization=form != "oldest format")
     if form in ("zipped", "compressed"):
         rezip("a.ckpt", zipfile.ZIP_STORED if form == "zipped" else zipfile.ZIP_DEFLATED)
+    try:
+        weights_only = bool(torch.load("a.ckpt", weights_only=True))
+    except pickle.UnpicklingError:  # the oldest format, in torch 2.16
+        weights_only = False
+        with pytest.raises(RuntimeError, match=r"format of torch before 1\.6.*weights_only=False"):
+            L.load_checkpoint("a.ckpt")
     for mode in MODES:
-        assert plain(open_checkpoint("a.ckpt", True, mode)["state_dict"]) == plain(edited["state_dict"])
+        assert plain(open_checkpoint("a.ckpt", weights_only, mode)["state_dict"]) == plain(edited["state_dict"])
 
 
 def test_fulmens_files_have_checksums_even_if_the_script_has_switched_torchs_off(without_torchs_checksums):
