@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import prune
 
+from fulmen.callbacks.averaging import Averaging
 from fulmen.callbacks.base import Callback
 from fulmen.callbacks.optional import masks
 from fulmen.callbacks.optional.masks import Place
@@ -125,6 +126,11 @@ class ModelPruning(Callback):
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         if stage == "fit":
+            if average := next((other for other in trainer.callbacks if isinstance(other, Averaging)), None):
+                raise ConfigurationError(
+                    f"The weights that {type(average).__name__} averages would not keep the zeros of ModelPruning. "
+                    "Average in one fit, and prune in another."
+                )
             self._masks, self._first_values = {}, {}
             self._is_permanent = False
         self._find_parameters(pl_module)

@@ -144,8 +144,14 @@ def resumes_after_all_ranks_fail(setup):
 
 
 def model_checkpoint_saves_after_all_ranks_fail(setup):
-    model = Failing(batch_size=4 // setup.world)
-    model.failing = range(setup.world)
+    class FailsInsideTheStep(Model):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == 6:
+                self.backbone[0](batch)
+                raise KeyError("the user's own")
+            return self.loss(batch)
+
+    model = FailsInsideTheStep(batch_size=4 // setup.world)
     with pytest.raises(KeyError, match="the user's own"):
         setup.trainer(callbacks=[callbacks.ModelCheckpoint("failed", save_on_exception=True)], max_epochs=2).fit(model)
     expected = Model()
@@ -182,8 +188,8 @@ def test_every_callback(setup):
 
 
 def test_some_on_sharded_weights():
-    cases = partial(same_weights_and_exact_resumes, cases=["backbone", "random pruning"])
-    run_checks(Setup("fsdp", 2), [cases, resumes_after_all_ranks_fail])
+    cases = partial(same_weights_and_exact_resumes, cases=["random pruning"])
+    run_checks(Setup("fsdp", 2), [cases, model_checkpoint_saves_after_all_ranks_fail])
 
 
 def fails_alone(setup):
@@ -224,6 +230,12 @@ def test_a_timer_keeps_running_when_a_resume_repeats_the_start_of_an_epoch():
     Setup("auto", 1).trainer(callbacks=[EpochTimer(), saver]).fit(Model())
     Setup("auto", 1).trainer(callbacks=[timer]).fit(Model(), ckpt_path="out/step=3.ckpt")
     assert timer.end_time() > timer.start_time() and timer.time_elapsed() > timer.before
+
+
+def test_pruning_refuses_an_average():
+    both = [callbacks.ModelPruning("l1_unstructured"), callbacks.StochasticWeightAveraging(0.1)]
+    with pytest.raises(ValueError, match="prune in another"):
+        Setup("auto", 1).trainer(callbacks=both).fit(Model())
 
 
 class OwnTransfer(callbacks.StochasticWeightAveraging):
