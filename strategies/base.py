@@ -379,6 +379,10 @@ class Strategy(Collectives):
         """Views of this rank's share of the live weights. This never communicates."""
         return self._parts.placement.local_parts(parameters)
 
+    def local_masters(self) -> dict[Tensor, Tensor]:
+        """By parameter, the float32 copies of 16-bit weights that this rank keeps."""
+        return self._parts.placement.local_masters()
+
     def share_parts(self, parameters: list[Tensor]) -> None:
         """After every rank has written to its `local_parts`, make the module compute with those values."""
         self._parts.placement.share_parts(parameters)

@@ -42,6 +42,10 @@ class WeightBackup:
         self._strategy.reshard()
         parameters = self._parameters()
         tensors = dict(zip(parameters, self._strategy.local_parts(list(parameters.values())), strict=True))
+        masters = self._strategy.local_masters()
+        tensors |= {
+            f"{name} (master)": masters[weight].data for name, weight in parameters.items() if weight in masters
+        }
         for prefix, layer in self._strategy.module.named_modules():
             for name, buffer in own_persistent_buffers(layer).items():
                 if not is_lazy(buffer):

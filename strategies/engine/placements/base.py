@@ -133,6 +133,9 @@ class Placement:
             parts.append(weight if layout.is_split(parameter) else of_whole_weights.local(weight))
         return parts
 
+    def local_masters(self) -> dict[Tensor, Tensor]:
+        return {}
+
     def share_parts(self, parameters: list[Tensor]) -> None:
         """Each rank has written to its `local_parts`. Complete the weights of which it holds more than its share."""
         layout = self.run.layout

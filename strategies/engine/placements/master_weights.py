@@ -40,6 +40,9 @@ class MasterWeightsPlacement(ReplicatedPlacement):
             owned = (parameter for bucket in layout.buckets if layout.owner(bucket[0]) == rank for parameter in bucket)
             self.run.mesh.data.broadcast_tensors(owned, rank)
 
+    def local_masters(self) -> dict[Tensor, Tensor]:
+        return self._masters
+
     def module_state(self) -> dict[str, Any]:
         weights = super().module_state()
         if self.run.is_running and self.run.layout.buckets:

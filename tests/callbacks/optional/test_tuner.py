@@ -198,6 +198,28 @@ def test_on_two_ranks():
     run_checks(Setup("fsdp", 2), [finds_the_rate_of_one_process, partial(one_rank_runs_out_of_memory, first=2)])
 
 
+def keeps_master_weights(setup):
+    def fit(precision, tunes=False, callbacks=()):
+        model = Model()
+        strategy = L.strategies.ShardedStrategy(master_weights=True)
+        trainer = setup.trainer(strategy=strategy, precision=precision, limit_val_batches=0, callbacks=list(callbacks))
+        if tunes:
+            Tuner(trainer).lr_find(model, min_lr=0.1, num_training=2, update_attr=False)
+            assert_close(model.state_dict(), Model().state_dict(), 0)
+        trainer.fit(model)
+        return model.state_dict()
+
+    for precision in ("bf16-true", "16-true"):
+        expected = fit(precision)
+        assert_close(fit(precision, tunes=True), expected, 0)
+        assert_close(fit(precision, callbacks=[LearningRateFinder(0.1, 1, 2, update_attr=False)]), expected, 0)
+
+
+@pytest.mark.thorough
+def test_a_trial_does_not_round_float32_masters():
+    Setup("zero2", 2).run(keeps_master_weights)
+
+
 def test_python_state_is_put_back():
     class Counting(Model):
         seen = 0
