@@ -142,17 +142,22 @@ class StochasticWeightAveraging(WeightAveraging):
             # The checkpoint's scheduler is this one. The rates stay, because the resume compares them with its own.
             groups = trainer.optimizers[0].param_groups
             before = [dict(group) for group in groups]
-            self._replace_scheduler(trainer)
+            self._replace_scheduler(trainer, is_resuming=True)
             for group, settings in zip(groups, before, strict=True):
                 group.pop("initial_lr")
                 group.update(settings)
 
-    def _replace_scheduler(self, trainer: Trainer) -> None:
-        optimizer, rates = trainer.optimizers[0], self._swa_lrs
-        if isinstance(rates, list) and len(rates) != len(optimizer.param_groups):
-            raise ConfigurationError(
-                f"swa_lrs has {len(rates)} rates for {len(optimizer.param_groups)} parameter groups. Give one for each."
-            )
+    def _rates_for(self, optimizer: Optimizer, may_grow: bool = False) -> list[float]:
+        """One for each group. With `may_grow`, the list may have some for groups that are still to be added."""
+        count = len(optimizer.param_groups)
+        rates = self._swa_lrs if isinstance(self._swa_lrs, list) else [self._swa_lrs] * count
+        if len(rates) < count or (len(rates) > count and not may_grow):
+            raise ConfigurationError(f"swa_lrs has {len(rates)} rates for {count} parameter groups. Give one for each.")
+        return rates[:count]
+
+    def _replace_scheduler(self, trainer: Trainer, is_resuming: bool = False) -> None:
+        optimizer = trainer.optimizers[0]
+        rates = self._rates_for(optimizer, may_grow=is_resuming)  # A resume adds later groups afterwards.
         self._swa_scheduler = SWALR(optimizer, rates, self._annealing_epochs, self._annealing_strategy)  # type: ignore[arg-type]
         trainer.lr_scheduler_configs = [SchedulerConfig(self._swa_scheduler)]
 
@@ -185,6 +190,9 @@ class StochasticWeightAveraging(WeightAveraging):
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
         super().on_before_optimizer_step(trainer, pl_module, optimizer)
+        if self._swa_scheduler is not None:  # Fine-tuning may have added a group since.
+            for group, rate in zip(optimizer.param_groups, self._rates_for(optimizer), strict=True):
+                group.setdefault("swa_lr", rate)
         if self._is_measuring:
             optimizer.zero_grad()  # An optimizer leaves a weight without a gradient alone.
 

@@ -50,10 +50,13 @@ CASES = {
         use_lottery_ticket_hypothesis=False,
     ),
 }
+QUICK = ["accumulation", "swa with BatchNorm", "backbone", "lottery ticket"]
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case", [case if case in QUICK else pytest.param(case, marks=pytest.mark.thorough) for case in CASES]
+)
 def test_weights_and_counters(case):
     name, options, model_options = CASES[case]
 

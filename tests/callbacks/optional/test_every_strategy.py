@@ -92,6 +92,19 @@ def test_each_pruning_rewinds_to_the_first_weights():
     assert_close(model.state_dict(), reference.state_dict())
 
 
+@pytest.mark.parametrize(("rates", "start"), [(0.1, 1), ([0.1, 0.02], 2)], ids=["during", "before"])
+def test_swa_with_a_group_that_fine_tuning_adds(rates, start):
+    def fit(*savers, ckpt_path=None):
+        both = [Unfreezing(), callbacks.StochasticWeightAveraging(rates, start, annealing_epochs=1)]
+        model, trainer = Model(), Setup("auto", 1).trainer(callbacks=[*both, *savers], max_epochs=3)
+        trainer.fit(model, ckpt_path=ckpt_path)
+        assert trainer.optimizers[0].param_groups[1]["lr"] == pytest.approx(0.1 if rates == 0.1 else 0.02)
+        return model.state_dict()
+
+    expected = fit(SavesAt("out", [6]))
+    assert_close(fit(ckpt_path="out/step=6.ckpt"), expected, 0)
+
+
 def test_a_second_fit_unfreezes_the_backbone_again():
     trainer, model = Setup("auto", 1).trainer(callbacks=[callbacks.BackboneFinetuning(0)]), Model()
     trainer.fit(model)

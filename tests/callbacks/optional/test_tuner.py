@@ -16,6 +16,7 @@ from support.parity import compare
 from support.sharding import run_checks, samples
 
 ALONE = Setup("auto", 1)
+OTHER_SEARCHES = [{"mode": "binsearch"}, {"mode": "binsearch", "margin": 0}, {"max_trials": 2}, {"method": "validate"}]
 SWEEP = {"min_lr": 1e-3, "max_lr": 30, "num_training": 24}
 
 
@@ -27,7 +28,7 @@ def tuner_of(library, trainer):
 @pytest.mark.parametrize(
     ("options", "settings"),
     [
-        ({}, {}),
+        pytest.param({}, {}, marks=pytest.mark.thorough),
         (SWEEP, {"accumulate_grad_batches": 2}),
         ({"mode": "linear", "max_lr": 0.5, "num_training": 30, "early_stop_threshold": None}, {"max_epochs": 5}),
     ],
@@ -82,7 +83,7 @@ class Small(Limited, Model):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
     "options",
-    [{}, {"mode": "binsearch"}, {"mode": "binsearch", "margin": 0}, {"max_trials": 2}, {"method": "validate"}],
+    [{}, *(pytest.param(options, marks=pytest.mark.thorough) for options in OTHER_SEARCHES)],
 )
 def test_scale_batch_size_gives_lightnings_size(options):
     def script(session):
