@@ -46,8 +46,13 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.xdist_group(name))
 
 
+def pytest_collection():
+    gc.disable()
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would look at all that has been imported
+    gc.enable()
 
 
 @pytest.fixture

@@ -188,12 +188,12 @@ def check_everything(setup):
     return held
 
 
-@setups(1, 2)
+@setups(1, 2, thorough=["zero1-2", "fsdp-2"])
 def test_a_cascade_and_a_duel(setup):
     check_and_resume_on_one(setup)
 
 
-@setups(3, strategies=["zero2", "fsdp"])
+@setups(3, strategies=["zero2", "fsdp"], thorough=["zero2-3"])
 def test_uneven_and_empty_shares(setup):
     check_and_resume_on_one(setup)
 
@@ -270,7 +270,7 @@ def check_formats_and_faults(setup):
     assert_equal(model.own_rows(), model.live)
 
 
-@setups(2, strategies=["ddp", "zero2", "fsdp"])
+@setups(2, strategies=["ddp", "zero2", "fsdp"], thorough=["ddp-2", "zero2-2"])
 def test_other_formats_a_foreign_checkpoint_and_a_fault(setup):
     fit_cascade(Setup("auto", 1))
     setup.run(check_formats_and_faults)

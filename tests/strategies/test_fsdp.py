@@ -226,31 +226,32 @@ class NotesLayout(Net):
         }
 
 
-def hybrid():
-    for options, devices in [
-        ({"device_mesh": (2, 2), "sharding_strategy": "SHARD_GRAD_OP"}, {}),
-        ({"sharding_strategy": "HYBRID_SHARD"}, {"devices": 2, "num_nodes": 2}),
-    ]:
-        setup = Setup("fsdp", 4)
-        trainer, module, reference = compare(
-            setup, NotesLayout, rounds=4, accumulate=2, clip=0.5, strategy=FSDPStrategy(**options), **devices
-        )
-        assert (module.rows, module.is_gathered) == ([3, 2][trainer.global_rank % 2], not devices)
-        assert module.timeouts == {trainer.strategy.group.timeout}
-        assert_close(weights(trainer), dict(reference.state_dict()))
-    for make in (partial(Net, optim.Adam), partial(Net, optim.Adafactor)):
-        trainer = setup.trainer(strategy=FSDPStrategy(device_mesh=(2, 2)))
-        trainer.fit(make(), loader(setup, 1))
-        trainer.save_checkpoint("hybrid.ckpt")
-        module, reference = make(), make()
-        resumed = setup.trainer(max_epochs=2, strategy=FSDPStrategy(device_mesh=(2, 2)))
-        resumed.fit(module, loader(setup, 1), ckpt_path="hybrid.ckpt")
-        reference.by_hand(global_batches(setup, 1) * 2)
-        assert_close(module.state_dict(), reference.state_dict())
+def hybrid(options, devices, make_optimizer):
+    setup = Setup("fsdp", 4)
+    trainer, module, reference = compare(
+        setup, NotesLayout, rounds=4, accumulate=2, clip=0.5, strategy=FSDPStrategy(**options), **devices
+    )
+    assert (module.rows, module.is_gathered) == ([3, 2][trainer.global_rank % 2], not devices)
+    assert module.timeouts == {trainer.strategy.group.timeout}
+    assert_close(weights(trainer), dict(reference.state_dict()))
+
+    trainer = setup.trainer(strategy=FSDPStrategy(device_mesh=(2, 2)))
+    trainer.fit(Net(make_optimizer), loader(setup, 1))
+    trainer.save_checkpoint("hybrid.ckpt")
+    module, reference = Net(make_optimizer), Net(make_optimizer)
+    resumed = setup.trainer(max_epochs=2, strategy=FSDPStrategy(device_mesh=(2, 2)))
+    resumed.fit(module, loader(setup, 1), ckpt_path="hybrid.ckpt")
+    reference.by_hand(global_batches(setup, 1) * 2)
+    assert_close(module.state_dict(), reference.state_dict())
 
 
 def test_two_replicas_of_two_shards():
-    run_ranks(4, hybrid)
+    run_ranks(4, hybrid, {"sharding_strategy": "HYBRID_SHARD"}, {"devices": 2, "num_nodes": 2}, optim.Adam)
+
+
+@pytest.mark.thorough
+def test_two_replicas_of_two_shards_that_stay_gathered():
+    run_ranks(4, hybrid, {"device_mesh": (2, 2), "sharding_strategy": "SHARD_GRAD_OP"}, {}, optim.Adafactor)
 
 
 # Models that are built late
@@ -305,10 +306,9 @@ def built_late(setup):
     return states
 
 
-def test_initial_weights_do_not_depend_on_the_ranks():
-    expected = initial_weights(Setup("auto", 1))
-    for world in (2, 3):
-        assert_close(Setup("fsdp", world).run(built_late), [expected] * world, 0)
+@setups(2, 3, strategies=["fsdp"], thorough=["fsdp-3"])
+def test_initial_weights_do_not_depend_on_the_ranks(setup):
+    assert_close(setup.run(built_late), [initial_weights(Setup("auto", 1))] * setup.world, 0)
 
 
 class Large(L.Module):

@@ -244,7 +244,7 @@ WRITES = [
 ]
 
 
-@setups(1, 2, thorough=["auto-1"])
+@setups(1, 2, thorough=["zero1-2", "auto-1"])
 def test_common_writes_take_effect_as_in_a_plain_loop(setup):
     run_checks(setup, [check_reset_clamp_and_max_norm])
 

@@ -116,7 +116,7 @@ def manual_optimization(setup):
         compare(setup, cls)
 
 
-@setups(2, 3, strategies=SHARDED, thorough=["zero1-2", "zero2-2", "fsdp-2"])
+@setups(2, 3, strategies=SHARDED, thorough=["zero1-3", "zero1-2", "zero2-2", "fsdp-2"])
 def test_optimizers_equal_a_plain_loop(setup):
     checks = {2: [changing_parameters, manual_optimization], 3: [torch_optimizers, larc_resumed_halfway]}
     run_checks(setup, checks[setup.world])

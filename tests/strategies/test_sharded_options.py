@@ -143,7 +143,7 @@ def master_weights(setup):
         torch.testing.assert_close(results[1:], results[:1] * 3, rtol=0, atol=0)
 
 
-@setups(2, strategies=SHARDED)
+@setups(2, strategies=SHARDED, thorough=["zero1-2"])
 def test_number_formats(setup):
     run_checks(setup, [mixed_precision] if setup.strategy == "fsdp" else [mixed_precision, master_weights])
 
@@ -185,7 +185,7 @@ def recomputation(setup):
         assert "forward" not in vars(module.blocks[0])
 
 
-@setups(1, 2, strategies=DISTRIBUTED)
+@setups(1, 2, strategies=DISTRIBUTED, thorough=["zero1-2", "zero2-2"])
 def test_recomputing_keeps_less_and_changes_nothing(setup):
     run_checks(setup, [recomputation])
 

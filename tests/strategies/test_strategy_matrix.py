@@ -145,7 +145,9 @@ def train_all(setup, cases):
     return outcomes
 
 
-@setups(1, 2, 3, strategies=EVERY, thorough=["fsdp-2", "zero2_offload-3", "fsdp_offload-3"])
+@setups(
+    1, 2, 3, strategies=EVERY, thorough=["zero1-2", "ddp-3", "zero2-3", "fsdp-2", "zero2_offload-3", "fsdp_offload-3"]
+)
 @pytest.mark.parametrize("manual", [False, True], ids=["automatic", "manual"])
 def test_weights_metrics_and_predictions_equal_a_plain_loop(setup, manual):
     cases = [case for case in CASES if case.manual == manual]

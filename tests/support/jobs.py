@@ -8,6 +8,9 @@ import sys
 import time
 from pathlib import Path
 
+#: The first lines of a script. Without the garbage collector, importing torch and exiting take less time.
+QUICK_IMPORTS = "import gc\ngc.disable()\nimport torch\ngc.freeze()\ngc.enable()\n"
+
 
 class Job:
     """A command in a session of its own, by which its descendants can be found and ended."""

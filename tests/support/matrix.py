@@ -49,6 +49,9 @@ def setups(*worlds, strategies=None, thorough=()):
     names = ["auto", "disk", *DISTRIBUTED] if strategies is None else dict.fromkeys(["auto", *strategies])
     chosen = [Setup(name, world) for world in worlds for name in names if (name in SINGLE) == (world == 1)]
     assert set(thorough) <= set(map(str, chosen))
+    if 2 in worlds and strategies is None and not thorough:
+        # zero1 shares nearly all its code with zero2, and each strategy runs once.
+        thorough = ["zero1-2", *(["zero2-3", "fsdp-2"] if 3 in worlds else [])]
     if 2 in worlds and strategies is None:
         # A third rank matters most where gradients or weights are sharded.
         thorough = [*thorough, "ddp-3", "zero1-3"]

@@ -11,6 +11,7 @@ import pytest
 
 import fulmen as L
 from fulmen.strategies.comm.cluster import first_host, launched_world
+from support.jobs import QUICK_IMPORTS
 from support.proc import needs_proc
 from support.ranks import run_ranks
 
@@ -96,7 +97,7 @@ TWO_DEVICES = [[0, 0, 0, 2], [1, 1, 0, 2]]
 
 def write(body, path="script.py", before=""):
     Path(path).parent.mkdir(exist_ok=True)
-    Path(path).write_text(before + COMMON + body)
+    Path(path).write_text(before + QUICK_IMPORTS + COMMON + body)
     return path
 
 
@@ -386,7 +387,13 @@ KILL = "os.kill(os.getpid(), signal.SIGKILL)"
             "in validation_step.*?KeyError: 'the cause'",
             marks=pytest.mark.thorough,
         ),
-        (0, "raise KeyError('the cause')", "busy", "in validation_step.*?KeyError: 'the cause'"),
+        pytest.param(
+            0,
+            "raise KeyError('the cause')",
+            "busy",
+            "in validation_step.*?KeyError: 'the cause'",
+            marks=pytest.mark.thorough,
+        ),
         (1, KILL, "waits", "Rank 1 was killed by signal 9"),
         (0, KILL, "busy", "started this rank is gone"),
         (1, "sys.exit(3)", "waits", "Rank 1 called sys.exit.*?in validation_step"),

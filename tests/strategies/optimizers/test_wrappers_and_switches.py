@@ -74,7 +74,7 @@ def resume(setup, names):
         assert_same_run(trainer, module, reference)
 
 
-@setups(1, 2, strategies=["disk", "ddp", "zero2", "fsdp"], thorough=["auto-1", "disk-1", "zero2-2"])
+@setups(1, 2, strategies=["disk", "ddp", "zero2", "fsdp"], thorough=["auto-1", "disk-1", "fsdp-2"])
 def test_switches_and_wrappers_equal_a_plain_loop_and_resume(setup):
     names = ["schedulefree", "draws"] if setup.strategy == "ddp" else ["schedulefree", "by id", "in lists"]
     setup.run(fit_and_resume, names)

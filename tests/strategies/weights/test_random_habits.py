@@ -72,7 +72,8 @@ def check_all(seeds, ranks):
 def cases():
     """A few draws by default, and 500 in all."""
     for ranks, first, count in ((1, 0, 100), (2, 100, 250), (3, 350, 150)):
-        yield pytest.param(range(first, first + 4), ranks, id=f"{ranks}-{first}")
+        marks = [pytest.mark.thorough] if ranks == 3 else []
+        yield pytest.param(range(first, first + 4), ranks, id=f"{ranks}-{first}", marks=marks)
         for start in range(first + 4, first + count, 25):
             seeds = range(start, min(start + 25, first + count))
             yield pytest.param(seeds, ranks, id=f"{ranks}-{start}", marks=pytest.mark.thorough)

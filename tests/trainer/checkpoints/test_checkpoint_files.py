@@ -43,7 +43,7 @@ def save_both(setup):
     trainer.save_checkpoint("folder.ckpt", sharded=True)
 
 
-@setups(1, 3)
+@setups(1, 3, thorough=["zero1-3"])
 def test_both_containers_hold_the_same_under_every_strategy(setup):
     from safetensors.torch import load_file
     from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
@@ -272,7 +272,7 @@ def save_in_background(setup):
 
 
 @pytest.mark.filterwarnings("ignore:.*HoldsTheWriter")
-@setups(1, 2, strategies=["disk", "zero2", "fsdp"])
+@setups(1, 2, strategies=["disk", "zero2", "fsdp"], thorough=["zero2-2"])
 def test_a_background_save_holds_one_step_while_training_goes_on(setup):
     setup.run(save_in_background)
     found = L.load_checkpoint("background.ckpt", weights_only=False)

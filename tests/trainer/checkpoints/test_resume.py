@@ -33,7 +33,7 @@ def check_resumes_from_any_step(setup, loader):
     assert counts == [{"epoch_start": 3, "update": 9, "validation": 3, "epoch_end": 3}] * setup.world
 
 
-@setups(1, 2, strategies=EVERY, thorough=["zero1-2", "zero2_offload-2", "fsdp_offload-2"])
+@setups(1, 2, strategies=EVERY, thorough=["zero2-2", "zero1-2", "zero2_offload-2", "fsdp_offload-2"])
 def test_a_resume_from_any_step_is_bit_identical(setup):
     check_resumes_from_any_step(setup, {})
 
@@ -42,7 +42,7 @@ def test_a_resume_from_any_step_is_bit_identical(setup):
     1,
     2,
     strategies=EVERY,
-    thorough=["offload-1", "disk-1", "zero1-2", "zero2-2", "fsdp-2", "zero2_offload-2", "fsdp_offload-2"],
+    thorough=["ddp-2", "offload-1", "disk-1", "zero1-2", "zero2-2", "fsdp-2", "zero2_offload-2", "fsdp_offload-2"],
 )
 def test_a_resume_from_any_step_is_bit_identical_with_loader_workers(setup):
     check_resumes_from_any_step(setup, WORKERS)
@@ -309,7 +309,7 @@ def unfreeze(setup):
     return len(saver.paths)
 
 
-@setups(1, 2, thorough=["zero1-2"])
+@setups(1, 2, thorough=["disk-1", "zero1-2"])
 def test_layers_that_were_unfrozen_frozen_or_never_trained_resume(setup):
     assert setup.run(unfreeze) == [10] * setup.world
 

@@ -41,7 +41,7 @@ def uneven_loop(setup):
     return content["model"], average, averaged_outputs, moments, norms
 
 
-@setups(1, 3, strategies=EVERY)
+@setups(1, 3, strategies=EVERY, thorough=["zero1-3", "zero2_offload-3", "fsdp_offload-3"])
 def test_uneven_batches_accumulation_clipping_and_ema_match_a_plain_loop(setup):
     model, norms = Net(), []
     average, optimizer, data = copy.deepcopy(model), adam(model), loader(13, 2 * setup.world, shuffle=True)
@@ -99,7 +99,7 @@ def gan(setup):
     )
 
 
-@setups(1, 2, strategies=EVERY)
+@setups(1, 2, strategies=EVERY, thorough=["zero1-2", "zero2-2", "fsdp-2"])
 def test_several_models_and_optimizers_match_a_plain_loop(setup):
     generator, critic, late, data = Net(0), Net(1), Net(2), loader(9, 2 * setup.world)
     optimizers, both = [adam(generator), adam(critic)], adam(late, critic)
@@ -155,7 +155,7 @@ def by_tokens_then_bare(setup):
     return saved(fabric, model=model)["model"]
 
 
-@setups(3)
+@setups(3, thorough=["zero1-3"])
 def test_num_items_and_a_loop_that_bypasses_fabric(setup):
     model, (x, y) = Net(), samples(6)
     optimizer = adam(model)

@@ -44,7 +44,7 @@ def unbroken_and_resumed(setup):
     return [resumable(setup, True, path) for path in (None, "2.ckpt", "3.ckpt")]
 
 
-@setups(1, 2, strategies=["disk", "zero2", "fsdp"])
+@setups(1, 2, strategies=["disk", "zero2", "fsdp"], thorough=["zero2-2"])
 def test_a_resume_is_exact_in_and_after_an_epoch(setup):
     for unbroken, *resumed in setup.run(unbroken_and_resumed):
         assert_close(resumed, [unbroken] * 2, 0)

@@ -10,6 +10,7 @@ import pytest
 
 import fulmen as L
 from fulmen.callbacks import ModelCheckpoint
+from support.jobs import QUICK_IMPORTS
 from support.matrix import Setup, assert_close, setups
 from support.paths import ROOT
 from support.proc import needs_proc
@@ -169,7 +170,7 @@ fit("unbroken")
 
 
 def waiting_job(start, mode):
-    Path("script.py").write_text(SCRIPT)
+    Path("script.py").write_text(QUICK_IMPORTS + SCRIPT)
     job, deadline = start("script.py", mode), time.monotonic() + 120
     while not Path("waiting").exists():
         assert time.monotonic() < deadline and job.process.poll() is None, job.log.read_text()
@@ -199,12 +200,12 @@ def test_a_second_ctrl_c_ends_at_once(start):
 
 @pytest.mark.thorough
 def test_a_suspended_rank_is_named_and_ended(start):
-    Path("script.py").write_text(SCRIPT)
+    Path("script.py").write_text(QUICK_IMPORTS + SCRIPT)
     assert "Rank 1 is stuck and does not answer" in start("script.py", "suspend").finish(succeeds=False)
 
 
 def test_torchrun_restarts_the_run_from_its_last_checkpoint(start):
-    Path("script.py").write_text(SCRIPT)
+    Path("script.py").write_text(QUICK_IMPORTS + SCRIPT)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     torchrun = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]

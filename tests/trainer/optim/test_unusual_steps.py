@@ -252,13 +252,13 @@ COMPARED = [Heads, FreezesInItsStep, Recomputes, Tied, WarmsUpInItsStep, Overrid
 COMPARED += [GAN, GANWithPenalty, GANCallingBackward, GANOnBareOptimizers]
 
 
-@setups(1, 2, 3, thorough=["zero2-3", "fsdp-3"])
+@setups(1, 2, 3, thorough=["zero1-2", "zero2-3", "fsdp-3"])
 @pytest.mark.parametrize("cls", COMPARED)
 def test_equals_a_plain_loop(setup, cls):
     check_against_plain_loop(setup, cls)
 
 
-@setups(1, 2, 3, strategies=["ddp"])
+@setups(1, 2, 3, strategies=["ddp"], thorough=["ddp-3"])
 @pytest.mark.parametrize("cls", [LineSearch, SparseEmbedding])
 def test_equals_a_plain_loop_where_each_rank_holds_everything(setup, cls):
     check_against_plain_loop(setup, cls)
