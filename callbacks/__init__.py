@@ -5,19 +5,12 @@ from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks.averages.reading import averaged_state_dict
 from fulmen.callbacks.base import Callback
-from fulmen.callbacks.capture import SaveActivations, SaveLogits
 from fulmen.callbacks.checkpointing.base import Checkpoint
 from fulmen.callbacks.early_stopping import EarlyStopping
-from fulmen.callbacks.ema import EMA
-from fulmen.callbacks.lr_monitor import LearningRateMonitor
 from fulmen.callbacks.model_checkpoint import ModelCheckpoint
 from fulmen.callbacks.model_summary import ModelSummary
-from fulmen.callbacks.prediction_writer import BasePredictionWriter
 from fulmen.callbacks.progress.progress_bar import ProgressBar
 from fulmen.callbacks.progress.tqdm_progress import TQDMProgressBar
-from fulmen.callbacks.rows.reader import load_activations
-from fulmen.callbacks.throughput import ThroughputMonitor
-from fulmen.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
 
 #: The callbacks that are imported on first use, each with its module.
 _LAZY = {
@@ -36,10 +29,22 @@ _LAZY = {
     "Timer": "fulmen.callbacks.optional.timer",
     "RichModelSummary": "fulmen.callbacks.summary.rich_summary",
     "RichProgressBar": "fulmen.callbacks.progress.rich_progress",
+    "SaveActivations": "fulmen.callbacks.capture",
+    "SaveLogits": "fulmen.callbacks.capture",
+    "EMA": "fulmen.callbacks.ema",
+    "LearningRateMonitor": "fulmen.callbacks.lr_monitor",
+    "BasePredictionWriter": "fulmen.callbacks.prediction_writer",
+    "load_activations": "fulmen.callbacks.rows.reader",
+    "ThroughputMonitor": "fulmen.callbacks.throughput",
+    "EMAWeightAveraging": "fulmen.callbacks.weight_averaging",
+    "WeightAveraging": "fulmen.callbacks.weight_averaging",
 }
 
 if TYPE_CHECKING:
+    from fulmen.callbacks.capture import SaveActivations, SaveLogits
     from fulmen.callbacks.checkpointing.on_exception import OnExceptionCheckpoint
+    from fulmen.callbacks.ema import EMA
+    from fulmen.callbacks.lr_monitor import LearningRateMonitor
     from fulmen.callbacks.optional.accumulation import GradientAccumulationScheduler
     from fulmen.callbacks.optional.device_stats import DeviceStatsMonitor
     from fulmen.callbacks.optional.finetuning import BackboneFinetuning, BaseFinetuning
@@ -48,8 +53,12 @@ if TYPE_CHECKING:
     from fulmen.callbacks.optional.spike import SpikeDetection
     from fulmen.callbacks.optional.swa import StochasticWeightAveraging
     from fulmen.callbacks.optional.timer import Timer
+    from fulmen.callbacks.prediction_writer import BasePredictionWriter
     from fulmen.callbacks.progress.rich_progress import RichProgressBar
+    from fulmen.callbacks.rows.reader import load_activations
     from fulmen.callbacks.summary.rich_summary import RichModelSummary
+    from fulmen.callbacks.throughput import ThroughputMonitor
+    from fulmen.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
 
 
 def __getattr__(name: str) -> Any:

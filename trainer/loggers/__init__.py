@@ -6,14 +6,18 @@ from typing import TYPE_CHECKING, Any
 from fulmen.loggers.base import Logger
 from fulmen.loggers.csv import CSVLogger
 from fulmen.loggers.tensorboard import TensorBoardLogger
-from fulmen.loggers.wandb import WandbLogger
 
 #: The loggers that are imported on first use, each with its module.
-_LAZY = {"CometLogger": "fulmen.loggers.comet", "MLFlowLogger": "fulmen.loggers.mlflow"}
+_LAZY = {
+    "CometLogger": "fulmen.loggers.comet",
+    "MLFlowLogger": "fulmen.loggers.mlflow",
+    "WandbLogger": "fulmen.loggers.wandb",
+}
 
 if TYPE_CHECKING:
     from fulmen.loggers.comet import CometLogger
     from fulmen.loggers.mlflow import MLFlowLogger
+    from fulmen.loggers.wandb import WandbLogger
 else:
 
     def __getattr__(name: str) -> Any:

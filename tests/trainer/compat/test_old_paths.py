@@ -31,9 +31,15 @@ def test_the_leaves_are_imported_on_first_use():
 import sys
 import fulmen as L
 assert [name for name in sys.modules if name.startswith(("fulmen.fabric", "fulmen.planner", "fulmen.cli"))] == []
+unused = ("callbacks.optional", "callbacks.rows.reader", "callbacks.ema", "compat.", "loggers.wandb")
+assert [name for name in sys.modules if name.removeprefix("fulmen.").startswith(unused)] == []
 assert "Fabric" in dir(L) and L.fabric.Fabric is L.Fabric
 import fulmen.cli.main
 assert "jsonargparse" not in sys.modules
+parser = fulmen.cli.LightningArgumentParser()
+parser.add_lightning_class_args(L.Trainer, "trainer")
+config = parser.parse_args(["--trainer.callbacks+=Timer", "--trainer.callbacks+=EMA", "--trainer.logger=MLFlowLogger"])
+assert config.trainer.callbacks[0].class_path.endswith(".Timer")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
