@@ -65,7 +65,8 @@ class TensorBoardLogger(FolderLogger):
     def _open(self) -> SummaryWriter:
         from torch.utils.tensorboard import SummaryWriter
 
-        return SummaryWriter(self.log_dir, **{"max_queue": _QUEUED_VALUES, **self._kwargs})
+        self._kwargs.setdefault("max_queue", _QUEUED_VALUES)
+        return SummaryWriter(self.log_dir, **self._kwargs)  # jsonargparse finds the arguments by this very form.
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
