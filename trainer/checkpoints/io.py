@@ -337,9 +337,10 @@ def read_hparams_file(path: PathLike) -> dict[str, Any]:
     class Loader(yaml.SafeLoader):
         """Lightning's loggers mark a tuple as one."""
 
-    Loader.add_constructor(
-        "tag:yaml.org,2002:python/tuple", lambda loader, node: tuple(loader.construct_sequence(node, True))
-    )
+    def as_tuple(loader: Any, node: Any) -> tuple[Any, ...]:
+        return tuple(loader.construct_sequence(node, True))
+
+    Loader.add_constructor("tag:yaml.org,2002:python/tuple", as_tuple)
     try:
         values = yaml.load(Path(path).read_bytes(), Loader)
     except yaml.YAMLError as error:

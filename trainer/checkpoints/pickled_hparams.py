@@ -89,10 +89,10 @@ def before_marker(pickled: bytes) -> bytes:
 
 def finish_reading(content: dict[str, Any]) -> None:
     """Give `content` its usual keys, whether or not the reader has stopped at the marker."""
-    own = content.get("fulmen", {})
-    configs = own.pop("pickled_configs", [])
+    section = content.get("fulmen", {})
+    configs = section.pop("pickled_configs", [])
     if MARKER in content:  # These have come as they were, so no conversion is to be undone.
         del content[MARKER]
-        own["conversions"] = [(where, kind) for where, kind in own["conversions"] if tuple(where[:2]) not in configs]
-    for key, plain in own.pop("plain_hparams", {}).items():
+        section["conversions"] = [entry for entry in section["conversions"] if tuple(entry[0][:2]) not in configs]
+    for key, plain in section.pop("plain_hparams", {}).items():
         content.setdefault(key, plain)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fulmen.strategies import DistributedStrategy, Strategy
+from fulmen.strategies import Strategy
 from fulmen.strategies.comm.cluster import launched_world
 from fulmen.strategies.comm.devices import Devices, Hardware, choose_hardware, device_indices
 from fulmen.strategies.common.errors import ConfigurationError
@@ -118,7 +118,7 @@ class SingleDeviceStrategy(Strategy, ABC):
     def __subclasshook__(cls, other: type) -> Any:
         if cls is not SingleDeviceStrategy:
             return NotImplemented
-        return issubclass(other, Strategy) and not issubclass(other, DistributedStrategy)
+        return Strategy in other.__mro__ and not getattr(other, "is_distributed", True)
 
 
 class DeviceChoice:

@@ -49,7 +49,7 @@ class ReplayingClosure:
 
 def insists_on_closure(optimizer: Optimizer) -> bool:
     """Whether `step` fails without a closure, although its signature may give it a default."""
-    return _class_insists(type(optimizer))
+    return _class_insists(type(optimizer))  # type: ignore[arg-type]
 
 
 @cache

@@ -52,9 +52,9 @@ class Recorder(Strategy):
 
     # What the training loop calls
 
-    def setup_optimizers(self, optimizers: list[Optimizer], manual: bool) -> None:
+    def setup_optimizers(self, optimizers: list[Optimizer], manual: bool | None = None) -> None:
         self.optimizers = optimizers
-        self.manual = manual
+        self.manual = bool(manual)
         for optimizer in optimizers:  # They belong to the planner's copy of the module, which may step them directly.
             vars(optimizer)["step"] = partial(self.step, optimizer)
 
