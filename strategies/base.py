@@ -38,12 +38,12 @@ from fulmen.strategies.engine.parts import Parts
 from fulmen.strategies.engine.placements.base import Placement
 from fulmen.strategies.engine.precision import Precision
 from fulmen.strategies.engine.reducers.base import Reducer
-from fulmen.strategies.engine.replicas.keeper import Replicas
 from fulmen.strategies.engine.run_state import RunState
 from fulmen.strategies.engine.scaler import AreFinite, LossScaler, Moved, can_skip_on_device, step_unless_overflowed
 from fulmen.strategies.engine.steppers.base import Stepper
 from fulmen.strategies.engine.steppers.methods import intercepted
 from fulmen.strategies.plugins import Plugin, Plugins
+from fulmen.strategies.weight_access import WeightAccess
 
 #: Arguments of Lightning's strategies that Fulmen's do not have, and what to use instead.
 _ABSENT_ARGUMENTS = {
@@ -80,7 +80,7 @@ def _of_run(name: str) -> Any:
     on_validation_start on_validation_end on_test_start on_test_end on_predict_start on_predict_end""",
     settable="checkpoint_io cluster_environment",
 )
-class Strategy(Collectives):
+class Strategy(Collectives, WeightAccess):
     """Trains on one device.
 
     `device` overrides the Trainer's `accelerator`, for a backend that it does not know. Under every strategy,
@@ -346,50 +346,6 @@ class Strategy(Collectives):
 
     def sync_buffers(self) -> None:
         """Make the buffers equal on all ranks after a batch."""
-
-    def sync_weights(self) -> None:
-        """Make what the user's code has written to weights, on any rank, hold on all ranks. Call it on every rank."""
-        self._parts.placement.sync_weights()
-
-    def sync_announced_weights(self) -> None:
-        """The same for writes that `weight_replicas` has announced. Whole weights cost an exchange only if written."""
-        self._parts.placement.sync_split_tensors()
-        self.weight_replicas.merge_announced()
-
-    @property
-    def weight_replicas(self) -> Replicas:
-        """What keeps the copies of whole weights equal. The loops tell it when the user's code runs."""
-        return self._parts.placement.replicas
-
-    # For code that reads or writes weights between steps, such as an average
-
-    def reshard(self) -> None:
-        """Under full sharding, free the blocks that are still gathered."""
-        self._parts.placement.reshard()
-
-    def replicated_tensors(self) -> list[Tensor]:
-        """The parameters and buffers of which every rank holds a whole copy."""
-        return self._parts.placement.replicated_tensors()
-
-    def updated_parameters(self, optimizer: Optimizer) -> list[Tensor]:
-        """The parameters that had a gradient in the step that `optimizer` has just taken. Equal on all ranks."""
-        return self._parts.stepper.updated_parameters(optimizer)
-
-    def local_parts(self, parameters: list[Tensor]) -> list[Tensor]:
-        """Views of this rank's share of the live weights. This never communicates."""
-        return self._parts.placement.local_parts(parameters)
-
-    def local_masters(self) -> dict[Tensor, Tensor]:
-        """By parameter, the float32 copies of 16-bit weights that this rank keeps."""
-        return self._parts.placement.local_masters()
-
-    def share_parts(self, parameters: list[Tensor]) -> None:
-        """After every rank has written to its `local_parts`, make the module compute with those values."""
-        self._parts.placement.share_parts(parameters)
-
-    def hold(self, tensor: Tensor) -> Tensor:
-        """`tensor`, which is as large as a weight's part, in the memory in which this strategy keeps such state."""
-        return self._parts.placement.hold(tensor)
 
     # What distinguishes the built-in strategies
 

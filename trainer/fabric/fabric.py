@@ -10,11 +10,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen.attributes import HasRanks
 from fulmen.callbacks import EMA
 from fulmen.callbacks.averaging import Averaging
 from fulmen.checkpoints.io import PathLike
@@ -27,6 +25,7 @@ from fulmen.fabric.loaders import FabricLoader
 from fulmen.fabric.models import Models
 from fulmen.fabric.proxies import FabricModule, FabricOptimizer
 from fulmen.fabric.reductions import choose_reduction, reduce_in_place
+from fulmen.fabric.reporting import Reporting
 from fulmen.fabric.watchdog import FabricWatchdog
 from fulmen.loggers import Logger
 from fulmen.loggers.base import start_loggers
@@ -41,7 +40,6 @@ from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
 from fulmen.strategies.common.members import with_members
 from fulmen.strategies.common.torch_private import unwrap_compiled
 from fulmen.strategies.common.tree import map_batch, move_to_device
-from fulmen.strategies.common.user_code import call_in_any_form
 from fulmen.strategies.plugins import Plugin
 from fulmen.strategies.processes import all_gather_collection, map_as_tensors, prepare_worker
 from fulmen.strategies.registry import choose_strategy
@@ -52,7 +50,7 @@ from fulmen.utilities import rank_zero_only, rank_zero_warn
     "fulmen.compat.members.fabric:FabricMembers",
     "accelerator sharded_model _accelerator _precision _strategy _loggers _callbacks _launched _attach",
 )
-class Fabric(HasRanks):
+class Fabric(Reporting):
     """Runs your own loop under any strategy. The arguments are Lightning's; docs/fabric.md describes each."""
 
     def __init__(
@@ -384,42 +382,6 @@ class Fabric(HasRanks):
         if is_first:
             self.barrier("rank_zero_first")
         self.barrier("the end of rank_zero_first")
-
-    # Reporting
-
-    @property
-    def logger(self) -> Any:
-        if not self.loggers:
-            raise ConfigurationError("This Fabric has no logger. Pass one: Fabric(loggers=CSVLogger('logs')).")
-        return self.loggers[0]
-
-    def print(self, *args: Any, **kwargs: Any) -> None:
-        """Print on each node's first process only."""
-        if self.local_rank == 0:
-            print(*args, **kwargs)
-
-    def log(self, name: str, value: Any, step: int | None = None) -> None:
-        self.log_dict({name: value}, step)
-
-    def log_dict(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Give rank 0's values to the loggers. This does not communicate."""
-        for name, value in metrics.items():
-            if isinstance(value, Tensor) and value.numel() != 1:
-                raise ConfigurationError(f"The metric {name!r} has the shape {list(value.shape)}. Log one number.")
-        if not self.is_global_zero:
-            return
-        for logger in self.loggers:
-            numbers = apply_to_collection(dict(metrics), Tensor, Tensor.item)
-            call_in_any_form(logger.log_metrics, metrics=numbers, step=step)
-            logger.save()
-
-    def call(self, hook_name: str, *args: Any, **kwargs: Any) -> None:
-        """Call the method `hook_name` of each callback that has one, with those of the keywords that it takes."""
-        for callback in self.callbacks:
-            if (hook := getattr(callback, hook_name, None)) is not None:
-                taken = inspect.signature(hook).parameters
-                takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in taken.values())
-                hook(*args, **{name: value for name, value in kwargs.items() if takes_any or name in taken})
 
 
 def _refuse_sub_group(group: Any) -> None:
