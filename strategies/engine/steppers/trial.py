@@ -27,6 +27,8 @@ _MAX_LENGTH = 8
 #: This many tensors are stepped at each end of a group.
 _TENSORS_AT_EACH_END = 4
 _PLAIN_VALUES = (type(None), bool, int, float, complex, str, bytes, type, torch.dtype, torch.device)
+#: Their optimizers are made to step shards. A trial cannot copy their compiled code, or misreads their step counts.
+_KNOWN_MODULES = ("deepspeed.ops.adam.cpu_adam", "deepspeed.ops.adam.fused_adam")
 _AT_ONCE = "looks at all parameters at once"
 
 
@@ -34,7 +36,8 @@ def find_behaviour(optimizer: Optimizer, device: torch.device) -> Behaviour:
     """This changes neither the optimizer nor the random state. torch's own optimizers are known, and not tried."""
     if needs_closure(optimizer):
         return Behaviour(_AT_ONCE)
-    if not is_user_code(type(optimizer)) or not parameters_of(optimizer):
+    is_known = not is_user_code(type(optimizer)) or type(optimizer).__module__ in _KNOWN_MODULES
+    if is_known or not parameters_of(optimizer):
         return Behaviour()
     is_vouched_for = getattr(optimizer, "treats_tensors_alone", False) is True
     with (
