@@ -1,12 +1,14 @@
 """PyTorch Tabular: a classifier for a table of numbers and categories."""
 
 import json
+import random
 
 from pytorch_tabular import TabularModel
 from pytorch_tabular.config import DataConfig, OptimizerConfig, TrainerConfig
 from pytorch_tabular.models import CategoryEmbeddingModelConfig
 from pytorch_tabular.utils import make_mixed_dataset
 
+random.seed(0)  # make_mixed_dataset chooses its columns with it.
 table, categories, measures = make_mixed_dataset(
     task="classification", n_samples=200, n_features=10, n_categories=2, random_state=0
 )
