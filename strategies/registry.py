@@ -1,6 +1,7 @@
 """From `Trainer(strategy=...)` and the other hardware arguments to a configured Strategy."""
 
 import copy
+import pkgutil
 from collections.abc import Callable
 from datetime import timedelta
 from functools import partial
@@ -15,16 +16,17 @@ from fulmen.strategies.comm.devices import Devices, Hardware, choose_hardware, i
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.ddp import DDPStrategy
 from fulmen.strategies.engine.precision import Precision
-from fulmen.strategies.fsdp import FSDPStrategy
-from fulmen.strategies.offload import OffloadStrategy
 from fulmen.strategies.plugins import Plugins
-from fulmen.strategies.sharded import ShardedStrategy
+
+
+def _build(name: str, **options: Any) -> Strategy:
+    """A strategy whose class is imported on first use."""
+    return pkgutil.resolve_name(f"fulmen.strategies:{name}")(**options)
 
 
 def _deepspeed(stage: int, offload: str | None = None) -> Strategy:
-    from fulmen.strategies.deepspeed.strategy import DeepSpeedStrategy
-
-    return DeepSpeedStrategy(
+    return _build(
+        "DeepSpeedStrategy",
         stage=stage,
         offload_optimizer=offload is not None,
         offload_parameters=offload is not None and stage == 3,
@@ -36,12 +38,12 @@ def _deepspeed(stage: int, offload: str | None = None) -> Strategy:
 _DDP = {"ddp": "popen", "ddp_spawn": "spawn", "ddp_fork": "fork", "ddp_notebook": "fork"}
 STRATEGIES: dict[str, Callable[[], Strategy]] = {
     "single_device": Strategy,
-    "zero1": partial(ShardedStrategy, stage=1),
-    **dict.fromkeys(("zero2", "ddp_sharded"), ShardedStrategy),
-    **dict.fromkeys(("fsdp", "zero3"), FSDPStrategy),
-    "offload": OffloadStrategy,
-    "zero2_offload": partial(ShardedStrategy, cpu_offload=True),
-    **dict.fromkeys(("fsdp_offload", "fsdp_cpu_offload"), partial(FSDPStrategy, cpu_offload=True)),
+    "zero1": partial(_build, "ShardedStrategy", stage=1),
+    **dict.fromkeys(("zero2", "ddp_sharded"), partial(_build, "ShardedStrategy")),
+    **dict.fromkeys(("fsdp", "zero3"), partial(_build, "FSDPStrategy")),
+    "offload": partial(_build, "OffloadStrategy"),
+    "zero2_offload": partial(_build, "ShardedStrategy", cpu_offload=True),
+    **dict.fromkeys(("fsdp_offload", "fsdp_cpu_offload"), partial(_build, "FSDPStrategy", cpu_offload=True)),
     "deepspeed": partial(_deepspeed, 2),
     **{f"deepspeed_stage_{stage}": partial(_deepspeed, stage) for stage in (1, 2, 3)},
     **{f"deepspeed_stage_{stage}_offload": partial(_deepspeed, stage, "cpu") for stage in (1, 2, 3)},

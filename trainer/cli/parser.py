@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fulmen import callbacks, loggers
+from fulmen import callbacks, loggers, strategies
 from fulmen.callbacks import Callback
 from fulmen.checks.absent import ABSENT_ARGUMENTS
 from fulmen.cli import backend, building, errors, locations, quoting, yaml_io
@@ -51,7 +51,7 @@ class AnyLogger(ABC):  # noqa: B024
 
 def _import_built_in_classes() -> None:
     """A config may name a class without its module, and jsonargparse looks only among those that are imported."""
-    for package in (callbacks, loggers):
+    for package in (callbacks, loggers, strategies):
         for name in package.__all__:
             getattr(package, name)
 

@@ -31,7 +31,7 @@ def test_the_leaves_are_imported_on_first_use():
 import sys
 import fulmen as L
 assert [name for name in sys.modules if name.startswith(("fulmen.fabric", "fulmen.planner", "fulmen.cli"))] == []
-unused = ("callbacks.optional", "callbacks.rows.reader", "callbacks.ema", "compat.", "loggers.wandb")
+unused = ("callbacks.optional", "callbacks.rows.reader", "callbacks.ema", "compat.", "loggers.wandb", "strategies.fsdp")
 assert [name for name in sys.modules if name.removeprefix("fulmen.").startswith(unused)] == []
 assert "Fabric" in dir(L) and L.fabric.Fabric is L.Fabric
 import fulmen.cli.main
