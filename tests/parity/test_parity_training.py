@@ -289,7 +289,8 @@ def test_checkpoints(settings):
         options = {"logger": s.L.loggers.CSVLogger("."), "enable_checkpointing": True, "watch": False}
         s.fit(Saving(), val=loader(1), callbacks=[saver], max_epochs=3, **options)
         saved = torch.load(saver.best_model_path, weights_only=True)
-        s.see(sorted(saved.keys() - {"fulmen"}), list(saved.get("callbacks", [])))
+        exempt = {"fulmen", "loops"} if saver.save_weights_only else {"fulmen"}  # Nothing resumes from weights alone.
+        s.see(sorted(saved.keys() - exempt), list(saved.get("callbacks", [])))
         s.see([saved.get(key) for key in ("epoch", "global_step", "state_dict", "hyper_parameters", "lr_schedulers")])
 
     compare(script)
