@@ -201,14 +201,18 @@ class CallsALayer(Net):
         return super().forward(x) + self.blocks[0].gate(x)
 
 
-def compilation():
-    for prepare in (compile_blocks, partial(torch.compile, backend="aot_eager")):
-        for name in ("zero2", "fsdp"):
-            compare(Setup(name, 2), CallsALayer, prepare=prepare)
+def compilation(prepare):
+    for name in ("zero2", "fsdp"):
+        compare(Setup(name, 2), CallsALayer, prepare=prepare)
 
 
-def test_compiled_modules_and_blocks():
-    run_ranks(2, compilation)
+def test_compiled_blocks():
+    run_ranks(2, compilation, compile_blocks)
+
+
+@pytest.mark.thorough
+def test_a_compiled_module():
+    run_ranks(2, compilation, partial(torch.compile, backend="aot_eager"))
 
 
 # The example

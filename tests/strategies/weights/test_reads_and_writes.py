@@ -130,7 +130,7 @@ def around_uses(setup):
         assert_close(module.shadows, reference.shadows)
 
 
-@setups(1, 2, 3, thorough=["auto-1", "zero1-2", "zero2-3", "fsdp-2"])
+@setups(1, 2, 3, thorough=["auto-1", "zero1-2", "zero2-3", "fsdp-3"])
 def test_weights_are_read_and_written_as_on_one_device(setup):
     run_checks(setup, [writes, reads, reads_in_hooks, reparametrizes, weightless_batches, around_uses])
 
