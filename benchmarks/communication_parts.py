@@ -28,7 +28,7 @@ from communication_contestants import (
 )
 
 #: Steps that are not measured, in which the engines learn the order of the gradients and of the collectives.
-WARM_UP = 3
+WARM_UP = 4
 #: A collective of fewer values than this carries no part of a block that is 256 wide.
 SMALL = 4096
 #: One all-reduce of the gradients on the slow link, as a share of the time that a step sleeps.

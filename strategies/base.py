@@ -301,6 +301,10 @@ class Strategy(Collectives, WeightAccess):
         self.mesh.data.is_settled = False  # The user's code may run from here on.
         self._parts.reducer.begin_batch(kind)
 
+    def show_gradients(self) -> None:
+        """After a batch, before a rare hook: under zero1, give every rank the gradients that only their owners have."""
+        self._parts.reducer.show_gradients()
+
     def reduction_state(self) -> dict[str, Any]:
         """What a resume on as many ranks needs, to add up this rank's gradients in the same order."""
         return self._parts.reducer.state_dict()

@@ -24,6 +24,8 @@ class Flag(enum.IntEnum):
     STOP = 4
     #: A rank has not kept to the Schedule. This holds for one exchange only.
     DEPARTURE = 8
+    #: The total batch weight must be known before each backward pass.
+    NO_FORECASTS = 16
 
 
 def encode(message: Message) -> bytes:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import LBFGS, Optimizer
 
 from fulmen.strategies.common import torch_private
-from fulmen.strategies.common.user_code import is_user_code
+from fulmen.strategies.common.user_code import has_user_wrapper, is_user_code
 
 #: The index of an optimizer among those that wrap each other, and the name of a method.
 Method = tuple[int, str]
@@ -92,7 +92,8 @@ _ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "
 
 def runs_only_torch(optimizer: Optimizer) -> bool:
     """Whether its step runs none of the user's code."""
-    return not (is_user_code(type(optimizer)) or torch_private.has_step_hooks(optimizer))
+    is_patched = has_user_wrapper(vars(optimizer).get("step"))  # torch's schedulers wrap it too
+    return not (is_user_code(type(optimizer)) or is_patched or torch_private.has_step_hooks(optimizer))
 
 
 def is_elementwise(optimizer: Optimizer) -> bool:

@@ -386,6 +386,11 @@ def caller_name() -> str:
     return sys._getframe(3).f_code.co_name  # `explain_missing_apis` adds a frame
 
 
+def has_gradient_hooks(parameters: list[Tensor]) -> bool:
+    with without_torch_function():
+        return any(parameter._backward_hooks for parameter in parameters)
+
+
 def has_hooks_after_accumulation(parameter: Tensor) -> bool:
     return bool(parameter._post_accumulate_grad_hooks)
 

@@ -38,6 +38,13 @@ def is_wrapped_by_user(function: Any) -> bool:
     return hasattr(function, "__wrapped__") and package not in ("fulmen", "torch", "contextlib", "lightning_utilities")
 
 
+def has_user_wrapper(function: Any) -> bool:
+    """Whether `function`, or any function that it wraps, is the user's."""
+    if function is None:
+        return False
+    return not _written_in(function).startswith("torch.") or has_user_wrapper(getattr(function, "__wrapped__", None))
+
+
 def _written_in(function: Any) -> str:
     return getattr(function, "__globals__", {}).get("__name__", "")
 

@@ -1,9 +1,11 @@
 """Letting the next forward pass begin while ZeRO's new weights are still on their way.
 
 Whatever reaches such a weight waits for it first. Two things notice that: a stand-in for the dict in which its layer
-keeps it, and, for code that holds the parameter itself, its class. Both are taken away at the first use.
+keeps it, and, for code that holds the parameter itself, its class. Both are taken away at the first use. TorchScript
+and C++ go round the class, so a parameter that a layer also keeps outside that dict is always waited for.
 """
 
+import os
 from collections.abc import Callable, Iterator, MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -40,6 +42,7 @@ class ArrivingWeights:
         self._arrivals: list[_Arrival] = []
         self._layers_of: dict[Tensor, list[nn.Module]] = {}
         self._has_scripts = False
+        self._held: set[Tensor] = set()
 
     def wait_when_used(self, parameters: list[Tensor], wait: Callable[[], None]) -> None:
         if not self._can_notice_uses(parameters):
@@ -63,12 +66,19 @@ class ArrivingWeights:
             self._find_layers(parameters)
         # TorchScript and compiled code reach the weights without Python.
         is_hidden = self._has_scripts or torch_private.has_compiled()
-        return not is_hidden and all(type(parameter) is nn.Parameter for parameter in parameters)
+        return (
+            not is_hidden
+            and self._held.isdisjoint(parameters)
+            and all(type(parameter) is nn.Parameter for parameter in parameters)
+        )
 
     def _find_layers(self, parameters: list[Tensor]) -> None:
         self._layers_of.update({parameter: [] for parameter in parameters if parameter not in self._layers_of})
         for layer in self._module.modules():
             self._has_scripts |= isinstance(layer, torch.jit.ScriptModule)
+            registries = torch_private.registries(layer)
+            attributes = [value for value in vars(layer).values() if not any(value is known for known in registries)]
+            self._held.update(leaves(attributes, nn.Parameter))
             for parameter in layer.parameters(recurse=False):
                 layers = self._layers_of.setdefault(parameter, [])
                 layers += [] if layer in layers else [layer]
@@ -100,6 +110,15 @@ def _wait_for(parameter: Tensor) -> None:
         weights.finish(arrival)
 
 
+def _wait_for_all() -> None:
+    while _ARRIVAL_OF:
+        next(iter(_ARRIVAL_OF.values()))[0].wait()
+
+
+if hasattr(os, "register_at_fork"):  # A loader's worker would have no thread that receives them.
+    os.register_at_fork(before=_wait_for_all)
+
+
 class _Arriving(nn.Parameter):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -110,9 +129,18 @@ class _Arriving(nn.Parameter):
         used = leaves((args, kwargs), _Arriving)
         for parameter in used:
             _wait_for(parameter)
-        while _ARRIVAL_OF and not used:  # They are in an unusual container.
-            next(iter(_ARRIVAL_OF.values()))[0].wait()
+        if not used:  # They are in an unusual container.
+            _wait_for_all()
         return function(*args, **kwargs or {})
+
+    def detach(self) -> Tensor:
+        is_for_new_parameter = torch_private.caller_name() == "__new__"  # which insists on the class that it then sees
+        _wait_for(self)
+        return nn.Parameter(self) if is_for_new_parameter else self.detach()
+
+    def as_subclass(self, cls: Any) -> Any:
+        _wait_for(self)
+        return self.as_subclass(cls)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         _wait_for(self)

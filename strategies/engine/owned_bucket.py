@@ -59,7 +59,7 @@ class OwnedBucket(Bucket):
         #: At the owner: the sum of what has arrived outside its own backward pass.
         self._served: Tensor | None = None
         #: The parameters whose reduced gradient only the owner has, or None if there is nothing new to share.
-        self._unshared: set[int] | None = None
+        self.unshared: set[int] | None = None
         #: The parameters whose gradient has been reduced since they were last stepped.
         self.reduced: set[Tensor] = set()
 
@@ -119,15 +119,15 @@ class OwnedBucket(Bucket):
         if self._served is not None:
             self._fill_buffer().add_(self._served)
             self._served = None
-        used = self._unshared = used | (self._had_gradient or set())
+        used = self.unshared = used | (self._had_gradient or set())
         self._had_gradient = None
         self.reduced.update(self.parameters[index] for index in used)
         self._show_gradients(used)
 
     def share_gradients(self, ends_update: bool, is_read: bool) -> Callable[[], None] | None:
-        used, self._unshared = self._unshared, None
-        if used is None or not (self._all_ranks_keep and is_read):
+        if self.unshared is None or not (self._all_ranks_keep and is_read):
             return None
+        used, self.unshared = self.unshared, None
         transfer = transfers.broadcast(self._channel, self._allocate_buffer(), self.owner)
         self._show_gradients(used)
         return transfer.wait

@@ -83,6 +83,7 @@ def train_epoch(session: Session, forward: TrainingForward) -> None:
     else:
         if batches is not None:
             end_without_last_batch(session, forward)
+    session.strategy.show_gradients()
     session.resume.leave_batches(session.progress.is_last_batch)
 
 
@@ -263,6 +264,7 @@ def validate(session: Session) -> None:
     session.trainer.state.stage = "validate"
     session.metrics.sync_step()
     session.guard.check()
+    session.strategy.show_gradients()
     session.updater.reduce_pending_gradients()  # Whether or not a save follows, so that saving changes nothing.
     if not session.updater.has_pending_gradients:
         session.module.on_validation_model_zero_grad()

@@ -80,10 +80,12 @@ class TrainingForward:
             return loss, 0
         return None, 0
 
-    def micro_batch(self, batch: RankBatch, weight: float, ends_update: bool) -> MicroBatch:
+    def micro_batch(self, batch: RankBatch, outputs: Any, weight: float, ends_update: bool) -> MicroBatch:
         is_usual = not (batch.is_last or self.uses_closure) and batch.filler_source_rank is None
         communicates = self._filler_vote.has_communicated and self._filler_vote.all_ran
-        return MicroBatch(weight, self._trainer.accumulate_grad_batches, ends_update, is_usual, communicates)
+        counts_items = type(outputs) is not Tensor and isinstance(outputs, Mapping) and "num_items" in outputs
+        planned = self._trainer.accumulate_grad_batches
+        return MicroBatch(weight, planned, ends_update, is_usual, communicates, counts_items)
 
     def _broadcast_changes(self, outputs: Any, source: int, sat_out: bool) -> Any:
         """Copy from rank `source` what a step may change: weights, buffers and the optimizers' settings."""

@@ -63,6 +63,7 @@ class Hooks:
         self.may_write_after_forward = False
         self.may_write_inside_update = False
         self.runs_user_code_in_update = False
+        self.may_read_gradients = False
         self.collect()
 
     def call(self, name: str, *args: Any) -> Any:
@@ -116,12 +117,14 @@ class Hooks:
         groups = _BEFORE_FORWARD, _INSIDE_UPDATE, _END_OF_UPDATE, ["on_train_batch_end"]
         local = [any(map(self.is_written_by_user, names)) for names in groups]
         local[-1] |= any(getattr(callback, "may_stop_after_any_batch", False) for callback in self._trainer.callbacks)
+        local.append(any(is_user_code(type(config.scheduler)) for config in self._trainer.lr_scheduler_configs))
         by_rank = self._trainer.strategy.mesh.world.gather(local, "the start of an epoch")
-        before, inside, at_end, after = map(any, zip(*by_rank, strict=True))
+        before, inside, at_end, after, in_scheduler = map(any, zip(*by_rank, strict=True))
         self.may_write_before_forward = before
         self.may_write_inside_update = inside
         self.runs_user_code_in_update = inside or at_end
         self.may_write_after_forward = inside or at_end or after  # A batch need not end an update.
+        self.may_read_gradients = before or self.may_write_after_forward or in_scheduler
 
     def announce_writes(self) -> None:
         """At the end of a training batch. After a user's `on_train_batch_end`, `call` has done it."""

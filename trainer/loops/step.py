@@ -29,7 +29,7 @@ def automatic_step(
     if updater.accumulation.micro_batches == 0 and session.hooks.clears_late:
         _zero_grad_with_hooks(session, batch)
     session.stop.announce()
-    updater.backward(loss, forward.micro_batch(batch, weight, ends_update))
+    updater.backward(loss, forward.micro_batch(batch, outputs, weight, ends_update))
 
     if ends_update and not in_closure:
         moved = updater.step(optimizer)  # Unscale, hook, clip, step.

@@ -36,12 +36,12 @@ class UpdateHooks(Protocol):
         """Whether, on any rank, a hook between the forward pass and the step may write to weights."""
 
     @property
-    def may_write_after_forward(self) -> bool:
-        """The same for all hooks of a batch that come after its forward pass."""
+    def may_read_gradients(self) -> bool:
+        """Whether, on any rank, the user's code runs in a batch outside its `training_step`."""
 
     @property
     def runs_user_code_in_update(self) -> bool:
-        """The same for those of them that come before `on_train_batch_end`."""
+        """Whether it does so between the forward pass and `on_train_batch_end`."""
 
     @property
     def backward(self) -> Callable[..., None]:
@@ -55,7 +55,7 @@ class NoHooks:
 
     listeners = ()
     clip_gradients = None
-    may_write_inside_update = may_write_after_forward = runs_user_code_in_update = False
+    may_write_inside_update = may_read_gradients = runs_user_code_in_update = False
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         loss.backward(*args, **kwargs)
@@ -125,7 +125,7 @@ class Updater:
         is_partial = batch.communicates and lacks_some_losses(strategy, loss, "a training step")
         may_defer = not (is_partial or hooks.runs_user_code_in_update)
         self._loss_weight = batch.weight
-        if not self.weigher.begin(batch, accumulation, may_defer, hooks.may_write_after_forward):
+        if not self.weigher.begin(batch, accumulation, may_defer, hooks.may_read_gradients):
             return
         if batch.weight and loss is not None:
             if self.guard is not None:
@@ -327,7 +327,7 @@ class Updater:
         """The loss scale, the weight that is expected next, and under "window" the unfinished update, if any."""
         strategy = self.strategy
         state: dict[str, Any] = {"scaler": strategy.scaler and strategy.scaler.state_dict(), "window": None}
-        state["expected_weight"] = self.weigher.forecast
+        state["forecast"] = self.weigher.state_dict()
         if self.has_pending_gradients:
             self.reduce_pending_gradients()
             state["window"] = {
@@ -344,7 +344,7 @@ class Updater:
         strategy = self.strategy
         if strategy.scaler is not None and state.get("scaler"):
             strategy.scaler.load_state_dict(state["scaler"])
-        self.weigher.forecast = state.get("expected_weight", 0.0)
+        self.weigher.load_state_dict(state.get("forecast", {}))
         if pending := state.get("window"):
             micro_batches = math.ceil(pending["batches"] / strategy.mesh.data.size)
             self.accumulation = Accumulation(micro_batches, pending["weight"], pending["divisor"])

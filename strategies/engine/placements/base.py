@@ -107,6 +107,13 @@ class Placement:
         """The buckets for the gradients of split weights."""
         return []
 
+    def unrounded_weights(self) -> list[str]:
+        """The names of the split weights that must not be gathered in 16 bits."""
+        return []
+
+    def keep_unrounded(self, names: list[str]) -> None:
+        """Take these from a checkpoint, or the resumed run would depart from its Schedule to find them again."""
+
     # This rank's tensors
 
     def local_weight(self, parameter: Tensor) -> Tensor:

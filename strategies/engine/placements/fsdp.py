@@ -144,7 +144,7 @@ class FSDPPlacement(ReplicatedPlacement):
         copies = sharded.copies = sharded.copies or WholeCopies(run.mesh, run.device)
         calls = sharded.backward_calls = sharded.backward_calls or BackwardCalls()
         names: dict[Tensor, str] = {parameter: plain_name(name) for name, parameter in run.module.named_parameters()}
-        sharded_before = set(self._splits)
+        sharded_before, for_autocast = set(self._splits), _weights_for_autocast(run.module)
         new = [
             pair for pair in parameters_by_block(run.module, modules) if sharded_before.isdisjoint(pair[0].parameters())
         ]
@@ -156,6 +156,8 @@ class FSDPPlacement(ReplicatedPlacement):
             run.mesh.world.broadcast_tensors(parameters)
             by_name = {names[parameter]: parameter for parameter in parameters}
             weights = ShardedWeights(by_name, len(sharded.weights), copies, options.cpu_offload)
+            for split, parameter in zip(weights.splits, parameters, strict=True):
+                split.is_for_autocast = parameter in for_autocast and split.shard.dtype == torch.float32
             sharded.weights.append(weights)
             sharded.gradients.append(SplitGradients(weights, copies, run.mesh.replicate, options.reduce_dtype))
             for module in group:
@@ -178,6 +180,13 @@ class FSDPPlacement(ReplicatedPlacement):
 
     def gradient_buckets(self) -> list[Bucket]:
         return list(self._sharded.gradients)
+
+    def unrounded_weights(self) -> list[str]:
+        return [split.name for split in self._splits.values() if split.is_needed_exactly]
+
+    def keep_unrounded(self, names: list[str]) -> None:
+        for split in self._splits.values():
+            split.is_needed_exactly |= split.name in names
 
     def close(self, failed: bool) -> None:
         """The module leaves whole, unless it was too large to be built in memory."""
@@ -333,3 +342,12 @@ class FSDPPlacement(ReplicatedPlacement):
                 weights[name] = value
         super().load_module_state(weights, strict)
         self._merge_writes()
+
+
+def _weights_for_autocast(module: nn.Module) -> set[Tensor]:
+    """Other layers may hand their weights to code whose use of them nobody sees, such as a C++ extension."""
+    kinds = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.MultiheadAttention
+    # Conv1D is the linear layer of transformers' GPT-2.
+    layers = (layer for layer in module.modules() if isinstance(layer, kinds) or type(layer).__name__ == "Conv1D")
+    named = (pair for layer in layers for pair in layer.named_parameters(recurse=False))
+    return {weight for name, weight in named if name.endswith("weight")}

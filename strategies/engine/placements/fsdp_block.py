@@ -5,6 +5,7 @@ Its parameters are then given the gathered memory (see split_tensor.py).
 
 from __future__ import annotations
 
+import math
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,9 @@ from fulmen.strategies.engine.placements.block_calls import intercept_calls, ten
 from fulmen.strategies.engine.placements.escaped_views import ViewSearch
 from fulmen.strategies.engine.placements.sharded_weights import ShardedWeights
 from fulmen.strategies.engine.placements.whole_copies import WholeCopies
+
+#: How many containers and objects deep a block's results are looked for.
+_SEARCH_DEPTH = 5
 
 
 @dataclass(eq=False)
@@ -112,19 +116,23 @@ class FSDPBlock:
         for view in self._view_search.find():
             self.split_of[torch_private.base_of(view)].keep_view(view)
         output = without_views(output)
-        self.watch(output)
+        if self.watch(output) + 1 < torch_private.next_node_number():  # It has computed more than it shows.
+            self.watch(_held_by([output, *map(vars, self.module.modules())], _SEARCH_DEPTH))
         self._calls.pop()
         self.release(keeps=self._keeps_weights and torch.is_grad_enabled())
         return output
 
-    def watch(self, output: Any) -> None:
-        """Gather when the backward pass reaches `output`. A block may also keep a result, such as a router's loss."""
+    def watch(self, output: Any) -> float:
+        """Gather when the backward pass reaches `output`. Returns the number of the newest node that is now watched."""
         if not (self._calls and torch.is_grad_enabled()):
-            return
+            return math.inf
         call = self._calls[-1]
+        newest = call.first_node - 1
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None and (node := torch_private.node_number(tensor)) >= call.first_node:
                 tensor.register_hook(partial(self._backward_calls.enter, call, node))
+                newest = max(newest, node)
+        return newest
 
     def acquire(self, may_round: bool) -> None:
         weights = self._weights
@@ -144,3 +152,14 @@ class FSDPBlock:
             for split in self.split_of.values():
                 split.leave_block()
         self._weights.release(keeps)
+
+
+def _held_by(value: Any, depth: int) -> list[Tensor]:
+    """The tensors in `value` and in the attributes of its objects, such as a distribution's mean."""
+    if isinstance(value, Tensor):
+        return [value] if type(value) is Tensor else []
+    if not depth or isinstance(value, nn.Module):
+        return []
+    members = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+    members = members.values() if isinstance(members, dict) else members
+    return [tensor for member in members for tensor in _held_by(member, depth - 1)]

@@ -134,7 +134,9 @@ class ShardedWeights:
         if self._incoming is None:
             group = self.connection.shard_group
             splits = enumerate(self.splits if may_round else ())
-            rounded = frozenset(index for index, split in splits if split.can_be_rounded)
+            rounded = frozenset(
+                index for index, split in splits if split.is_for_autocast and not split.is_needed_exactly
+            )
             with torch_private.plain_computation():
                 rows, parts = self._take_rounded_rows(rounded) if rounded else (self._take_rows(len(self._flat)), [])
                 with self._copies.uploads.copying() if self.is_offloaded else nullcontext():

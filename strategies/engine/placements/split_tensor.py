@@ -70,8 +70,9 @@ class SplitTensor:
         self._tensor = weakref.ref(tensor)
         self._plain_class = type(tensor)
         self.placeholder = _placeholder_like(tensor) if placeholder is None else placeholder
-        #: No step has used it except through autocast, so it may travel in 16 bits. Small tensors seldom qualify.
-        self.can_be_rounded = shard.dtype == torch.float32 and shard.dim() > 1
+        #: It may travel in 16 bits if its layer gives it to autocast, and no step has used it in another way.
+        self.is_for_autocast = False
+        self.is_needed_exactly = False
         #: Grows whenever the shard or the gathered values may have been changed.
         self.changes = 0
         #: Entries of state dicts that nobody has touched yet.

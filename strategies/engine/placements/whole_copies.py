@@ -117,7 +117,7 @@ class WholeCopies:
 
     def _gather_exactly(self, key: Key) -> Tensor | None:
         """For a weight that was gathered in 16 bits. It will not be again."""
-        self._tensors[key].can_be_rounded = False
+        self._tensors[key].is_needed_exactly = True
         return self._gather(key)
 
     def _can_gather_gradient(self, split: SplitTensor | None) -> bool:

@@ -40,6 +40,9 @@ class Reducer:
     def begin_batch(self, kind: str | None) -> None:
         """Expect the collectives that the last batches of this kind have made."""
 
+    def show_gradients(self) -> None:
+        """The user's code may look at the last batch's gradients after all."""
+
     def before_forward(self) -> None:
         """A step is about to run."""
 

@@ -82,6 +82,7 @@ class DDPReducer(Reducer):
 
     def setup_optimizers(self) -> None:
         self._is_training = self.run.exchange.can_defer = True
+        self.run.exchange.depends_on_scale = self._comm_hook is not None
         self._add_parameters(self.run.module.parameters())
         embeddings = [layer for layer in self.run.module.modules() if isinstance(layer, nn.Embedding | nn.EmbeddingBag)]
         self._sparse = self._bits.mask(layer.weight for layer in embeddings if layer.sparse)

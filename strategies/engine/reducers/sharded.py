@@ -50,6 +50,7 @@ class ShardedReducer(Reducer):
 
     def setup_optimizers(self) -> None:
         self._is_training = self.run.exchange.can_defer = True
+        self.run.exchange.depends_on_scale = self._options.reduce_dtype == torch.float16
         self.assign_owners(self._unowned_positions())
 
     def close(self, failed: bool) -> None:
@@ -74,6 +75,11 @@ class ShardedReducer(Reducer):
             if names == self._bucket_names():
                 self._requests.schedule.load_state_dict(state)
         self._requests.begin_batch(kind)
+        for bucket in self._owned if kind is not None else ():
+            bucket.unshared = None  # They are about to be cleared or added to.
+
+    def show_gradients(self) -> None:
+        self._queue.share_gradients(ends_update=False, is_read=True)
 
     def before_forward(self) -> None:
         if not torch.is_grad_enabled():
@@ -118,7 +124,7 @@ class ShardedReducer(Reducer):
 
     def _end_backward(self, reduces: bool = True, ends_update: bool = True, is_unusual: bool = False) -> None:
         queue, exchange = self._queue, self.run.exchange
-        is_deferred, is_read = exchange.is_deferred, not exchange.hides_gradients
+        is_deferred = exchange.is_deferred
         queue.end()
         has_copies = self._placement.end_backward()
         if not (reduces or is_deferred):
@@ -132,7 +138,7 @@ class ShardedReducer(Reducer):
             usages = self._group.gather(queue.usage(), "the end of a backward pass")
         if reduces:
             queue.finish(usages)
-            queue.share_gradients(ends_update, is_read)
+            queue.share_gradients(ends_update, exchange.total.reads_gradients)
             self._placement.finish_backward()
 
     def flush(self) -> None:
@@ -224,6 +230,7 @@ class ShardedReducer(Reducer):
                 for parameters, owner, expected in (*present, *self._saved_buckets)
             ],
             "schedule": self._saved_schedule or (self._bucket_names(), self._requests.schedule.state_dict()),
+            "unrounded": self._placement.unrounded_weights(),
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -238,6 +245,7 @@ class ShardedReducer(Reducer):
             elif owner is not None and len({(parameter.dtype, parameter.device) for parameter in parameters}) == 1:
                 self._saved_buckets.append((parameters, owner, set(expected)))
         self._saved_schedule = state.get("schedule")
+        self._placement.keep_unrounded(state.get("unrounded", []))
 
     def _bucket_names(self) -> list[Any]:
         """What the numbers in a Schedule stand for."""

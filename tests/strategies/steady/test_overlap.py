@@ -1,6 +1,7 @@
 """Weights that are still on their way, or that travel in 16 bits, never change what the user's code computes."""
 
 import copy
+import os
 
 import pytest
 import torch
@@ -24,7 +25,8 @@ class Large(Net):
     def build(self):
         self.stem, self.head = nn.Linear(3, WIDTH), nn.Linear(WIDTH, 1)
         self.blocks = nn.Sequential(*(self.block() for _ in range(4)))
-        self.held = [self.blocks[2][0].weight]
+        weight = self.blocks[2][0].weight
+        self.held = lambda: weight
         self.notes = []
 
     def block(self):
@@ -33,32 +35,54 @@ class Large(Net):
 
 READERS = {
     "by its layer": lambda module: module.blocks[2][0].weight.sum(),
-    "held": lambda module: module.held[0].sum(),
-    "data": lambda module: module.held[0].data.sum(),
-    "in a list": lambda module: torch.stack([module.held[0], module.held[0]]).mean(0).sum(),
+    "held": lambda module: module.held().sum(),
+    "data": lambda module: module.held().data.sum(),
+    "parameter": lambda module: nn.Parameter(module.held()).sum(),
+    "subclass": lambda module: module.held().as_subclass(torch.Tensor).sum(),
+    "in a list": lambda module: torch.stack([module.held(), module.held()]).mean(0).sum(),
     "state dict": lambda module: module.state_dict()["blocks.2.0.weight"].sum(),
     "copy": lambda module: copy.deepcopy(module.blocks[2])[0].weight.sum(),
     "parameters": lambda module: list(module.blocks.parameters())[2].sum(),
     # Last, because it may be a write, and the steps after one wait for their weights.
-    "numpy": lambda module: module.held[0].detach().numpy().sum(),
+    "numpy": lambda module: module.held().detach().numpy().sum(),
 }
 
 
 class ReadsFirst(Large):
     def loss(self, batch):
-        self.was_on_its_way = getattr(self, "was_on_its_way", []) + [type(self.held[0]) is not nn.Parameter]
-        reader = list(READERS.values())[max(0, len(self.notes) - 2)]
+        self.was_on_its_way = getattr(self, "was_on_its_way", []) + [type(self.held()) is not nn.Parameter]
+        reader = list(READERS.values())[max(0, len(self.notes) - 3)]
         with torch.no_grad():
             self.notes.append(float(reader(self)))
         return super().loss(batch)
 
 
+class KeepsInAList(Large):
+    def build(self):
+        super().build()
+        self.kept = [self.held()]
+
+    def loss(self, batch):
+        assert type(self.kept[0]) is nn.Parameter  # Code that goes round torch's operations may read it.
+        return super().loss(batch)
+
+
+class Forks(Large):
+    def loss(self, batch):
+        if (child := os.fork()) == 0:
+            os._exit(type(self.held()) is not nn.Parameter)
+        assert os.waitpid(child, 0)[1] == 0
+        return super().loss(batch)
+
+
 def arriving_weights(setup):
+    for make in (KeepsInAList, Forks):
+        compare(setup, make, rounds=5, strategy=L.strategies.ShardedStrategy(bucket_cap_mb=0.07))
     for stage in (1, 2):
         strategy = L.strategies.ShardedStrategy(stage, bucket_cap_mb=0.07)
-        _, module, reference = compare(setup, ReadsFirst, rounds=2 + len(READERS), strategy=strategy)
+        _, module, reference = compare(setup, ReadsFirst, rounds=3 + len(READERS), strategy=strategy)
         assert module.notes == pytest.approx(reference.notes, abs=1e-4)
-        assert all(module.was_on_its_way[2:]), module.was_on_its_way
+        assert all(module.was_on_its_way[3:]), module.was_on_its_way
         assert {type(parameter) for parameter in module.parameters()} == {nn.Parameter}
 
 
@@ -97,12 +121,36 @@ def prefetching_and_traffic(setup):
     sent = {}
     for precision in ("32-true", "bf16-mixed"):
         module = NotesTransfers()
-        setup.trainer(precision=precision).fit(module, loader(setup, 6))
-        (before, _), (after, gathers_at_first_block) = module.notes[3:5]
+        setup.trainer(precision=precision).fit(module, loader(setup, 7))
+        (before, _), (after, gathers_at_first_block) = module.notes[4:6]
         assert gathers_at_first_block == 2
         sent[precision] = (after - before) / (WIDTH * WIDTH * 4 / 2)
     # Half of each block goes out for 4 + 3 gathers and 4 reductions. The last block stays for its backward pass.
     assert sent == pytest.approx({"32-true": 7 + 4, "bf16-mixed": 7 / 2 + 4}, abs=0.4)
+
+
+class Router(nn.Module):
+    """It keeps a loss that it computes after its result, and returns that result inside an object."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale, self.gate = nn.Parameter(torch.rand(3)), nn.Parameter(torch.rand(4, 3))
+
+    def forward(self, x):
+        result = torch.distributions.Independent(torch.distributions.Normal(x * self.scale, 1), 1)
+        self.balance = functional.linear(x, self.gate).square().mean()
+        return result
+
+
+class Routes(Net):
+    def build(self):
+        self.blocks = nn.ModuleList([Router(), Router(), Router()])
+
+    def loss(self, batch):
+        x = self.stem(batch)
+        for block in self.blocks:
+            x = block(x).mean
+        return x.square().mean() + sum(block.balance for block in self.blocks)
 
 
 class Tiny(Net):
@@ -121,6 +169,7 @@ def all_checks(setup):
     arriving_weights(setup)
     rounded_gathers(setup)
     prefetching_and_traffic(setup)
+    compare(setup, Routes, rounds=5)
     assert compare(setup, Tiny)[1].gathers == 12
 
 
