@@ -386,9 +386,9 @@ def caller_name() -> str:
     return sys._getframe(3).f_code.co_name  # `explain_missing_apis` adds a frame
 
 
-def has_gradient_hooks(parameters: list[Tensor]) -> bool:
+def gradient_hooks(parameters: list[Tensor]) -> list[Any]:
     with without_torch_function():
-        return any(parameter._backward_hooks for parameter in parameters)
+        return [hook for parameter in parameters for hook in (parameter._backward_hooks or {}).values()]
 
 
 def has_hooks_after_accumulation(parameter: Tensor) -> bool:

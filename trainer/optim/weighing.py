@@ -16,7 +16,7 @@ from fulmen.strategies.comm.messages import Flag
 from fulmen.strategies.comm.step_exchange import Deferred
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.optimizers import is_elementwise, parameters_of, runs_only_torch
-from fulmen.strategies.common.torch_private import has_gradient_hooks
+from fulmen.strategies.common.torch_private import gradient_hooks
 from fulmen.strategies.common.user_code import user_methods
 
 
@@ -89,7 +89,8 @@ class Weigher:
         strategy = self._strategy
         if strategy.precision.name.startswith("16") or strategy.step_exchange.depends_on_scale:
             return True
-        return any(has_gradient_hooks(parameters_of(optimizer)) for optimizer in strategy.optimizers)
+        hooks = (hook for optimizer in strategy.optimizers for hook in gradient_hooks(parameters_of(optimizer)))
+        return any(not str(getattr(hook, "__module__", "")).startswith("fulmen.") for hook in hooks)
 
     def _add(self, batch: MicroBatch, accumulation: Accumulation, total: float) -> None:
         group = self._strategy.mesh.data

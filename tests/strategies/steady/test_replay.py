@@ -70,6 +70,7 @@ def resumes(setup, seed, stops, strategy_options=None):
     routines, options = moody.routines(seed, setup.world, rounds=16), {"accumulate_grad_batches": 1 + seed % 2}
     saves = L.callbacks.ModelCheckpoint(f"run-{seed}", "{step}", every_n_train_steps=1, save_top_k=-1)
     unbroken = weights(fit(setup, Moody(routines), strategy_options, callbacks=[saves], **options))
+    assert_close(weights(fit(setup, Moody(routines), strategy_options, **options)), unbroken, tolerance=0)
     for step in stops:
         trainer = fit(setup, Moody(routines), strategy_options, f"run-{seed}/step={step}.ckpt", **options)
         assert_close(weights(trainer), unbroken, tolerance=0)
