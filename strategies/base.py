@@ -24,7 +24,7 @@ from fulmen.strategies.comm.mesh import Mesh, MeshSizes
 from fulmen.strategies.comm.messages import Flag
 from fulmen.strategies.comm.step_exchange import StepExchange
 from fulmen.strategies.common.blocks import Policy, recompute_activations
-from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
+from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.fit_setup import FitSetup, TrainerSettings
 from fulmen.strategies.common.members import with_members
 from fulmen.strategies.common.names import for_loading
@@ -33,7 +33,7 @@ from fulmen.strategies.common.streams import has_streams, use_device
 from fulmen.strategies.common.torch_private import multiply_all
 from fulmen.strategies.engine.gradients import clip_by_norm, clip_by_value
 from fulmen.strategies.engine.layout import Layout
-from fulmen.strategies.engine.options import OffloadOptions, ShardingOptions
+from fulmen.strategies.engine.options import OffloadOptions, ShardingOptions, reject_other_arguments
 from fulmen.strategies.engine.parts import Parts
 from fulmen.strategies.engine.placements.base import Placement
 from fulmen.strategies.engine.precision import Precision
@@ -45,17 +45,6 @@ from fulmen.strategies.engine.steppers.methods import intercepted
 from fulmen.strategies.plugins import Plugin, Plugins
 from fulmen.strategies.weight_access import WeightAccess
 
-#: Arguments of Lightning's strategies that Fulmen's do not have, and what to use instead.
-_ABSENT_ARGUMENTS = {
-    **dict.fromkeys(("accelerator", "parallel_devices"), "Give accelerator and devices to the Trainer."),
-    **dict.fromkeys(("mixed_precision", "precision"), "Give precision to the Trainer."),
-    **dict.fromkeys(("stage", "master_weights"), "It belongs to ShardedStrategy."),
-    "model_averaging_period": "Gradients are averaged at every update. Leave it out.",
-    "activation_checkpointing": "Use activation_checkpointing_policy={Block}.",
-    "use_orig_params": "Parameters always keep their names, shapes and identity.",
-}
-#: Options of torch's FSDP for which True asks for what always holds.
-_ALWAYS_TRUE = ("use_orig_params", "limit_all_gathers", "sync_module_states")
 #: What a pickle or a copy keeps of the last run.
 _PICKLED_RUN_STATE = ("module", "optimizers", "scaler")
 #: For code that is given only a layer, and must know where its gradients are.
@@ -131,10 +120,7 @@ class Strategy(Collectives, WeightAccess):
         precision_plugin: Plugin | None = None,
         **unknown: Any,
     ) -> None:
-        # Lightning's default for these is None.
-        given = [name for name, value in unknown.items() if value is not None or name not in _ABSENT_ARGUMENTS]
-        asked = [name for name in given if not (name in _ALWAYS_TRUE and unknown[name] is True)]
-        reject_unknown(type(self), asked, _ABSENT_ARGUMENTS)
+        reject_other_arguments(type(self), unknown)
         self.activation_checkpointing_policy = activation_checkpointing_policy
         self.own_plugins = self.plugins = Plugins.of(cluster_environment, checkpoint_io, precision_plugin)
         self._fixed_device = None if device is None else torch.device(device)

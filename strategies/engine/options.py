@@ -1,4 +1,4 @@
-"""The settings of the sharded and the offloading strategies, as their parts and the planner read them."""
+"""The strategies' arguments, and the settings that their parts and the planner read."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -8,7 +8,26 @@ import torch
 from torch import Tensor, nn
 
 from fulmen.strategies.common.blocks import Policy, find_blocks
-from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.errors import ConfigurationError, reject_unknown
+
+#: Arguments of Lightning's strategies that Fulmen's do not have, and what to use instead.
+_ABSENT_ARGUMENTS = {
+    **dict.fromkeys(("accelerator", "parallel_devices"), "Give accelerator and devices to the Trainer."),
+    **dict.fromkeys(("mixed_precision", "precision"), "Give precision to the Trainer."),
+    **dict.fromkeys(("stage", "master_weights"), "It belongs to ShardedStrategy."),
+    "model_averaging_period": "Gradients are averaged at every update. Leave it out.",
+    "activation_checkpointing": "Use activation_checkpointing_policy={Block}.",
+    "use_orig_params": "Parameters always keep their names, shapes and identity.",
+}
+#: Options of torch's FSDP for which True asks for what always holds.
+_ALWAYS_TRUE = ("use_orig_params", "limit_all_gathers", "sync_module_states")
+
+
+def reject_other_arguments(cls: type, unknown: dict[str, object]) -> None:
+    # Lightning's default for the absent ones is None.
+    given = [name for name, value in unknown.items() if value is not None or name not in _ABSENT_ARGUMENTS]
+    asked = [name for name in given if not (name in _ALWAYS_TRUE and unknown[name] is True)]
+    reject_unknown(cls, asked, _ABSENT_ARGUMENTS)
 
 
 @dataclass(frozen=True)
