@@ -5,6 +5,8 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any
 
+from fulmen.strategies.common.members import with_lazy_subclasses
+
 if TYPE_CHECKING:
     from collections.abc import Callable
 
@@ -15,6 +17,7 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 
+@with_lazy_subclasses("fulmen.callbacks")
 class Callback:
     """Optional behaviour for a Trainer. Override the hooks you need; each runs before the module's own."""
 

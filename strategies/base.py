@@ -26,7 +26,7 @@ from fulmen.strategies.comm.step_exchange import StepExchange
 from fulmen.strategies.common.blocks import Policy, recompute_activations
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.fit_setup import FitSetup, TrainerSettings
-from fulmen.strategies.common.members import with_members
+from fulmen.strategies.common.members import with_lazy_subclasses, with_members
 from fulmen.strategies.common.names import for_loading
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.streams import has_streams, use_device
@@ -69,6 +69,7 @@ def _of_run(name: str) -> Any:
     on_validation_start on_validation_end on_test_start on_test_end on_predict_start on_predict_end""",
     settable="checkpoint_io cluster_environment",
 )
+@with_lazy_subclasses("fulmen.strategies")
 class Strategy(Collectives, WeightAccess):
     """Trains on one device.
 

@@ -1,6 +1,7 @@
 """Members that exist for the sake of Lightning's code. They are written in compat/members/, and load on first use."""
 
 import pkgutil
+import sys
 from collections.abc import Callable
 from functools import cached_property
 from operator import attrgetter
@@ -39,6 +40,25 @@ def with_members(source: str, names: str, settable: str = "") -> Callable[[Class
             for name in listed.split():
                 setattr(cls, name, kind(source, name))
         return cls
+
+    return decorate
+
+
+def with_lazy_subclasses(package: str) -> Callable[[Class], Class]:
+    """A decorator for a base class, some of whose subclasses `package` imports only on first use.
+
+    A config may name a class without its module, and jsonargparse then looks for it through `__subclasses__`.
+    """
+
+    def decorate(base: Class) -> Class:
+        def subclasses(cls: type) -> list[type]:
+            if cls is base and "jsonargparse" in sys.modules:
+                for name in sys.modules[package].__all__:
+                    getattr(sys.modules[package], name)
+            return type.__subclasses__(cls)
+
+        base.__subclasses__ = classmethod(subclasses)  # type: ignore[assignment]
+        return base
 
     return decorate
 

@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from fulmen import callbacks, loggers, strategies
 from fulmen.callbacks import Callback
 from fulmen.checks.absent import ABSENT_ARGUMENTS
 from fulmen.cli import backend, building, errors, locations, quoting, yaml_io
@@ -49,13 +48,6 @@ class AnyLogger(ABC):  # noqa: B024
         return Logger.__subclasses__()
 
 
-def _import_built_in_classes() -> None:
-    """A config may name a class without its module, and jsonargparse looks only among those that are imported."""
-    for package in (callbacks, loggers, strategies):
-        for name in package.__all__:
-            getattr(package, name)
-
-
 class LightningArgumentParser(ArgumentParser):
     """A jsonargparse parser that can add a Trainer's, a Module's, an optimizer's or a scheduler's arguments."""
 
@@ -75,7 +67,6 @@ class LightningArgumentParser(ArgumentParser):
     ) -> None:
         if parser_mode.startswith("omegaconf") and importlib.util.find_spec("omegaconf") is None:
             raise ConfigurationError(f"parser_mode={parser_mode!r} needs OmegaConf. Run: pip install omegaconf")
-        _import_built_in_classes()
         kwargs |= {"description": description, "env_prefix": env_prefix, "default_env": default_env}
         super().__init__(*args, parser_mode=PARSER_MODE if parser_mode == "yaml" else parser_mode, **kwargs)
         self.callback_keys: list[str] = []

@@ -182,8 +182,8 @@ _LOGGERS = {
     "loggers.utilities": at(f"{_UTILITIES}.loggers", "_scan_checkpoints=new_checkpoints"),
     "loggers.wandb": at("fulmen.loggers", "WandbLogger"),
     "fabric.loggers": exports("CSVLogger Logger TensorBoardLogger"),
-    "fabric.loggers.csv_logs": at("fulmen.compat.fabric_loggers", "CSVLogger"),
-    "fabric.loggers.tensorboard": at("fulmen.compat.fabric_loggers", "TensorBoardLogger"),
+    "fabric.loggers.csv_logs": at("fulmen.compat.fabric_loggers", "CSVLogger=FabricCSVLogger"),
+    "fabric.loggers.tensorboard": at("fulmen.compat.fabric_loggers", "TensorBoardLogger=FabricTensorBoardLogger"),
 }
 
 _LOOP_MODULES = {

@@ -15,13 +15,14 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fulmen.checkpoints import omegaconf_types
 from fulmen.strategies.common.errors import ConfigurationError, require_int
-from fulmen.strategies.common.members import alias_of
+from fulmen.strategies.common.members import alias_of, with_lazy_subclasses
 
 if TYPE_CHECKING:
     from fulmen.callbacks import ModelCheckpoint
     from fulmen.strategies import Strategy
 
 
+@with_lazy_subclasses("fulmen.loggers")
 class Logger(ABC):
     """A destination for metrics. The Trainer calls its methods on global rank 0 only."""
 

@@ -36,9 +36,12 @@ assert [name for name in sys.modules if name.removeprefix("fulmen.").startswith(
 assert "Fabric" in dir(L) and L.fabric.Fabric is L.Fabric
 import fulmen.cli.main
 assert "jsonargparse" not in sys.modules
-parser = fulmen.cli.LightningArgumentParser()
-parser.add_lightning_class_args(L.Trainer, "trainer")
-config = parser.parse_args(["--trainer.callbacks+=Timer", "--trainer.callbacks+=EMA", "--trainer.logger=MLFlowLogger"])
+import jsonargparse, fulmen.fabric.loggers
+fulmen.fabric.loggers.CSVLogger
+parser = jsonargparse.ArgumentParser()
+parser.add_class_arguments(L.Trainer, "trainer")
+names = ["callbacks+=Timer", "logger+=MLFlowLogger", "logger+=CSVLogger", "logger.save_dir=."]
+config = parser.parse_args([f"--trainer.{name}" for name in (*names, 'strategy={"class_path": "FSDPStrategy"}')])
 assert config.trainer.callbacks[0].class_path.endswith(".Timer")
 """
     subprocess.run([sys.executable, "-c", script], check=True)
