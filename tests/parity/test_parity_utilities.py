@@ -259,7 +259,7 @@ def norms_of_a_step(setup):
     return L.utilities.is_shared_filesystem(trainer.strategy, "."), os.listdir()
 
 
-@setups(1, 2, thorough=["disk-1", "ddp-2", "zero1-2", "fsdp-2"])
+@setups(1, 2, thorough=["disk-1", "ddp-2", "zero1-2", "zero2-2", "fsdp-2"])
 def test_grad_norm_is_that_of_one_plain_step(setup):
     is_shared, left = setup.run(norms_of_a_step)[0]
     assert is_shared and not [name for name in left if len(name) == 33]
