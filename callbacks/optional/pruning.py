@@ -169,6 +169,9 @@ class ModelPruning(Callback):
             self.make_pruning_permanent(pl_module)
             self._is_permanent = True
 
+    def on_fit_end(self, trainer: Trainer, pl_module: Module) -> None:
+        self.on_train_end(trainer, pl_module)  # That is not called for a resumed run with no epoch left.
+
     def _prune(self, trainer: Trainer, pl_module: Module) -> None:
         masks.update_masked(pl_module)
         with _drawing_as_first_rank(trainer):

@@ -141,8 +141,7 @@ def repeating_epoch_start(session: Session) -> Iterator[None]:
     weights = _back_up_weights(session, "on_train_epoch_start")
     switches = list(map(_switches, trainer.optimizers))
     entries = [(held, dict(held)) for held in map(states_of, trainer.optimizers)]  # The hook may clear them.
-    initial_flags = session.resume.initial_flags
-    changed_flags = {name: flag for name, flag in train_flags(module).items() if initial_flags.get(name) != flag}
+    changed_flags = session.resume.switched(train_flags(module))
     for optimizer, count in zip(trainer.optimizers, session.resume.groups_at_epoch_start, strict=False):
         del optimizer.param_groups[count:]  # The hook may be what added them.
 

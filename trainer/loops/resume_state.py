@@ -60,6 +60,10 @@ class ResumeState:
         self.is_resumed = is_resumed
         self.initial_flags = train_flags(self._module)
 
+    def switched(self, flags: dict[str, bool]) -> dict[str, bool]:
+        """Those that the run has changed. A new name counts too, since pruning renames a parameter."""
+        return {name: flag for name, flag in flags.items() if self.initial_flags.get(name) != flag}
+
     def record_initial_settings(self, optimizers: list[Optimizer]) -> None:
         self._initial_settings = [built_settings(optimizer) for optimizer in optimizers]
 
@@ -97,7 +101,7 @@ class ResumeState:
         """What is equal on all ranks."""
         flags = train_flags(self._module) if self._before_validation is None else self._before_validation[1]
         return {
-            "switched": {name: flag for name, flag in flags.items() if self.initial_flags.get(name, flag) != flag},
+            "switched": self.switched(flags),
             "initial_settings": self._initial_settings,
             "groups_at_epoch_start": self.groups_at_epoch_start,
             **({} if self._streams is None else {"first_ranks": self._streams.first_ranks}),

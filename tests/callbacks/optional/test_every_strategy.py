@@ -105,6 +105,17 @@ def test_swa_with_a_group_that_fine_tuning_adds(rates, start):
     assert_close(fit(ckpt_path="out/step=6.ckpt"), expected, 0)
 
 
+def test_pruning_with_fine_tuning_resumes_also_with_no_epoch_left():
+    def fit(*savers, ckpt_path=None):
+        model, both = Model(), [Unfreezing(), callbacks.ModelPruning("l1_unstructured", amount=0.2)]
+        Setup("auto", 1).trainer(callbacks=[*both, *savers], max_epochs=3).fit(model, ckpt_path=ckpt_path)
+        return model.state_dict()
+
+    expected = fit(SavesAt("out", [6]), callbacks.ModelCheckpoint("out", "{epoch}", save_top_k=-1))
+    for name in ("step=6", "epoch=1", "epoch=2"):
+        assert_close(fit(ckpt_path=f"out/{name}.ckpt"), expected, 0)
+
+
 def test_a_second_fit_unfreezes_the_backbone_again():
     trainer, model = Setup("auto", 1).trainer(callbacks=[callbacks.BackboneFinetuning(0)]), Model()
     trainer.fit(model)
