@@ -43,12 +43,13 @@ class World:
         return self.store_path is not None or (self.size == self.local_size and network.is_loopback(self.address))
 
     def environment(self) -> dict[str, str]:
-        """The variables from which `launched_world` reads this place back."""
+        """The variables from which `launched_world` reads this place back, and those that Lightning's ranks have."""
         values = {
             "RANK": self.rank,
             "WORLD_SIZE": self.size,
             "LOCAL_RANK": self.local_rank,
             "LOCAL_WORLD_SIZE": self.local_size,
+            "NODE_RANK": self.node_rank,
             "MASTER_ADDR": self.address,
             "MASTER_PORT": self.port,
             "FULMEN_STORE": self.store_path or "",

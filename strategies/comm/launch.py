@@ -24,8 +24,8 @@ from typing import Any
 
 import torch
 
-from fulmen.strategies.comm import command_line, failures, rendezvous, signals
-from fulmen.strategies.comm.cluster import World, first_rank_of_node
+from fulmen.strategies.comm import command_line, failures, network, rendezvous, signals
+from fulmen.strategies.comm.cluster import World, first_rank_of_node, read_number
 from fulmen.strategies.comm.devices import Hardware
 from fulmen.strategies.common.errors import ConfigurationError
 
@@ -33,6 +33,7 @@ _DIRECTORY_AT_IMPORT = os.getcwd()
 #: After a failure, the time that the other processes get to report it and end by themselves.
 _GRACE_SECONDS = 3.0
 _POLL_SECONDS = 0.1
+_VARIABLES_OF_FIRST_RANK = ("LOCAL_RANK", "WORLD_SIZE", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 _started: list["_ScriptCopies"] = []
 #: What torch raises in a forked process, if its parent has started CUDA or autograd's threads.
 _UNUSABLE_FORK = ("Cannot re-initialize CUDA in forked subprocess", "autograd's threading in combination with fork")
@@ -69,7 +70,8 @@ def start_script_copies(hardware: Hardware) -> World:
         for child_world in _worlds_of_node(world)[1:]
     }
     # RANK is left unset: a program that the script starts later must not take itself for a part of this run.
-    os.environ.update(LOCAL_RANK="0", WORLD_SIZE=str(world.size))
+    variables = world.environment()
+    os.environ.update({name: variables[name] for name in _VARIABLES_OF_FIRST_RANK})
     copies = _ScriptCopies(children, folder)
     threading.Thread(target=copies.watch, daemon=True).start()
     atexit.register(copies.wait)
@@ -287,7 +289,10 @@ def _first_world(hardware: Hardware, folder: str) -> World:
     count = len(hardware.devices)
     if hardware.num_nodes > 1:
         return first_rank_of_node(count, hardware.num_nodes)
-    return World(size=count, local_size=count, store_path=os.path.join(folder, "store"))
+    # The ranks meet in a file. The address and the port are for a script that opens a store or a group of its own.
+    address = os.environ.get("MASTER_ADDR") or World.address
+    port = read_number("MASTER_PORT", default=0) or network.free_port()
+    return World(size=count, local_size=count, address=address, port=port, store_path=os.path.join(folder, "store"))
 
 
 def _worlds_of_node(first: World) -> list[World]:

@@ -15,6 +15,12 @@ def is_loopback(address: str) -> bool:
     return address in ("localhost", "::1") or address.startswith("127.")
 
 
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
 def own_address_towards(host: str) -> str | None:
     """The address from which this machine would send to `host`. Connecting a datagram socket sends nothing."""
     with suppress(OSError):

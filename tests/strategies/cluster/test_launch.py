@@ -126,13 +126,16 @@ assert Path(trainer.checkpoint_callback.best_model_path).exists()
 check(L.Trainer(devices=1, max_epochs=1, **BARE), Model())
 second = L.Trainer(devices=2, strategy="ddp", max_epochs=2, **QUIET)
 check(second, Model(), epochs=2)
-report(second, arguments=sys.argv[1:], folder=Path.cwd().name)
+variables = [os.environ[name] for name in ("NODE_RANK", "MASTER_ADDR", "MASTER_PORT")]
+report(second, arguments=sys.argv[1:], folder=Path.cwd().name, variables=variables)
 """
     script = write(body, "my project/my script.py", before="import os\nos.chdir('my project')\n")
     output = start(script, "--name", "two words", OMP_NUM_THREADS=None).finish()
     for report in reports(TWO_DEVICES):
         assert (report["arguments"], report["folder"]) == (["--name", "two words"], "my project")
         assert 1 <= report["threads"] <= max(1, len(os.sched_getaffinity(0)) // 2)
+    first, second = (report["variables"] for report in reports(TWO_DEVICES))
+    assert first == second and first[:2] == ["0", "127.0.0.1"] and int(first[2]) > 0
     assert sorted(os.listdir("my project/lightning_logs")) == ["version_0", "version_1"]
     assert "Traceback" not in output
     assert not list(Path().glob("fulmen-*"))
