@@ -109,7 +109,16 @@ def test_the_call_comes_too_late_once_lightning_is_imported():
     assert FOLDER not in sys.path
 
 
-@pytest.mark.parametrize(("arguments", "message"), [([], "Name a script"), (["-I", "train.py"], "PYTHONPATH")])
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "Name a script"),
+        (["-I", "train.py"], "PYTHONPATH"),
+        (["-X", "dev", "-uE", "train.py"], "PYTHONPATH"),
+        (["train.ipynb"], "alias_lightning"),
+        (["sh", "train.sh"], "sh is a command"),
+    ],
+)
 def test_a_command_that_cannot_work_says_why(arguments, message):
     with pytest.raises(SystemExit, match=message):
         main(["run", *arguments])
