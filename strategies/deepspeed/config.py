@@ -99,8 +99,9 @@ def _read_zero(config: Mapping[str, Any]) -> ZeroSettings:
     stage = 2 if zero.get("stage") == "auto" else _count(zero, "stage", 0) or 0
     if stage > 3:
         raise ConfigurationError(f"DeepSpeed: stage={stage} is not valid. Give 0, 1, 2 or 3.")
-    state = _offload_device(zero, "offload_optimizer", zero.get("cpu_offload"))
-    weights = _offload_device(zero, "offload_param", zero.get("cpu_offload_param") or zero.get("cpu_offload_params"))
+    state = _offload_device(zero, "offload_optimizer", _flag(zero, "cpu_offload"))
+    by_older_key = _flag(zero, "cpu_offload_param") or _flag(zero, "cpu_offload_params")
+    weights = _offload_device(zero, "offload_param", by_older_key)
     if stage == 3 and state != weights:
         raise ConfigurationError(
             f"DeepSpeed: at stage 3, offload_optimizer has the device {state!r} and offload_param {weights!r}, but "
@@ -120,8 +121,8 @@ def _read_zero(config: Mapping[str, Any]) -> ZeroSettings:
     return ZeroSettings(stage, state, folder, _count(zero, "reduce_bucket_size"), _DTYPES[dtype])
 
 
-def _offload_device(zero: Mapping[str, Any], key: str, by_older_key: Any) -> str:
-    device = _given(_section(zero, key), "device") or ("cpu" if by_older_key is True else "none")
+def _offload_device(zero: Mapping[str, Any], key: str, by_older_key: bool | None) -> str:
+    device = _given(_section(zero, key), "device") or ("cpu" if by_older_key else "none")
     require_choice(f"{key}.device", device, ["none", "cpu", "nvme"])
     return device
 
@@ -134,10 +135,10 @@ def _given(section: Mapping[str, Any], key: str) -> Any:
     return None if section.get(key) == "auto" else section.get(key)
 
 
-def _flag(section: Mapping[str, Any]) -> bool | None:
-    enabled = _given(section, "enabled")
+def _flag(section: Mapping[str, Any], key: str = "enabled") -> bool | None:
+    enabled = _given(section, key)
     if not isinstance(enabled, bool | None):
-        raise ConfigurationError(f'DeepSpeed: enabled={enabled!r} is not valid. Give true, false or "auto".')
+        raise ConfigurationError(f'DeepSpeed: {key}={enabled!r} is not valid. Give true, false or "auto".')
     return enabled
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -49,7 +50,7 @@ def build_optimizers(settings: Settings, module: nn.Module, fit: FitSetup) -> tu
 
 def _optimizer_class(section: Mapping[str, Any]) -> tuple[Callable[..., Optimizer], dict[str, Any]]:
     """torch's class, and the arguments with which it does what DeepSpeed's does."""
-    name, arguments = str(section.get("type")), dict(section.get("params") or {})
+    name, arguments = str(section.get("type")), _read_params("optimizer", section)
     if name.lower() in ("adam", "adamw"):
         # Even "Adam" decouples its weight decay by default.
         name = "AdamW" if arguments.pop("adam_w_mode", True) or name.lower() == "adamw" else "Adam"
@@ -69,7 +70,7 @@ def _optimizer_class(section: Mapping[str, Any]) -> tuple[Callable[..., Optimize
 
 
 def _scheduler_class(section: Mapping[str, Any]) -> tuple[Callable[..., Any], dict[str, Any]]:
-    name, arguments = section.get("type"), dict(section.get("params") or {})
+    name, arguments = str(section.get("type")), _read_params("scheduler", section)
     if name not in _SCHEDULERS:
         raise ConfigurationError(
             f"DeepSpeed: Fulmen has no scheduler of the type {name!r}. Give 'WarmupLR', 'WarmupDecayLR', "
@@ -77,6 +78,30 @@ def _scheduler_class(section: Mapping[str, Any]) -> tuple[Callable[..., Any], di
         )
     _require_arguments("scheduler", _SCHEDULERS[name], arguments)
     return _SCHEDULERS[name], arguments
+
+
+def _read_params(name: str, section: Mapping[str, Any]) -> dict[str, Any]:
+    params = section.get("params") or {}
+    if not isinstance(params, Mapping):
+        raise ConfigurationError(f"DeepSpeed: {name}.params is {params!r}. Give a mapping of keys and values.")
+    for key, value in params.items():
+        if isinstance(value, str) and re.fullmatch(r"true|false|[-+]?[\d.]+(e[-+]?\d+)?", value, re.IGNORECASE):
+            raise ConfigurationError(
+                f"DeepSpeed: {name}.params.{key}={value!r} is text. Take away the quotes, and in YAML write 1e-3 as "
+                "1.0e-3."
+            )
+    return dict(params)
+
+
+def _construct(section: str, cls: Callable[..., Any], first: Any, arguments: dict[str, Any]) -> Any:
+    try:
+        return cls(first, **arguments)
+    except ConfigurationError:
+        raise
+    except (TypeError, ValueError, IndexError) as error:
+        raise ConfigurationError(
+            f"DeepSpeed: {cls.__name__} cannot be built from {section}.params={arguments}. The cause: {error}"
+        ) from error
 
 
 def _require_arguments(section: str, cls: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
@@ -96,14 +121,21 @@ def _build_optimizer(section: Mapping[str, Any], module: nn.Module, fit: FitSetu
     automatic = [key for key, value in arguments.items() if value == "auto"]
     given = {key: value for key, value in arguments.items() if key not in automatic}
     if automatic:
-        return cls(_groups_of_module(automatic, fit), **given)
+        return _construct("optimizer", cls, _groups_of_module(automatic, fit), given)
     rank_zero_info("DeepSpeed: the optimizer is the config's, so configure_optimizers is not called.")
-    return cls([parameter for parameter in module.parameters() if parameter.requires_grad], **given)
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    return _construct("optimizer", cls, trained, given)
 
 
 def _groups_of_module(keys: list[str], fit: FitSetup) -> list[dict[str, Any]]:
     """The parameter groups of `configure_optimizers`, with their values for these keys alone."""
-    optimizers, schedulers = fit.module_optimizers()
+    try:
+        optimizers, schedulers = fit.module_optimizers()
+    except NotImplementedError as error:
+        raise ConfigurationError(
+            f'DeepSpeed: the optimizer\'s {keys} are "auto", and so come from configure_optimizers. Define that, or '
+            "give their values in the config."
+        ) from error
     groups = [{**group, "lr": group.get("initial_lr", group.get("lr"))} for group in optimizers[0].param_groups]
     if len(optimizers) > 1 or not all(group["params"] and group.keys() >= set(keys) for group in groups):
         raise ConfigurationError(
@@ -123,7 +155,7 @@ def _build_scheduler(section: Mapping[str, Any], optimizer: Optimizer, fit: FitS
     for key in [key for key, value in arguments.items() if value == "auto"]:
         arguments[key] = _automatic_value(key, optimizer, fit)
         rank_zero_info(f'DeepSpeed: the scheduler\'s {key} is "auto", and so {arguments[key]}.')
-    return cls(optimizer, **arguments)
+    return _construct("scheduler", cls, optimizer, arguments)
 
 
 def _automatic_value(key: str, optimizer: Optimizer, fit: FitSetup) -> Any:

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -29,6 +31,9 @@ class WarmupLR(LRScheduler):
         last_batch_iteration: int = -1,
     ) -> None:
         require_choice("warmup_type", warmup_type, ["log", "linear"])
+        _require_amounts(
+            warmup_min_lr=warmup_min_lr, warmup_max_lr=warmup_max_lr or 0, warmup_num_steps=warmup_num_steps
+        )
         self.low = _by_group(optimizer, warmup_min_lr)
         self.high = _by_group(optimizer, warmup_max_lr)
         self.warmup_num_steps = max(2, warmup_num_steps)
@@ -45,7 +50,9 @@ class WarmupLR(LRScheduler):
     def get_lr(self) -> list[Any]:
         step = self.last_batch_iteration
         share = 0.0 if step < 0 else self._share(step)
-        return [low + (high - low) * share for low, high in zip(self.low, self.high, strict=True)]
+        rates = [low + (high - low) * share for low, high in zip(self.low, self.high, strict=True)]
+        # A group that was added later, as by fine-tuning, keeps its own rate.
+        return rates + [group["lr"] for group in self.optimizer.param_groups[len(rates) :]]
 
     def state_dict(self) -> dict[str, Any]:
         return {"last_batch_iteration": self.last_batch_iteration}
@@ -76,6 +83,7 @@ class WarmupDecayLR(WarmupLR):
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
+        _require_amounts(total_num_steps=total_num_steps)
         self.total_num_steps = total_num_steps
         super().__init__(optimizer, warmup_min_lr, warmup_max_lr, warmup_num_steps, warmup_type, last_batch_iteration)
 
@@ -98,6 +106,9 @@ class WarmupCosineLR(WarmupLR):
         warmup_type: str = "log",
         last_batch_iteration: int = -1,
     ) -> None:
+        _require_amounts(
+            total_num_steps=total_num_steps, warmup_min_ratio=warmup_min_ratio, cos_min_ratio=cos_min_ratio
+        )
         self.total_num_steps = total_num_steps
         self.warmup_min_ratio = warmup_min_ratio
         self.cos_min_ratio = cos_min_ratio
@@ -108,6 +119,13 @@ class WarmupCosineLR(WarmupLR):
             return self.warmup_min_ratio + (1 - self.warmup_min_ratio) * super()._share(step)
         done = min(1, (step + 1 - self.warmup_num_steps) / max(1, self.total_num_steps - self.warmup_num_steps))
         return self.cos_min_ratio + (1 - self.cos_min_ratio) * math.cos(done * math.pi / 2) ** 2
+
+
+def _require_amounts(**values: Any) -> None:
+    for name, value in values.items():
+        amounts = value if isinstance(value, list | tuple) else [value]
+        if not all(isinstance(amount, Real | Tensor) and float(amount) >= 0 for amount in amounts):
+            raise ConfigurationError(f"DeepSpeed: scheduler.params.{name}={value!r} is not valid. Give 0 or more.")
 
 
 def _by_group(optimizer: Optimizer, rates: Rates | None) -> list[float]:

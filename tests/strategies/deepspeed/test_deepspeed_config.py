@@ -64,6 +64,16 @@ def test_schedules_give_deepspeeds_rates(number):
         scheduler.step()
 
 
+def test_a_group_that_is_added_later_keeps_its_rate():
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    schedule = schedules.WarmupLR(optimizer, warmup_num_steps=4, warmup_type="linear")
+    optimizer.add_param_group({"params": [torch.zeros(1)], "lr": 0.1})
+    for _ in range(3):
+        optimizer.step()
+        schedule.step()
+    assert [group["lr"] for group in optimizer.param_groups] == [0.5, 0.1]
+
+
 def follows_deepspeeds_loss_scales(setup):
     class Overflowing(Bare):
         def training_step(self, batch, batch_idx):
@@ -129,6 +139,15 @@ def refuses_what_shows_in_a_run(setup):
         setup.trainer(strategy=DeepSpeedStrategy(config=config())).fit(
             Bare(), torch.utils.data.DataLoader(models.tokens(), 4)
         )
+    for section, kind, params, message in [
+        ("optimizer", "Adam", {"betas": [0.9]}, "cannot be built from optimizer.params"),
+        ("optimizer", "Adam", {"lr": "auto"}, "come from configure_optimizers"),
+        ("scheduler", "WarmupLR", {"warmup_max_lr": -1}, "warmup_max_lr=-1"),
+        ("scheduler", "WarmupDecayLR", {"total_num_steps": -1}, "total_num_steps=-1"),
+    ]:
+        given = {"optimizer": {"type": "Adam"}, section: {"type": kind, "params": params}}
+        with pytest.raises(ValueError, match=message):
+            setup.trainer(strategy=DeepSpeedStrategy(config=given)).fit(Bare(), loader(1))
     network = models.Network()
     fabric = L.Fabric(accelerator="cpu", devices=1, strategy=DeepSpeedStrategy(config={"gradient_clipping": 1}))
     with pytest.raises(ValueError, match=r"gradient_clipping.*under Fabric"):
@@ -161,6 +180,10 @@ def test_on_one_rank():
         ({"gradient_clipping": "1"}, {}, "gradient_clipping='1'"),
         ({"fp16": {"enabled": True}}, {"precision": "bf16-mixed"}, "fp16.enabled=True"),
         ({"bf16": {"enabled": False}}, {"precision": "bf16-mixed"}, "bf16.enabled=False"),
+        ({"zero_optimization": {"stage": 2, "cpu_offload": "true"}}, {}, "cpu_offload='true'"),
+        ({"optimizer": {"type": "Adam", "params": {"lr": "3e-5"}}}, {}, "params.lr='3e-5' is text"),
+        ({"optimizer": {"type": "Adam", "params": {"adam_w_mode": "false"}}}, {}, "adam_w_mode='false' is text"),
+        ({"scheduler": {"type": "WarmupLR", "params": "auto"}}, {}, "scheduler.params is 'auto'"),
         ("missing.json", {}, "missing.json"),
     ],
 )
