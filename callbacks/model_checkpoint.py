@@ -183,6 +183,7 @@ class ModelCheckpoint(RankedFiles):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         """The records follow a folder that has been moved, for instance to another machine."""
+        self._previous_step = checkpoint.get("global_step", 0)  # A subclass may replace `on_train_start`.
         state = checkpoint.get("callbacks", {}).get(self.state_key, {})
         moved = state_after_move(trainer, state, self.dirpath) if trainer.is_global_zero else None
         if moved := trainer.strategy.broadcast(moved):

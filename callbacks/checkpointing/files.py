@@ -13,11 +13,13 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from fulmen.callbacks.checkpointing.base import Checkpoint
 from fulmen.callbacks.checkpointing.paths import fill_template, replace_with_link, require_short_name
+from fulmen.strategies.common.members import with_members
 
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 
+@with_members("fulmen.compat.members.files:CheckpointMembers", "_fs")
 class CheckpointFiles(Checkpoint):
     """Every rank must call the methods that take a Trainer."""
 

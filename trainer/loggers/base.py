@@ -15,7 +15,7 @@ from lightning_utilities.core.rank_zero import rank_zero_only
 
 from fulmen.checkpoints import omegaconf_types
 from fulmen.strategies.common.errors import ConfigurationError, require_int
-from fulmen.strategies.common.members import alias_of, with_lazy_subclasses
+from fulmen.strategies.common.members import alias_of, with_lazy_subclasses, with_members
 
 if TYPE_CHECKING:
     from fulmen.callbacks import ModelCheckpoint
@@ -78,6 +78,7 @@ class Logger(ABC):
         self.save()
 
 
+@with_members("fulmen.compat.members.files:LoggerMembers", "_fs")
 class FolderLogger(Logger):
     """A logger that writes to `save_dir/name/version_N`."""
 

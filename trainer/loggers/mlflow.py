@@ -154,7 +154,7 @@ class MLFlowLogger(UploadingLogger):
         if not self._initialized:
             return
         for callback in self._checkpointers:
-            self._upload(callback)
+            self._scan_and_log_checkpoints(callback)
         self._checkpointers = []
         self.experiment.set_terminated(self._run_id, _STATUSES.get(status, status))
 

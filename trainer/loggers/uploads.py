@@ -30,14 +30,15 @@ class UploadingLogger(RunLogger):
         if self._log_model and checkpoint_callback not in self._checkpointers:
             self._checkpointers.append(checkpoint_callback)
         if self._log_model == "all" or (self._log_model and checkpoint_callback.save_top_k == -1):
-            self._upload(checkpoint_callback)
+            self._scan_and_log_checkpoints(checkpoint_callback)
 
     @abstractmethod
     def _send(self, path: str, score: float | None, aliases: list[str], callback: ModelCheckpoint) -> None:
         """Upload one checkpoint, which is a file or a folder."""
 
     @rank_zero_only
-    def _upload(self, callback: ModelCheckpoint) -> None:
+    def _scan_and_log_checkpoints(self, callback: ModelCheckpoint) -> None:
+        """It has Lightning's name, because subclasses override it."""
         scores = {callback.last_model_path: None, callback.best_model_path: None, **callback.best_k_models}
         # A file that is still being written in the background is uploaded at the next save, or at the end.
         stored = {path: storage.resolve(path) for path in scores if path}

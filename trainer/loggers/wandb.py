@@ -225,7 +225,7 @@ class WandbLogger(UploadingLogger):
         """The run stays open, for a later `test`, until the script ends or calls `wandb.finish()`."""
         if status == "success":
             for callback in self._checkpointers:
-                self._upload(callback)
+                self._scan_and_log_checkpoints(callback)
         self._checkpointers = []
         # A worker process ends without the exit handlers in which W&B would finish the run.
         if self._started_in == os.getpid() and multiprocessing.parent_process() is not None:

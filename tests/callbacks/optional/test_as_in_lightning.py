@@ -216,6 +216,26 @@ def test_subclasses_of_model_checkpoint_and_early_stopping():
     assert len(compare(script)[-1][0]) == 4
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_subclasses_that_use_the_file_system_or_replace_on_train_start():
+    def script(session):
+        class Saver(session.L.callbacks.ModelCheckpoint):
+            def on_train_start(self, trainer, pl_module):
+                pass
+
+            def _save_checkpoint(self, trainer, filepath):
+                super()._save_checkpoint(trainer, filepath)
+                session.see(Path(filepath).name, self._fs.exists(filepath), trainer.logger._fs.isdir("logs"))
+
+        for epochs, ckpt_path in ((1, None), (2, "out/step=3.ckpt")):
+            saver = Saver("out", "{step}", save_top_k=-1, every_n_train_steps=3)
+            options = {"logger": session.L.loggers.CSVLogger("logs"), "enable_checkpointing": True}
+            trainer = session.trainer([saver], watch=False, max_epochs=epochs, **options)
+            trainer.fit(under(session.L)(), ckpt_path=ckpt_path)
+
+    assert [seen[0] for seen in compare(script)] == ["step=3.ckpt", "step=6.ckpt"]
+
+
 def test_the_summarys_numbers():
     from lightning.pytorch.utilities import model_summary as theirs
 
