@@ -99,6 +99,7 @@ class FolderLogger(Logger):
         self._version = version
         self._prefix = prefix
         self._experiment: Any = None
+        #: The process that opened the writer. It stays 0 if a subclass opens its own.
         self._pid = 0
         self.hparams: dict[str, Any] = {}
 
@@ -164,7 +165,7 @@ class FolderLogger(Logger):
         if not is_rank_zero():
             return NoWriter()
         # A forked process must not share its parent's buffers, and has none of its threads.
-        if self._experiment is None or self._pid != os.getpid():
+        if not self._is_open:
             with explaining_errors(self.log_dir):
                 os.makedirs(self.log_dir, exist_ok=True)
                 self._experiment = self._open()
@@ -184,7 +185,7 @@ class FolderLogger(Logger):
 
     @property
     def _is_open(self) -> bool:
-        return self._experiment is not None and self._pid == os.getpid()
+        return self._experiment is not None and self._pid in (0, os.getpid())
 
     @abstractmethod
     def _open(self) -> Any:
@@ -200,7 +201,7 @@ class FolderLogger(Logger):
         return add_hparams(self.hparams, params, Path(self.log_dir, self.NAME_HPARAMS_FILE))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_experiment": None}
+        return {**self.__dict__, "_experiment": None, "_pid": 0}
 
 
 def add_hparams(known: dict[str, Any], params: Mapping[str, Any] | Namespace | None, path: Path) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tensorboard.plugins.hparams.metadata import SESSION_START_INFO_TAG, parse_session_start_info_plugin_data
 
 from fulmen.loggers import CSVLogger, TensorBoardLogger
+from fulmen.loggers.csv import ExperimentWriter
 from fulmen.strategies.errors import ConfigurationError
 from support.models.counters import COUNTERS, LIBRARIES, Counter, batches, fit
 from support.ranks import run_ranks
@@ -139,6 +140,22 @@ def test_csv_appends_and_flushes_on_crossing_the_interval():
         follower.read()
         logger.save()
         assert follower.read() == "1.0,14\n"
+
+
+def test_a_writer_that_a_subclass_opens_is_saved():
+    class OwnWriter(CSVLogger):
+        @property
+        def experiment(self):
+            if self._experiment is None:
+                self._experiment = ExperimentWriter(self.log_dir)
+            return self._experiment
+
+    logger = OwnWriter("logs")
+    logger.log_metrics({"loss": 0.5}, 3)
+    logger.finalize("success")
+    assert list(csv.DictReader(Path(logger.log_dir, "metrics.csv").read_text().splitlines())) == [
+        {"loss": "0.5", "step": "3"}
+    ]
 
 
 def test_csv_names_stay_text():
