@@ -31,6 +31,18 @@ class Transfer:
         """On an accelerator this orders the current stream, and the host goes on."""
         while self._works:  # gloo would hang in a second wait for a message
             self._works.pop(0).wait()
+        _unfinished.discard(self)
+
+
+#: If a message's handle is freed before the message has passed, gloo stops that connection for good. A run that fails
+#: leaves such handles, and the next run uses the same connections.
+_unfinished: set[Transfer] = set()
+
+
+def _of_messages(group: Any, works: list[Any]) -> Transfer:
+    transfer = Transfer(group, works)
+    _unfinished.add(transfer)
+    return transfer
 
 
 def all_gather(group: Any, rows: Tensor) -> Transfer:
@@ -40,7 +52,7 @@ def all_gather(group: Any, rows: Tensor) -> Transfer:
         return Transfer(group, [_all_gather_flat(rows.view(-1), row, group, async_op=True)])
     others = _others(group)
     receipts = _receive(group, others, (rows[rank] for rank in others))
-    return Transfer(group, receipts + _send(group, others, [row] * len(others)))
+    return _of_messages(group, receipts + _send(group, others, [row] * len(others)))
 
 
 def reduce_scatter(group: Any, rows: Tensor, received: Tensor) -> tuple[Transfer, list[Tensor]]:
@@ -53,7 +65,7 @@ def reduce_scatter(group: Any, rows: Tensor, received: Tensor) -> tuple[Transfer
         return Transfer(group, [work]), [received[0]]
     others = _others(group)
     works = _receive(group, others, received) + _send(group, others, (rows[rank] for rank in others))
-    return Transfer(group, works), [rows[group.rank()], *received]
+    return _of_messages(group, works), [rows[group.rank()], *received]
 
 
 def parts_received(group: Any, like: Tensor) -> int:
@@ -63,14 +75,14 @@ def parts_received(group: Any, like: Tensor) -> int:
 
 def send_to_owner(group: Any, flat: Tensor, owner: int) -> Transfer:
     if flat.is_cpu:
-        return Transfer(group, _send(group, [owner], [flat]))
+        return _of_messages(group, _send(group, [owner], [flat]))
     return Transfer(group, [dist.reduce(flat, **_towards(group, owner))])
 
 
 def receive_as_owner(group: Any, received: Tensor) -> Transfer:
     """The rows of `received`, which are `parts_received`, will add up to what the other ranks send."""
     if received.is_cpu:
-        return Transfer(group, _receive(group, _others(group), received))
+        return _of_messages(group, _receive(group, _others(group), received))
     return Transfer(group, [dist.reduce(received[0].zero_(), **_towards(group, group.rank()))])
 
 
@@ -78,9 +90,9 @@ def broadcast(group: Any, flat: Tensor, source: int) -> Transfer:
     if not flat.is_cpu:
         return Transfer(group, [dist.broadcast(flat, group=group, group_src=source, async_op=True)])
     if group.rank() != source:
-        return Transfer(group, _receive(group, [source], [flat]))
+        return _of_messages(group, _receive(group, [source], [flat]))
     others = _others(group)
-    return Transfer(group, _send(group, others, [flat] * len(others)))
+    return _of_messages(group, _send(group, others, [flat] * len(others)))
 
 
 def _towards(group: Any, owner: int) -> dict[str, Any]:

@@ -121,7 +121,9 @@ class BucketQueue:
                 if parameter.requires_grad:
                     self._hook_accumulator(number, index)
 
-    def close(self) -> None:
+    def close(self, failed: bool) -> None:
+        if not failed:  # It may have been served outside a backward pass.
+            self._wait_for_bucket()
         for _, hook in self._hooks.values():
             hook.remove()
         self._hooks = {}

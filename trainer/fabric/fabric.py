@@ -175,10 +175,7 @@ class Fabric(Reporting):
         ema: EMA | list[EMA] | None = None,
         _reapply_compile: bool = True,
     ) -> Any:
-        """Give a model and its optimizers to the strategy. Returns what to use in their place, in the same order.
-
-        `_reapply_compile` is needless: a compiled model stays compiled.
-        """
+        """Returns what to use in place of the arguments. `_reapply_compile` is needless: a model stays compiled."""
         self.launch()
         emas = _as_list(ema)
         self._models.check_new(module, optimizers, emas)
@@ -309,6 +306,8 @@ class Fabric(Reporting):
         loss = self._updater.step_with_closure(optimizer, closure, **options)
         self._updater.sync_buffers()
         self._models.averages.after_step(optimizer, self._updater.weights_moved)
+        if self.strategy.layout.blocks:  # A rank that holds a whole weight may be asking for its new values.
+            self.strategy.mesh.data.gather_numbers([], "the end of an optimizer step")
         self.strategy.begin_batch(f"after optimizer {self.strategy.optimizers.index(optimizer)}")
         self._tracker.update_strategy_flag()  # The closure may have fetched another batch.
         return loss

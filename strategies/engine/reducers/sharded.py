@@ -58,7 +58,7 @@ class ShardedReducer(Reducer):
         if self.run.layout.blocks and not failed:  # another rank may still be running the module in a hook
             self._group.gather(None, "the end of the run")
         self._requests.close()
-        self._queue.close()
+        self._queue.close(failed)
         self._pool.clear()
         if not failed:
             for bucket in self._owned:

@@ -47,7 +47,7 @@ class Watched(Moody):
 
 
 def one_exchange_a_step(setup):
-    for depth, options in [(2, {}), (16, {"callbacks": [L.callbacks.EMA()]}), (3, {"accumulate_grad_batches": 2})]:
+    for depth, options in [(2, {}), (8, {"callbacks": [L.callbacks.EMA()]}), (3, {"accumulate_grad_batches": 2})]:
         module = Watched(12 * setup.world, depth)
         fit(setup, module, **options)
         assert exchanges_of_steps(module)[6:] == [1] * 5, (depth, exchanges_of_steps(module))
@@ -78,7 +78,7 @@ def resumes(setup, seed, stops, strategy_options=None):
 
 def quick_checks(setup):
     one_exchange_a_step(setup)
-    departures(setup, range(2))
+    departures(setup, [1])
     resumes(setup, 0, [7])
 
 
@@ -88,7 +88,7 @@ def test_steady_steps_and_departures(setup):
 
 
 def many_checks(setup, strategy_options=None):
-    departures(setup, range(2, 10), strategy_options)
+    departures(setup, [0, *range(2, 10)], strategy_options)
     for seed in (1, 2):
         resumes(setup, seed, range(1, 8), strategy_options)
 

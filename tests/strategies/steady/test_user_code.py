@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fulmen as L
+from fulmen.strategies.comm import transfers
 from support.matrix import Setup, assert_close
 from support.sharding import Net, clip_whole, compare, global_batches, loader
 
@@ -79,7 +80,25 @@ def optimizers_that_need_exchanges(setup):
             compare(setup, lambda: make(optimizer, lr=0.01), rounds=ROUNDS, strategy="fsdp")  # noqa: B023
 
 
+def holds_a_weight_under_fabric(setup):
+    module, reference = Plain(), Plain()
+    fabric = L.Fabric(accelerator="cpu", strategy="fsdp", devices=setup.world)
+    model, optimizer = fabric.setup(module, module.configure_optimizers())
+    kept = module.blocks[0].up.weight.detach() if fabric.is_global_zero else None
+    for batch in fabric.setup_dataloaders(loader(setup, 5)):
+        optimizer.zero_grad()
+        fabric.backward(model.loss(batch))
+        optimizer.step()
+    fabric.teardown()
+    assert not transfers._unfinished
+    reference.by_hand(global_batches(setup, 5))
+    assert_close(module.state_dict(), reference.state_dict())
+    if kept is not None:
+        assert_close(kept, reference.blocks[0].up.weight)
+
+
 def all_checks(setup):
+    holds_a_weight_under_fabric(setup)
     counts_that_vary(setup)
     readers_under_zero1(setup)
     optimizers_that_need_exchanges(setup)
