@@ -139,6 +139,11 @@ def backward_pass_number() -> int:
     return torch._C._current_graph_task_id()
 
 
+def is_tracing() -> bool:
+    """In torch 2.11, `is_compiling` is false in the code that the compiler itself calls."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
 def has_compiled() -> bool:
     """Whether `torch.compile` has compiled anything in this process."""
     return getattr(sys.modules.get("torch._dynamo.convert_frame"), "FRAME_COUNTER", 0) > 0

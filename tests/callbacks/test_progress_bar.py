@@ -4,6 +4,7 @@ import contextlib
 import io
 import pickle
 import re
+import struct
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,8 +27,7 @@ def in_terminal(run, size=(24, 120)):
     """What `run` writes to a terminal."""
     pty, termios = pytest.importorskip("pty"), pytest.importorskip("termios")
     screen, device = pty.openpty()
-    if hasattr(termios, "tcsetwinsize"):
-        termios.tcsetwinsize(device, size)
+    pytest.importorskip("fcntl").ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
 
     def read():
         text = b""

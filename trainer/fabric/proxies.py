@@ -12,6 +12,7 @@ from fulmen.fabric.models import Models
 from fulmen.fabric.state import load_state, whole_state
 from fulmen.optim.proxy import OptimizerProxy, Proxy
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.torch_private import is_tracing
 
 
 class FabricModule(Proxy):
@@ -28,7 +29,7 @@ class FabricModule(Proxy):
         return self._run_step(self._inner, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
-        if torch.compiler.is_compiling():
+        if is_tracing():
             raise ConfigurationError(
                 "torch.compile cannot trace what fabric.setup returns. Compile the model first: "
                 "fabric.setup(torch.compile(model), optimizer)."
