@@ -43,6 +43,7 @@ _STRATEGY_DEFAULTS = {
     "check_reduction": False,
     "skip_all_reduce_unused_params": False,
     "batched_grad_copy": False,
+    "lazy_bucket_allocation": False,
 }
 
 
