@@ -1,7 +1,6 @@
 """Optional behaviour for a Trainer."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fulmen.callbacks.averages.reading import averaged_state_dict
 from fulmen.callbacks.base import Callback
@@ -11,6 +10,7 @@ from fulmen.callbacks.model_checkpoint import ModelCheckpoint
 from fulmen.callbacks.model_summary import ModelSummary
 from fulmen.callbacks.progress.progress_bar import ProgressBar
 from fulmen.callbacks.progress.tqdm_progress import TQDMProgressBar
+from fulmen.strategies.common.members import lazy_exports
 
 #: The callbacks that are imported on first use, each with its module.
 _LAZY = {
@@ -60,16 +60,7 @@ if TYPE_CHECKING:
     from fulmen.callbacks.throughput import ThroughputMonitor
     from fulmen.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_LAZY[name]), name)
-
-
-def __dir__() -> list[str]:
-    return sorted({*globals(), *_LAZY})
-
+__getattr__, __dir__ = lazy_exports(__name__, _LAZY)
 
 __all__ = [
     "EMA",

@@ -1,9 +1,9 @@
 """Hardware: launching, collectives, placement, precision and gradient reduction."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fulmen.strategies.base import Strategy
+from fulmen.strategies.common.members import lazy_exports
 from fulmen.strategies.ddp import DDPStrategy
 from fulmen.strategies.distributed import DistributedStrategy
 
@@ -21,15 +21,7 @@ if TYPE_CHECKING:
     from fulmen.strategies.offload import OffloadStrategy
     from fulmen.strategies.sharded import ShardedStrategy
 else:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_LAZY[name]), name)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
-
+    __getattr__, __dir__ = lazy_exports(__name__, _LAZY)
 
 __all__ = [
     "DDPStrategy",

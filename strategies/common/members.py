@@ -1,5 +1,6 @@
-"""Members that exist for the sake of Lightning's code. They are written in compat/members/, and load on first use."""
+"""Members of classes and packages that load on first use. Those for Lightning's code are written in compat/members/."""
 
+import importlib
 import pkgutil
 import sys
 from collections.abc import Callable
@@ -42,6 +43,20 @@ def with_members(source: str, names: str, settable: str = "") -> Callable[[Class
         return cls
 
     return decorate
+
+
+def lazy_exports(package: str, homes: dict[str, str]) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
+    """A package's `__getattr__` and `__dir__`. Each name in `homes` is imported from its module on first use."""
+
+    def find(name: str) -> Any:
+        if name not in homes:
+            raise AttributeError(f"module {package!r} has no attribute {name!r}")
+        return getattr(importlib.import_module(homes[name]), name)
+
+    def names() -> list[str]:
+        return sorted({*vars(sys.modules[package]), *homes})
+
+    return find, names
 
 
 def with_lazy_subclasses(package: str) -> Callable[[Class], Class]:

@@ -1,11 +1,11 @@
 """Where metrics and hyperparameters are written."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from fulmen.loggers.base import Logger
 from fulmen.loggers.csv import CSVLogger
 from fulmen.loggers.tensorboard import TensorBoardLogger
+from fulmen.strategies.common.members import lazy_exports
 
 #: The loggers that are imported on first use, each with its module.
 _LAZY = {
@@ -19,14 +19,6 @@ if TYPE_CHECKING:
     from fulmen.loggers.mlflow import MLFlowLogger
     from fulmen.loggers.wandb import WandbLogger
 else:
-
-    def __getattr__(name: str) -> Any:
-        if name not in _LAZY:
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        return getattr(importlib.import_module(_LAZY[name]), name)
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *_LAZY})
-
+    __getattr__, __dir__ = lazy_exports(__name__, _LAZY)
 
 __all__ = ["CSVLogger", "CometLogger", "Logger", "MLFlowLogger", "TensorBoardLogger", "WandbLogger"]
