@@ -28,7 +28,7 @@ from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.fit_setup import FitSetup, TrainerSettings
 from fulmen.strategies.common.members import with_lazy_subclasses, with_members
 from fulmen.strategies.common.names import for_loading
-from fulmen.strategies.common.optimizers import parameters_of
+from fulmen.strategies.common.optimizers import members_of, parameters_of
 from fulmen.strategies.common.streams import has_streams, use_device
 from fulmen.strategies.common.torch_private import multiply_all
 from fulmen.strategies.engine.gradients import clip_by_norm, clip_by_value
@@ -211,12 +211,13 @@ class Strategy(Collectives, WeightAccess):
         """
         scaler = self._run.scaler
         moves = True if scaler is None else scaler.checks.pop(optimizer, True)
-        may_go_ahead = has_streams(self.device) and type(self).step is Strategy.step
-        if isinstance(moves, AreFinite) and may_go_ahead and can_skip_on_device(optimizer):
-            with intercepted(optimizer, "step", partial(step_unless_overflowed, optimizer, moves)):
-                self.step(optimizer, **options)
-        elif moves := bool(moves):
-            self.step(optimizer, **options)
+        may_go_ahead = scaler is not None and has_streams(self.device) and type(self).step is Strategy.step
+        for member in members_of(optimizer):
+            if may_go_ahead and isinstance(moves, AreFinite) and can_skip_on_device(member):
+                with intercepted(member, "step", partial(step_unless_overflowed, member, moves)):
+                    self.step(member, **options)
+            elif moves := bool(moves):
+                self.step(member, **options)
         if scaler is not None:
             scaler.update(moves)
         return moves

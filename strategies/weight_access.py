@@ -1,8 +1,11 @@
 """The methods of a Strategy through which code reads and writes weights between steps."""
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fulmen.strategies.common.optimizers import members_of, parameters_of
+from fulmen.strategies.engine.gradients import total_norm
 from fulmen.strategies.engine.parts import Parts
 from fulmen.strategies.engine.replicas.keeper import Replicas
 
@@ -38,7 +41,16 @@ class WeightAccess:
 
     def updated_parameters(self, optimizer: Optimizer) -> list[Tensor]:
         """The parameters that had a gradient in the step that `optimizer` has just taken. Equal on all ranks."""
-        return self._parts.stepper.updated_parameters(optimizer)
+        stepper = self._parts.stepper
+        return [parameter for member in members_of(optimizer) for parameter in stepper.updated_parameters(member)]
+
+    @torch.no_grad()
+    def gradient_norm(self, optimizer: Optimizer) -> Tensor:
+        """The norm over all ranks of the optimizer's finished gradients. Call it on every rank."""
+        placement = self._parts.placement
+        placement.sync_gradients()
+        gradients = [weight.grad for weight in parameters_of(optimizer) if weight.grad is not None]
+        return total_norm(list(map(placement.local_gradient, gradients)), optimizer, self._parts.stepper.run)
 
     def local_parts(self, parameters: list[Tensor]) -> list[Tensor]:
         """Views of this rank's share of the live weights. This never communicates."""

@@ -26,6 +26,8 @@ class Flag(enum.IntEnum):
     DEPARTURE = 8
     #: The total batch weight must be known before each backward pass.
     NO_FORECASTS = 16
+    #: A rank has a loss that is not finite.
+    NON_FINITE = 32
 
 
 def encode(message: Message) -> bytes:

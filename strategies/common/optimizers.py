@@ -1,7 +1,7 @@
 """Reading and editing the parameters and the state of any optimizer."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -29,6 +29,37 @@ class Behaviour:
     writers: tuple[Method, ...] = ()
     #: Those of them that do nothing if they were also the last to be called: a `train` that checks its mode.
     repeatable: tuple[Method, ...] = ()
+
+
+class JointOptimizer:
+    """Several optimizers that make one update, as its hooks and a strategy's methods get them."""
+
+    def __init__(self, optimizers: Sequence[Optimizer]) -> None:
+        self.optimizers = list(optimizers)
+
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    @property
+    def state(self) -> dict[Tensor, Any]:
+        return {key: state for optimizer in self.optimizers for key, state in states_of(optimizer).items()}
+
+    def zero_grad(self, *args: Any, **kwargs: Any) -> None:
+        for optimizer in self.optimizers:
+            optimizer.zero_grad(*args, **kwargs)
+
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        for optimizer in self.optimizers:
+            optimizer.step()
+        return loss
+
+
+def members_of(optimizer: Any) -> Sequence[Optimizer]:
+    """The optimizers that step in place of this one: itself, unless it is joint."""
+    return optimizer.optimizers if type(optimizer) is JointOptimizer else (optimizer,)
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -26,13 +26,18 @@ def clip_by_value(gradients: list[Tensor], bound: float | Tensor) -> None:
 
 def clip_by_norm(gradients: list[Tensor], optimizer: Optimizer, limit: float, run: RunState) -> Tensor:
     """Scale this rank's `gradients` so that the norm over all ranks is at most `limit`. Returns the norm before."""
+    norm = total_norm(gradients, optimizer, run)
+    multiply_all(gradients, (limit / (norm + 1e-6)).clamp(max=1))
+    return norm
+
+
+def total_norm(gradients: list[Tensor], optimizer: Optimizer, run: RunState) -> Tensor:
+    """Over all ranks, and free of the loss scale. `gradients` are this rank's."""
     if run.layout.is_sharded:
         norm = _sharded_norm(optimizer, run)
     else:
         norm = nn.utils.get_total_norm([stored_values(gradient) for gradient in gradients])
-    norm = norm / run.gradient_scale
-    multiply_all(gradients, (limit / (norm + 1e-6)).clamp(max=1))
-    return norm
+    return norm / run.gradient_scale
 
 
 def _sharded_norm(optimizer: Optimizer, run: RunState) -> Tensor:

@@ -51,7 +51,7 @@ ABSENT_HOOKS = {
 }
 
 _OPTIMIZE_MANUALLY = (
-    "Remove it. For several optimizers, set self.automatic_optimization = False and use self.optimizers()."
+    "Remove it. For a loss per optimizer, set self.automatic_optimization = False and use self.optimizers()."
 )
 #: Parameters of a step, or of `optimizer_step`.
 ABSENT_STEP_PARAMETERS = {

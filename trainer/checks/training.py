@@ -6,12 +6,15 @@ import math
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from torch import Tensor
 from torch.optim.lr_scheduler import CyclicLR, OneCycleLR
 
 from fulmen.checks.findings import Finding
 from fulmen.hooks import ModuleHooks
+from fulmen.optim.closures import insists_on_closure
 from fulmen.optim.schedulers import SchedulerConfig
-from fulmen.strategies.common.optimizers import needs_closure
+from fulmen.strategies.common.names import plain_name
+from fulmen.strategies.common.optimizers import needs_closure, parameters_of
 from fulmen.strategies.common.user_code import accepts, overrides
 
 if TYPE_CHECKING:
@@ -22,11 +25,7 @@ def check_automatic(trainer: Trainer) -> Iterator[Finding]:
     """What must hold for optimizers and schedulers that the Trainer steps."""
     optimizer = trainer.optimizers[0]
     if len(trainer.optimizers) > 1:
-        yield Finding(
-            "error",
-            "Several optimizers need manual optimization.",
-            "Set self.automatic_optimization = False, and step those that self.optimizers() returns in training_step.",
-        )
+        yield from check_joint_update(trainer)
     if needs_closure(optimizer) and (trainer.accumulate_grad_batches > 1 or trainer.precision == "16-mixed"):
         yield Finding(
             "error",
@@ -39,6 +38,23 @@ def check_automatic(trainer: Trainer) -> Iterator[Finding]:
         yield Finding("error", message, "Leave it out.")
     for config in trainer.lr_scheduler_configs:
         yield from check_scheduler(config, trainer.lightning_module)
+
+
+def check_joint_update(trainer: Trainer) -> Iterator[Finding]:
+    """Several optimizers share one backward pass, and each parameter is stepped once."""
+    manually = "set self.automatic_optimization = False, and step those that self.optimizers() returns"
+    names = {parameter: plain_name(name) for name, parameter in trainer.lightning_module.named_parameters()}
+    holders: dict[Tensor, str] = {}
+    for index, optimizer in enumerate(trainer.optimizers):
+        label = f"optimizer {index} ({type(optimizer).__name__})"
+        if needs_closure(optimizer) or insists_on_closure(optimizer):
+            message = f"Of several optimizers, {label} evaluates the loss itself, so they cannot share a backward pass."
+            yield Finding("error", message, f"Use it alone, or {manually}.")
+        if shared := [parameter for parameter in parameters_of(optimizer) if parameter in holders]:
+            more = f" and {len(shared) - 1} more" if len(shared) > 1 else ""
+            message = f"Both {holders[shared[0]]} and {label} would step {names.get(shared[0], 'a tensor')}{more}."
+            yield Finding("error", message, f"Give each parameter to one optimizer, or {manually}.")
+        holders |= dict.fromkeys(parameters_of(optimizer), label)
 
 
 def check_scheduler(config: SchedulerConfig, module: ModuleHooks) -> Iterator[Finding]:

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fulmen.checks.findings import enforce
 from fulmen.checks.signatures import step_arguments
+from fulmen.checks.training import check_joint_update
 from fulmen.data.iterable import RankBatch
 from fulmen.hooks import ModuleHooks
 from fulmen.loops.parts import Session
@@ -14,7 +16,7 @@ from fulmen.optim.closures import insists_on_closure
 from fulmen.optim.weighing import MicroBatch
 from fulmen.strategies.comm.fillers import FillerVote
 from fulmen.strategies.common.errors import ConfigurationError
-from fulmen.strategies.common.optimizers import needs_closure
+from fulmen.strategies.common.optimizers import JointOptimizer, needs_closure
 from fulmen.strategies.common.tree import move_to_device
 from fulmen.strategies.common.user_code import overrides
 
@@ -41,6 +43,18 @@ class TrainingForward:
         syncs_statistics = any(isinstance(layer, nn.SyncBatchNorm) for layer in module.modules())
         always = strategy.manual or syncs_statistics or strategy.needs_fillers
         self._filler_vote = FillerVote(self._group, always, gathers_weights=bool(strategy.layout.blocks))
+        self._joint, self._joint_groups = JointOptimizer([]), 0
+
+    def optimizer(self) -> Any:
+        """The one that the loop steps, or several as one. A hook may have replaced them, or added a group."""
+        optimizers = self._trainer.optimizers
+        if len(optimizers) == 1:
+            return optimizers[0]
+        if self._joint.optimizers != optimizers or self._joint_groups != len(self._joint.param_groups):
+            enforce(check_joint_update(self._trainer))
+            self._joint = JointOptimizer(optimizers)
+            self._joint_groups = len(self._joint.param_groups)
+        return self._joint
 
     def begin(self, batch: RankBatch) -> bool:
         """Whether this rank runs `training_step`. A collate function may give None for a batch that it cannot load."""

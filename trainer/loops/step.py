@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fulmen.data.iterable import RankBatch
 from fulmen.loops.forward import TrainingForward
@@ -16,7 +17,7 @@ def automatic_step(
     session: Session, forward: TrainingForward, batch: RankBatch, ends_update: bool, in_closure: bool = False
 ) -> Any:
     """Forward and backward; and, after the last micro-batch of an update, clip, step and schedule."""
-    updater, optimizer = session.updater, session.trainer.optimizers[0]
+    updater, optimizer = session.updater, forward.optimizer()
     if updater.accumulation.micro_batches == 0 and not session.hooks.clears_late:
         optimizer.zero_grad()  # Before the forward pass, so that old gradients and activations never coexist.
 
@@ -27,7 +28,7 @@ def automatic_step(
 
     loss, weight = forward.loss_and_weight(batch, outputs)
     if updater.accumulation.micro_batches == 0 and session.hooks.clears_late:
-        _zero_grad_with_hooks(session, batch)
+        _zero_grad_with_hooks(session, batch, optimizer)
     session.stop.announce()
     updater.backward(loss, forward.micro_batch(batch, outputs, weight, ends_update))
 
@@ -54,7 +55,7 @@ def closure_step(session: Session, forward: TrainingForward, batch: RankBatch) -
         loss, _ = forward.loss_and_weight(batch, all_outputs[-1])
         return updater.shared_loss(loss)
 
-    optimizer = ModuleOptimizer(session.trainer.optimizers[0], updater.step_with_closure, module.toggled_optimizer)
+    optimizer = ModuleOptimizer(forward.optimizer(), updater.step_with_closure, module.toggled_optimizer)
     module.optimizer_step(session.progress.epoch, batch.index, optimizer, closure)
     if not all_outputs:
         raise ConfigurationError(
@@ -84,7 +85,6 @@ def outputs_for_hooks(outputs: Any, accumulate: int) -> Any:
     return {} if outputs is None else outputs
 
 
-def _zero_grad_with_hooks(session: Session, batch: RankBatch) -> None:
-    optimizer = session.trainer.optimizers[0]
+def _zero_grad_with_hooks(session: Session, batch: RankBatch, optimizer: Optimizer) -> None:
     session.hooks.call("on_before_zero_grad", optimizer)
     session.module.optimizer_zero_grad(session.progress.epoch, batch.index, optimizer)

@@ -16,6 +16,7 @@ from fulmen.optim.nonfinite import NonFiniteGuard
 from fulmen.optim.weighing import MicroBatch, Weigher, lacks_some_losses
 from fulmen.progress import Progress
 from fulmen.strategies import Strategy
+from fulmen.strategies.common.optimizers import JointOptimizer
 from fulmen.strategies.engine.gradients import gradient_state, load_gradient_state
 from fulmen.strategies.engine.scaler import Moved
 
@@ -236,7 +237,7 @@ class Updater:
         # Where the update may be skipped, the gradients must be known before the optimizer is called.
         may_skip = strategy.scaler is not None or (self.guard is not None and self.guard.skips)
         with filler_flag(strategy, False):
-            if closure is None or may_skip:
+            if closure is None or may_skip or type(optimizer) is JointOptimizer:
                 evaluate()
                 if insists_on_closure(optimizer):
                     options["closure"] = ReplayingClosure(evaluate, loss, optimizer)

@@ -53,12 +53,12 @@ class LocalTensors:
         self._reducer = reducer
         self._masters = masters
         self._copies = GatheredCopies(run, placement)
-        #: The parameters that had a gradient in the last step.
-        self.updated: list[Tensor] = []
+        #: By the optimizer's id, the parameters that had a gradient in its last step.
+        self.updated: dict[int, list[Tensor]] = {}
         reducer.on_owners_assigned = self._on_owners_assigned
 
     def close(self) -> None:
-        self.updated = []
+        self.updated = {}
         self._copies.clear()
 
     def behaviour(self, optimizer: Optimizer) -> Behaviour:
@@ -177,7 +177,7 @@ class LocalTensors:
             yield
         updated = self._broadcast_owned_weights(parameters, owned_with_grad, tag)
         if tag == STEP:
-            self.updated = updated + split_with_grad
+            self.updated[id(optimizer)] = updated + split_with_grad
         self._placement.mark_written(split)
 
     @contextmanager

@@ -157,7 +157,7 @@ class ShardedStepper(Stepper):
         self._call_step(optimizer, partial(self._stepping, optimizer), optimizer.step, (), dict(options))
 
     def updated_parameters(self, optimizer: Optimizer) -> list[Tensor]:
-        return self._tensors.updated
+        return self._tensors.updated.get(id(optimizer), [])
 
     def _call_step(
         self, optimizer: Optimizer, context: Any, step: Callable[..., Any], args: Any, options: dict[str, Any]

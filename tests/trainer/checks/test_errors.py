@@ -213,7 +213,7 @@ def test_bad_validation_data(sanity):
 @pytest.mark.parametrize(
     ("configure", "remedy"),
     [
-        (lambda o: [o, SGD([torch.ones(1)])], "automatic_optimization = False"),
+        (lambda o: [o, SGD(o.param_groups[0]["params"])], "Give each parameter to one optimizer"),
         (lambda o: (o, lr_scheduler.StepLR(o, 1)), "StepLR as an optimizer"),
         (lambda o: {"optimiser": o}, "'optimizer'"),
         (lambda o: {"optimizer": o, "scheduler": lr_scheduler.StepLR(o, 1)}, "'lr_scheduler'"),
