@@ -82,6 +82,8 @@ class Strategy(Collectives, WeightAccess):
     worker_start_method: str | None = None
     #: Whether checkpoints are sharded folders rather than single files.
     saves_folders = False
+    #: Whether the strategy's own arguments ask for `save_frozen_weights=False`.
+    exclude_frozen_parameters = False
     #: Whether a checkpoint's tensors must pass through memory one at a time.
     streams_checkpoints = False
     #: How long nothing may move before the run is ended as stuck.

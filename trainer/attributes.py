@@ -85,6 +85,7 @@ class TrainerAttributes(HasRanks):
     #: During and after `predict`, if they are kept: for each loader, this rank's predictions by batch.
     _predictions: list[dict[int, Any]] | None = None
     barebones = False
+    save_frozen_weights = True
     _assigned_ckpt_path: Any = None
     _loaded_ckpt_path: str | None = None
 

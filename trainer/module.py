@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from fulmen.callbacks.averages.reading import averaged_state_dict, averages_in
 from fulmen.callbacks.summary.example_input import example_input
+from fulmen.checkpoints import frozen
 from fulmen.checkpoints.io import PathLike, load_checkpoint, read_hparams_file
 from fulmen.checkpoints.pickled_hparams import torch_is_told_to_unpickle
 from fulmen.hooks import ModuleHooks
@@ -26,7 +27,6 @@ from fulmen.optim.updater import Updater, clip_gradients
 from fulmen.strategies.collectives import require_all_ranks
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.common.members import with_members
-from fulmen.strategies.common.names import load_module_state
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.tree import leaves
 from fulmen.strategies.processes import all_gather_collection
@@ -293,11 +293,9 @@ class Module(ModuleHooks, HasHyperparameters):
         module.configure_model()
         module.on_load_checkpoint(checkpoint)
         strict = module.strict_loading if strict is None else strict
-        result = load_module_state(module, checkpoint["state_dict"], strict)
-        if result is not None and (result.missing_keys or result.unexpected_keys):
-            rank_zero_warn(
-                f"Not in the checkpoint: {result.missing_keys}. Not in the module: {result.unexpected_keys}."
-            )
+        missing, unexpected = frozen.load_whole_weights(module, checkpoint, strict, checkpoint_path)
+        if missing or unexpected:
+            rank_zero_warn(f"Not in the checkpoint: {missing}. Not in the module: {unexpected}.")
         return module.to(_target_device(map_location))
 
     def to_onnx(self, file_path: Any = None, input_sample: Any = None, *args: Any, **kwargs: Any) -> Any:

@@ -91,6 +91,7 @@ class Trainer(TrainerAttributes):
         default_root_dir: str | Path | None = None,
         enable_autolog_hparams: bool = True,
         save_in_background: bool = False,
+        save_frozen_weights: bool = True,
         skip_nonfinite: bool = False,
         timeout: float | settings.Duration | None = None,
         **unknown: Any,
@@ -101,6 +102,7 @@ class Trainer(TrainerAttributes):
         stuck_after = None if timeout is None else settings.timeout(timeout)
         self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision, stuck_after, plugins)
         self.save_in_background = save_in_background or self.strategy.plugins.saves_in_background
+        self.save_frozen_weights = save_frozen_weights and not self.strategy.exclude_frozen_parameters
         self.skip_nonfinite = skip_nonfinite
 
         self.max_epochs = max_epochs
@@ -295,7 +297,7 @@ class Trainer(TrainerAttributes):
         with filler_flag(self.strategy, False), snapshot.live_weights(self):
             if not self.interrupted:
                 self.check_finite()
-            content = snapshot.build(self, bool(weights_only), keeps_shards=is_folder)
+            content = snapshot.build(self, bool(weights_only), is_folder, self.save_frozen_weights)
             world = self.strategy.mesh.world
             is_spoiled = self.has_diverged or (self.interrupted and snapshot.has_nan(content, world))
             if is_spoiled and self.checkpoint_exists(filepath):

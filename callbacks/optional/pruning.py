@@ -223,7 +223,8 @@ class ModelPruning(Callback):
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         for key in masks.masked_places(pl_module) if self._make_pruning_permanent else ():
-            masks.apply_mask(checkpoint["state_dict"], key)
+            if f"{key}_orig" in checkpoint["state_dict"]:  # A frozen one may be left out.
+                masks.apply_mask(checkpoint["state_dict"], key)
 
     def state_dict(self) -> dict[str, Any]:
         return {"masks": self._masks, "first_values": self._first_values, "is_permanent": self._is_permanent}

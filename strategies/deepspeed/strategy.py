@@ -86,11 +86,7 @@ class DeepSpeedStrategy(DistributedStrategy):
         **options: Any,
     ) -> None:
         super().__init__(**options)
-        if exclude_frozen_parameters:
-            raise ConfigurationError(
-                "DeepSpeed: Fulmen has no exclude_frozen_parameters. Delete them from checkpoint['state_dict'] in "
-                "on_save_checkpoint, and set self.strict_loading = False."
-            )
+        self.exclude_frozen_parameters = exclude_frozen_parameters
         zero: dict[str, Any] = {"stage": stage if zero_optimization else 0}
         zero["reduce_bucket_size"] = "auto" if reduce_bucket_size is None else reduce_bucket_size
         if offload_optimizer and zero_optimization:

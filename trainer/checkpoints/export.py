@@ -8,11 +8,13 @@ from torch import Tensor
 
 from fulmen.callbacks.averages.reading import averaged_state_dict
 from fulmen.checkpoints import storage
+from fulmen.checkpoints.frozen import left_out_of
 from fulmen.checkpoints.io import PathLike, Snapshot, explaining_write_errors, open_checkpoint
 from fulmen.checkpoints.storage import StoragePath
 from fulmen.checkpoints.weights_file import safetensors_bytes
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.tree import map_leaves
+from fulmen.utilities import rank_zero_warn
 
 _KEYS_KEPT_WITH_AVERAGE = (
     *("epoch", "global_step", "pytorch-lightning_version"),
@@ -29,12 +31,15 @@ def export_checkpoint(
     """
     is_weights_file = os.fspath(out).endswith(".safetensors")
     checkpoint = open_checkpoint(path, weights_only, loads=() if ema or is_weights_file else None)
+    if left_out := left_out_of(checkpoint):
+        rank_zero_warn(f"{path} leaves out {len(left_out)} frozen weight(s), and so does {out}. Keep the base too.")
     if ema:
         weights = averaged_state_dict(checkpoint, None if ema is True else ema)
         checkpoint = {key: checkpoint[key] for key in _KEYS_KEPT_WITH_AVERAGE if key in checkpoint}
         checkpoint["state_dict"] = weights
+        checkpoint["fulmen"] = {"frozen": left_out} if left_out else {}
     if is_weights_file:
-        _write_safetensors(checkpoint["state_dict"], storage.resolve(out))
+        _write_safetensors(checkpoint["state_dict"], left_out, storage.resolve(out))
     else:
         _write_one_file(checkpoint, out)
 
@@ -49,13 +54,13 @@ def _write_one_file(checkpoint: dict[str, Any], out: PathLike) -> None:
     snapshot.write(out, Group())
 
 
-def _write_safetensors(state_dict: dict[str, Any], destination: StoragePath) -> None:
+def _write_safetensors(state_dict: dict[str, Any], left_out: dict[str, Any], destination: StoragePath) -> None:
     # Every tensor is cloned, because safetensors cannot store tied weights.
     weights = {
         name: value.clone(memory_format=torch.contiguous_format)
         for name, value in state_dict.items()
         if isinstance(value, Tensor)
     }
-    data = safetensors_bytes(weights)
+    data = safetensors_bytes(weights, left_out)
     with explaining_write_errors(destination), destination.replacement() as temporary, temporary.writing() as file:
         file.write(data)

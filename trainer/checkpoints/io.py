@@ -32,6 +32,8 @@ from fulmen.utilities import rank_zero_warn
 FORMAT_VERSION = 1
 #: The version of a folder with a tensor that is split on another dimension. A reader of version 1 would misread it.
 ANY_SPLIT_FORMAT_VERSION = 2
+#: The version of a checkpoint that leaves out frozen weights. An older reader would not check the base.
+WITHOUT_BASE_FORMAT_VERSION = 3
 
 PathLike = str | os.PathLike[str]
 #: In a folder, the tensors under these keys are kept in the large files even if every rank has them whole.
@@ -58,10 +60,12 @@ class Snapshot:
         #: What rank 0 writes with `torch.save`: the whole checkpoint, or a folder's manifest.
         self.content = converted.value
         # The content may be another snapshot's, whose conversions still hold.
-        earlier = self.content.get("fulmen", {}).get("conversions", [])
+        header = self.content.get("fulmen", {})
+        earlier = header.get("conversions", [])
+        lacks_base = header.get("frozen") or header.get("fabric", {}).get("frozen")
         self.content["fulmen"] = {
-            **self.content.get("fulmen", {}),
-            "version": FORMAT_VERSION,
+            **header,
+            "version": WITHOUT_BASE_FORMAT_VERSION if lacks_base else FORMAT_VERSION,
             "saved_at": time.time_ns(),
             "conversions": list(dict.fromkeys([*earlier, *converted.conversions])),
         }
@@ -97,7 +101,7 @@ class Snapshot:
             checksums = self.content["fulmen"]["checksums"] = write_tensors(self.shards, temporary, group)
             written = list_tensors(temporary, checksums)  # This fails if the ranks do not share a file system.
             if not all(tensor.has_only_whole_rows for tensor in written.values()):
-                self.content["fulmen"]["version"] = ANY_SPLIT_FORMAT_VERSION
+                self.content["fulmen"]["version"] = max(self.content["fulmen"]["version"], ANY_SPLIT_FORMAT_VERSION)
             self._write_content(temporary / MANIFEST)
 
     def _write_content(self, file: StoragePath) -> None:
@@ -240,8 +244,9 @@ def _open(source: StoragePath | IO[bytes], weights_only: bool | None, mode: Read
         manifest = open_archive(source / MANIFEST, weights_only, "whole" if mode == "whole" else "mapped")
         return _with_folder_tensors(_require_readable(manifest, source), source, mode)
     if source.path.endswith(".safetensors"):
-        weights, records = open_safetensors(source)
-        return Opened({"state_dict": read_all(weights) if mode == "whole" else weights}, records, {})
+        weights, records, left_out = open_safetensors(source)
+        content: dict[str, Any] = {"state_dict": read_all(weights) if mode == "whole" else weights}
+        return Opened(content | ({"fulmen": {"frozen": left_out}} if left_out else {}), records, {})
     return _require_readable(open_archive(source, weights_only, mode), source)
 
 
@@ -260,9 +265,9 @@ def _require_readable(opened: Opened, source: object) -> Opened:
     if not isinstance(opened.content, dict):
         raise ValueError(f"it holds a {type(opened.content).__name__}, not a dict")
     version = opened.content.get("fulmen", {}).get("version", 0)
-    if version > ANY_SPLIT_FORMAT_VERSION:
+    if version > WITHOUT_BASE_FORMAT_VERSION:
         raise CheckpointError(
-            f"{source} has format version {version}, and this Fulmen reads up to {ANY_SPLIT_FORMAT_VERSION}. "
+            f"{source} has format version {version}, and this Fulmen reads up to {WITHOUT_BASE_FORMAT_VERSION}. "
             "Upgrade it."
         )
     pickled_hparams.finish_reading(opened.content)

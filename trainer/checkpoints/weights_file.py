@@ -1,6 +1,7 @@
 """A `.safetensors` file of weights. Fulmen's exports have a checksum of each tensor in the file's metadata."""
 
 import json
+from typing import Any
 
 import torch
 from isal.isal_zlib import crc32
@@ -28,18 +29,20 @@ _TYPES = {
 #: The file begins with the length of its JSON header, in this many bytes.
 _PREFIX_BYTES = 8
 _CHECKSUMS_KEY = f"fulmen_checksums_{CHECKSUMS_VERSION}"
+_FROZEN_KEY = "fulmen_frozen_1"
 
 
-def safetensors_bytes(weights: dict[str, Tensor]) -> bytes:
-    """The content of a file with these contiguous tensors."""
+def safetensors_bytes(weights: dict[str, Tensor], left_out: dict[str, Any]) -> bytes:
+    """The content of a file with these contiguous tensors, and the fingerprints of those that are `left_out`."""
     from safetensors.torch import save
 
     checksums = {name: crc32(tensor.detach().view(-1).view(torch.uint8).numpy()) for name, tensor in weights.items()}
-    return save(weights, {"format": "pt", _CHECKSUMS_KEY: json.dumps(checksums)})
+    metadata = {"format": "pt", _CHECKSUMS_KEY: json.dumps(checksums)}
+    return save(weights, metadata | ({_FROZEN_KEY: json.dumps(left_out)} if left_out else {}))
 
 
-def open_safetensors(file: StoragePath) -> tuple[dict[str, Tensor], list[Record]]:
-    """Each tensor of the file, to be read when it is used, and their records if it has checksums.
+def open_safetensors(file: StoragePath) -> tuple[dict[str, Tensor], list[Record], dict[str, Any]]:
+    """Each tensor of the file, to be read when it is used; their records if it has checksums; what it leaves out.
 
     The library's `safe_open` cannot do this. It opens no URL. By default it maps the whole file, which counts toward
     the memory limits that offload must keep, and with `backend="pread"` it reads a whole tensor for each slice.
@@ -51,7 +54,8 @@ def open_safetensors(file: StoragePath) -> tuple[dict[str, Tensor], list[Record]
         raise ValueError("its header is longer than it is")
     with file.open_range(_PREFIX_BYTES, header_length) as stream:
         header = json.loads(stream.read(header_length))
-    checksums = json.loads((header.pop("__metadata__", None) or {}).get(_CHECKSUMS_KEY, "{}"))
+    metadata = header.pop("__metadata__", None) or {}
+    checksums = json.loads(metadata.get(_CHECKSUMS_KEY, "{}"))
     if checksums and checksums.keys() != header.keys():
         raise ValueError(f"its tensors and its checksums differ in {sorted(checksums.keys() ^ header.keys())[:5]}")
     tensors, records = {}, {}
@@ -63,4 +67,4 @@ def open_safetensors(file: StoragePath) -> tuple[dict[str, Tensor], list[Record]
         if checksums:
             records[name] = Record(file, name, start, end - start, checksums[name])
         tensors[name] = tensor_in_file(file, start, template, records.get(name))
-    return tensors, list(records.values())
+    return tensors, list(records.values()), json.loads(metadata.get(_FROZEN_KEY, "{}"))

@@ -1,5 +1,6 @@
 """`fulmen inspect` and `fulmen export`."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from fulmen.callbacks.averages.reading import averages_in
 from fulmen.checkpoints import storage
 from fulmen.checkpoints.export import export_checkpoint
+from fulmen.checkpoints.frozen import left_out_of
 from fulmen.checkpoints.io import open_checkpoint
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.memory import size_text
@@ -64,6 +66,9 @@ def _describe(place: storage.StoragePath, checkpoint: dict[str, Any]) -> Iterato
     yield "Step", str(checkpoint.get("global_step", "not stored"))
     yield "Epoch", str(checkpoint.get("epoch", "not stored"))
     yield "Weights", _sizes(checkpoint["state_dict"])
+    if left_out := left_out_of(checkpoint):
+        values = sum(math.prod(fingerprint["shape"]) for fingerprint in left_out.values())
+        yield "Left out", f"{values:,} values in {len(left_out):,} frozen tensors, which the module must bring"
     optimizers = checkpoint.get("optimizer_states", [])
     for state in optimizers:
         rates = dict.fromkeys(f"{float(group['lr']):g}" for group in state.get("param_groups", []) if group.get("lr"))

@@ -64,6 +64,7 @@ class Fabric(Reporting):
         plugins: Plugin | list[Plugin] | None = None,
         callbacks: Any = None,
         loggers: Logger | Iterable[Logger] | None = None,
+        save_frozen_weights: bool = True,
         **unknown: Any,
     ) -> None:
         reject_unknown(Fabric, unknown, ABSENT_ARGUMENTS)
@@ -76,6 +77,7 @@ class Fabric(Reporting):
             raise ConfigurationError("An average belongs to one model. Use fabric.setup(model, optimizer, ema=EMA()).")
         self._is_launched = False
         self._build_parts()
+        self._models.saves_frozen = save_frozen_weights and not self.strategy.exclude_frozen_parameters
         if (run := getattr(type(self), "run", None)) is not None:  # A subclass's `run` launches itself.
             self.run = partial(self.launch, run)
 

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fulmen.callbacks import EMA
+from fulmen.checkpoints.frozen import remember_base
 from fulmen.fabric.averages import Averages
 from fulmen.optim.proxy import unwrap
 from fulmen.optim.updater import filler_flag
@@ -20,6 +21,9 @@ from fulmen.strategies.engine.shards import consolidate
 
 class Models:
     """All models are entries of one list, so that a loss, an optimizer or a tied weight may span several."""
+
+    #: Fabric's `save_frozen_weights`.
+    saves_frozen = True
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy = strategy
@@ -105,6 +109,11 @@ class Models:
             self.root.append(new_module)
         self.strategy.setup_module(self.root)
         self.strategy.uninitialised |= uninitialised
+        self.remember_base()
+
+    def remember_base(self) -> None:
+        if not self.saves_frozen:
+            remember_base(self.root, self.strategy.module_state(), self.strategy.mesh.world)
 
     def _point_optimizers_at_new_parameters(self, parameters_before: Mapping[str, nn.Parameter]) -> None:
         """A strategy may replace a parameter. The replacement is found by its name."""

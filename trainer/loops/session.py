@@ -11,6 +11,7 @@ import torch
 from lightning_utilities.core.rank_zero import rank_zero_only
 from torch.optim import SGD
 
+from fulmen.checkpoints import frozen
 from fulmen.checkpoints.saver import BackgroundSaver
 from fulmen.checks.call import CHECKPOINT_PARTS
 from fulmen.checks.findings import enforce
@@ -206,6 +207,8 @@ def _placed(session: Session) -> Iterator[None]:
 def _restore_and_prepare(session: Session, call: CallArguments, checkpoint: dict[str, Any] | None) -> None:
     """Load the weights into the placed module. For a fit, build the optimizers and load the training state too."""
     parts = CHECKPOINT_PARTS if call.restore is None else call.restore
+    if not session.trainer.save_frozen_weights:
+        frozen.remember_base(session.module, session.strategy.module_state(), session.strategy.mesh.world)
     if checkpoint is not None:
         snapshot.restore_module_and_callbacks(session, checkpoint, parts)
     _require_initialised(session.strategy)
@@ -285,6 +288,8 @@ def _saving_in_background(session: Session) -> Iterator[None]:
 
 def _finish(session: Session, name: str) -> None:
     if name == "fit":
+        if session.trainer.save_frozen_weights:
+            frozen.note_trained(session.module)
         session.hooks.call("on_fit_end")
     _call_with_datamodule(session, "teardown", name)
     session.strategy.plugins.teardown()

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen.callbacks import Callback
+from fulmen.checkpoints import frozen
 from fulmen.checkpoints.io import mode_for
 from fulmen.checkpoints.lazy import editable
 from fulmen.checkpoints.store import store_of
@@ -25,7 +26,7 @@ from fulmen.loops.schedulers import Schedulers
 from fulmen.optim.config import built_settings
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.errors import ConfigurationError
-from fulmen.strategies.common.names import has_torch_layout, in_own_order, plain_name, with_ties
+from fulmen.strategies.common.names import has_torch_layout, in_own_order, plain_name
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.tree import leaves
 from fulmen.strategies.engine.shards import Shard, consolidate
@@ -49,7 +50,9 @@ def live_weights(trainer: Trainer) -> Iterator[None]:
         yield
 
 
-def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> dict[str, Any]:
+def build(
+    trainer: Trainer, weights_only: bool, keeps_shards: bool = False, keeps_frozen: bool = True
+) -> dict[str, Any]:
     """The checkpoint as it stands, whole on rank 0 unless it `keeps_shards`. Every rank must call this."""
     module, strategy, datamodule = trainer.lightning_module, trainer.strategy, trainer.datamodule
     strategy.mesh.world.gather(None, "save_checkpoint")
@@ -60,6 +63,11 @@ def build(trainer: Trainer, weights_only: bool, keeps_shards: bool = False) -> d
         "state_dict": strategy.module_state(),
         "fulmen": origin(trainer),
     }
+    if not keeps_frozen:
+        if not frozen.base_of(module):  # Nothing has run yet.
+            frozen.remember_base(module, checkpoint["state_dict"], strategy.mesh.world)
+        if left_out := frozen.leave_out(module, checkpoint["state_dict"], strategy.mesh.world):
+            checkpoint["fulmen"]["frozen"] = left_out
     if not weights_only:
         _add_training_state(trainer, checkpoint)
     for owner, prefix in ((module, ""), (datamodule, "datamodule_")):
@@ -153,7 +161,7 @@ def _best(trainer: Trainer) -> str:
 def restore_module_and_callbacks(session: Session, checkpoint: dict[str, Any], parts: Collection[str]) -> None:
     trainer, module, datamodule = session.trainer, session.module, session.trainer.datamodule
     if "weights" in parts:
-        session.strategy.load_module_state(with_ties(module, checkpoint["state_dict"]), module.strict_loading)
+        frozen.load_weights(session.strategy, checkpoint, module.strict_loading, trainer.ckpt_path)
     if "progress" in parts and datamodule is not None and type(datamodule).__qualname__ in checkpoint:
         datamodule.load_state_dict(checkpoint[type(datamodule).__qualname__])
     if "callbacks" in parts:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from fulmen.checkpoints.frozen import base_of, left_out_of
 from fulmen.checkpoints.safe_types import from_safe_types, to_safe_types
 from fulmen.checkpoints.store import store_of
 from fulmen.checks.signatures import with_stage
@@ -72,6 +73,7 @@ def _work(trainer: Trainer, call: CallArguments, loop: Callable[[Session], Any],
                 name: getattr(trainer, name) for name in ("should_stop", "batch_counts", "_loaded_ckpt_path")
             },
             "random": rng.capture(),
+            "base": base_of(trainer.lightning_module),
         }
     )
     return result, (outcome.value, outcome.conversions)
@@ -90,6 +92,7 @@ def _load_outcome(trainer: Trainer, outcome: dict[str, Any]) -> None:
     if trainer.strategy.precision.weight_dtype is not None:
         module.to(trainer.strategy.precision.weight_dtype)
     load_module_state(module, saved["state_dict"], strict=False)
+    base_of(module).update(outcome.get("base") or dict.fromkeys(saved["state_dict"]) | left_out_of(saved))
     snapshot.load_callbacks(trainer.callbacks, saved)
     trainer.progress = Progress(**saved["fulmen"].pop("progress"))
     trainer.resume_state = saved["fulmen"]

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from fulmen.checkpoints.frozen import load_weights
 from fulmen.checkpoints.io import PathLike
 from fulmen.checkpoints.saver import save_now
 from fulmen.checkpoints.store import store_of
@@ -145,7 +146,7 @@ class StrategyMembers:
         return consolidate(self.module_state(), self.mesh.world)
 
     def load_model_state_dict(self: Any, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
-        self.load_module_state(checkpoint["state_dict"], strict)
+        load_weights(self, checkpoint, strict, "The checkpoint")
 
     def load_optimizer_state_dict(self: Any, checkpoint: Mapping[str, Any]) -> None:
         for optimizer, saved in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
