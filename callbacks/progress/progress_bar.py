@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from fulmen.callbacks.base import Callback
+from fulmen.callbacks.progress.run_clock import RunClock
 from fulmen.strategies.common.errors import require_int
 
 if TYPE_CHECKING:
@@ -120,6 +121,16 @@ class BuiltInBar(ProgressBar):
         self._leave = leave
         #: By `time.monotonic`, when the bar may be drawn again.
         self._next_draw = 0.0
+        self._clock = RunClock()
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._clock = RunClock()
+
+    def _begin_epoch(self, trainer: Trainer) -> tuple[int, int | float]:
+        """Where the training bar starts in this epoch, and its total."""
+        self._clock.begin_epoch(trainer)
+        return self._clock.done(trainer), trainer.max_steps if self._clock.counts_steps else self.total_train_batches
 
     @property
     def refresh_rate(self) -> int:

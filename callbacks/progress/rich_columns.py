@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from rich.console import RenderableType
 from rich.progress import BarColumn, Progress, ProgressColumn, Task
 from rich.style import StyleType
 from rich.text import Text
@@ -13,9 +14,30 @@ from rich.text import Text
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
-# Lightning's names. Rich's own classes do the job, because a task of unknown length has no total here.
+# Lightning's name. Rich's own class does the job, because a task of unknown length has no total here.
 CustomBarColumn = BarColumn
-CustomProgress = Progress
+_ANY_WIDTH = 10_000
+
+
+class CustomProgress(Progress):
+    """Where the console is too narrow for the metrics beside the bars, they go below them."""
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        tasks, columns = self.tasks, self.columns
+        table = self.make_tasks_table(tasks)
+        metrics = columns[-1]
+        if not tasks or not isinstance(metrics, MetricsTextColumn) or self._fits(table):
+            yield table
+            return
+        self.columns = columns[:-1]
+        table = self.make_tasks_table(tasks)
+        self.columns = columns
+        yield table
+        yield from filter(None, map(metrics.render, tasks))
+
+    def _fits(self, table: RenderableType) -> bool:
+        console = self.console
+        return console.measure(table, options=console.options.update_width(_ANY_WIDTH)).maximum <= console.width
 
 
 class _StyledColumn(ProgressColumn):
@@ -30,10 +52,10 @@ class BatchesProcessedColumn(_StyledColumn):
 
 
 class CustomTimeColumn(_StyledColumn):
-    """The time so far, and the time to come."""
+    """The time so far, and the time to come. For training, those of the whole fit."""
 
     def render(self, task: Task) -> Text:
-        times = (task.finished_time or task.elapsed, task.time_remaining)
+        times = task.fields.get("run_times") or (task.finished_time or task.elapsed, task.time_remaining)
         texts = ("?" if seconds is None else str(timedelta(seconds=round(seconds))) for seconds in times)
         return Text("<".join(texts), self.style)
 

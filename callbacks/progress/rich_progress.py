@@ -189,6 +189,9 @@ class RichProgressBar(BuiltInBar):
     def _update_metrics(self, trainer: Trainer, pl_module: Module) -> None:
         if self._metric_component is not None and self.is_enabled:
             self._metric_component.update(self.get_metrics(trainer, pl_module))
+        if self.progress is not None and self.train_progress_bar_id is not None:
+            run_times = trainer.progress.seconds, self._clock.seconds_left(trainer)
+            self.progress.update(self.train_progress_bar_id, run_times=run_times)
 
     def _start(self, trainer: Trainer, pl_module: Module) -> None:
         self._init_progress(trainer)
@@ -213,14 +216,14 @@ class RichProgressBar(BuiltInBar):
         self._init_progress(trainer)
         if self.is_enabled:
             title = self._get_train_description(trainer.current_epoch)
-            done = trainer.progress.batches_done
-            total = self.total_train_batches
+            done, total = self._begin_epoch(trainer)
             self.train_progress_bar_id = self._restart(self.train_progress_bar_id, total, title, done)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._clock.end_batch(trainer)
         if time.monotonic() >= self._next_draw:
             self._update_metrics(trainer, pl_module)
-        self._update(self.train_progress_bar_id, trainer.progress.batches_done)
+        self._update(self.train_progress_bar_id, self._clock.done(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         self._update_metrics(trainer, pl_module)

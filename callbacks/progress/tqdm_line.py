@@ -4,15 +4,27 @@ from __future__ import annotations
 
 import math
 import os
+import re
 import threading
 import time
 from contextlib import suppress
 from typing import Any
 
 from tqdm import tqdm
+from tqdm.utils import disp_len
 
 SECONDS_PER_LINE = 10.0
+_USUAL_FORMAT = "{l_bar}{bar}{r_bar}"
+_RIGHT_OF_BAR = "| {n_fmt}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
 _LINE_FORMAT = "{desc}: {n}/{total_fmt} [{elapsed}<{remaining}, {rate_fmt}{postfix}]"
+#: tqdm cuts off the end of a line, where the metrics are. So ever more of the rest makes room for them.
+_SHORTER_FORMATS = (
+    _LINE_FORMAT,
+    "{desc}: {n}/{total_fmt} [{elapsed}<{remaining}{postfix}]",
+    "{desc}: {n}/{total_fmt} [{remaining} left{metrics}]",
+    "{n}/{total_fmt} <{remaining}{packed_metrics}",
+)
+_SHORTEST_BAR = 5
 
 
 class Tqdm(tqdm):
@@ -21,11 +33,42 @@ class Tqdm(tqdm):
     monitor_interval = 0  # Otherwise tqdm starts a thread, which makes forking a loader's workers unsafe.
     _lock = threading.RLock()  # tqdm's own is a semaphore, which a killed process would leave behind.
 
+    #: The seconds that the whole fit has taken and has left, to show in place of this bar's.
+    run_times: tuple[float, float | None] | None = None
+    #: The terminal's width, and the format that it took. Going back to a longer one would make the line flicker.
+    _fitted: tuple[int | None, int] = (None, 0)
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._next_line = time.monotonic() + SECONDS_PER_LINE
         if kwargs.get("dynamic_ncols") and _reports_no_size(kwargs.get("file")):
             kwargs |= {"dynamic_ncols": False, "ncols": 120, "nrows": 24}  # tqdm would draw nothing.
         super().__init__(*args, **kwargs)
+
+    def __str__(self) -> str:
+        settings = self.format_dict
+        width, bar_format = settings["ncols"], settings["bar_format"] or _USUAL_FORMAT
+        if not width or bar_format != _USUAL_FORMAT:
+            return self._line(bar_format, width)
+        formats = (bar_format, *_SHORTER_FORMATS)
+        level = self._fitted[1] if self._fitted[0] == width else 0
+        while level + 1 < len(formats):
+            if disp_len(self._line(formats[level].replace("{bar}", " " * _SHORTEST_BAR), None)) <= width:
+                break
+            level += 1
+        self._fitted = width, level
+        return self._line(formats[level], width)
+
+    def _line(self, bar_format: str, width: int | None) -> str:
+        settings: dict[str, Any] = {**self.format_dict, "ncols": width}
+        if "{desc}: " in bar_format:
+            settings["prefix"] = self.desc.removesuffix(": ")
+        metrics = re.sub(r"^, v_num=[^,]*", "", f", {self.postfix}" if self.postfix else "")
+        settings |= {"metrics": metrics, "packed_metrics": metrics.replace(", ", " ")}
+        if self.run_times is not None:
+            taken, left = ("?" if seconds is None else self.format_interval(seconds) for seconds in self.run_times)
+            bar_format = bar_format.replace("{r_bar}", _RIGHT_OF_BAR)
+            bar_format = bar_format.replace("{elapsed}", taken).replace("{remaining}", left)
+        return self.format_meter(**{**settings, "bar_format": bar_format})
 
     def draw(self) -> None:
         """Like `refresh`, but a file gets a line however recent the last one is."""
@@ -37,9 +80,7 @@ class Tqdm(tqdm):
             return super().display(msg, pos)
         if msg is None and time.monotonic() >= self._next_line:
             self._next_line = time.monotonic() + SECONDS_PER_LINE
-            settings: dict[str, Any] = {**self.format_dict, "bar_format": _LINE_FORMAT, "ncols": None}
-            settings["prefix"] = self.desc.removesuffix(": ")
-            print(self.format_meter(**settings), file=self.fp, flush=True)
+            print(self._line(_LINE_FORMAT, None), file=self.fp, flush=True)
         return False
 
     def clear(self, nolock: bool = False) -> None:

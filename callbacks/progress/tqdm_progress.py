@@ -150,13 +150,18 @@ class TQDMProgressBar(BuiltInBar):
             self.train_progress_bar = self.init_train_tqdm()
             self._needs_train_bar = False
         self.train_progress_bar.set_description_str(f"Epoch {trainer.current_epoch}", refresh=False)
-        self._restart(self.train_progress_bar, self.total_train_batches, trainer.progress.batches_done)
+        done, total = self._begin_epoch(trainer)
+        if getattr(self.train_progress_bar, "unit", None) in ("it", "step"):
+            self.train_progress_bar.unit = "step" if self._clock.counts_steps else "it"
+        self._restart(self.train_progress_bar, total, done)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         bar = self._train_progress_bar
         if bar is not None and not bar.disable:
-            done = trainer.progress.batches_done
-            bar.initial += done - bar.n - 1  # A resume with another batch size moves the count.
+            self._clock.end_batch(trainer)
+            done = self._clock.done(trainer)
+            if not self._clock.counts_steps:
+                bar.initial += done - bar.n - 1  # A resume with another batch size moves the count.
             bar.n = done
             self._draw_if_due(bar)
 
@@ -259,6 +264,8 @@ class TQDMProgressBar(BuiltInBar):
             metrics = self.get_metrics(self.trainer, self.trainer.lightning_module)
             bar.set_postfix_str(", ".join(f"{name}={_text(value)}" for name, value in metrics.items()), refresh=False)
         if isinstance(bar, Tqdm):
+            if bar is self._train_progress_bar:
+                bar.run_times = self.trainer.progress.seconds, self._clock.seconds_left(self.trainer)
             bar.draw()
         else:
             bar.refresh()

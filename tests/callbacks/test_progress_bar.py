@@ -2,17 +2,21 @@
 
 import contextlib
 import io
+import itertools
 import pickle
 import re
 import struct
 import sys
+import types
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
 from tqdm import tqdm
 
 import fulmen as L
 from fulmen.callbacks import ModelCheckpoint, ProgressBar, RichProgressBar, TQDMProgressBar
+from fulmen.callbacks.progress import run_clock
 from fulmen.callbacks.progress.rich_progress import RichProgressBarTheme
 from fulmen.loggers import CSVLogger
 from fulmen.strategies.errors import ConfigurationError
@@ -213,3 +217,72 @@ def test_the_rich_bar_resumes_and_takes_a_loader_of_unknown_length():
     assert counts == [8, 9]
     L.Trainer(logger=False, callbacks=[bar]).validate(Counter(), (batch for batch in batches(3)), verbose=False)
     assert "3/?" in screen.getvalue()
+
+
+class Timed(Counter):
+    """By the clock that the bar is given, a batch takes a minute. Its metrics take 48 columns."""
+
+    def on_train_batch_start(self, *_):
+        self.trainer.progress_bar_callback._next_draw = 0.0
+        self.log_dict({"train_accuracy": 0.9876, "grad_norm": 12.34}, prog_bar=True)
+
+    def on_fit_start(self):
+        run_clock.time.monotonic = lambda: 60.0 * self.trainer.progress.total_batches
+
+
+@pytest.fixture
+def _own_clock(monkeypatch):
+    monkeypatch.setattr(run_clock, "time", types.SimpleNamespace())
+
+
+def endless():
+    return (torch.zeros(1) for _ in itertools.count())
+
+
+def draws_of(kind, data, ckpt_path=None, **settings):
+    """What 80 columns show after each batch: the count, the total, and the minutes left."""
+    pytest.importorskip("rich")
+    bar = TQDMProgressBar() if kind == "tqdm" else RichProgressBar(console_kwargs={"width": 80, "force_terminal": True})
+    trainer = L.Trainer(callbacks=[bar], logger=CSVLogger("logs"), enable_model_summary=False, **settings)
+    text = in_terminal(lambda: trainer.fit(Timed(), data, ckpt_path=ckpt_path), size=(24, 80))
+    lines = re.split(r"[\r\n]+", re.sub(r"\x1b\[[?\d;]*[a-zA-Z]", "", text))
+    assert max(map(len, lines)) <= 80
+    last = " ".join(lines[-3:])
+    assert all(re.search(metric, last) for metric in (r"accuracy\W+0.98", r"norm\W+12.34", r"train_loss\W+\d")), last
+    times = r"\[?(?:[\d:]+<|<)?(?:0:)?(\d+):00" if kind == "tqdm" else r" *[\d:]+<0:(\d+):00"
+    found = (re.search(rf"(\d+)/(\d+|\?) {times}(?!<)", line) for line in lines)
+    return list(dict.fromkeys(f"{match[1]}/{match[2]} {int(match[3])}" for match in found if match)), trainer
+
+
+@pytest.mark.usefixtures("plain_console", "_own_clock")
+@pytest.mark.parametrize("kind", ["tqdm", "rich"])
+@pytest.mark.parametrize(
+    ("data", "settings", "expected"),
+    [
+        (batches(3), {"max_steps": 5}, ["2/5 3", "3/5 2", "4/5 1", "5/5 0"]),
+        (batches(3), {"max_steps": 5, "max_epochs": 2}, ["2/5 3", "3/5 2", "4/5 1", "5/5 0"]),
+        (batches(3), {"max_steps": 7, "max_epochs": 2}, ["2/3 4", "3/3 3", "1/3 2", "2/3 1", "3/3 0"]),
+        (None, {"max_steps": 4, "accumulate_grad_batches": 2}, ["2/4 4", "3/4 2", "4/4 0"]),
+    ],
+)
+def test_the_bar_follows_the_limit_that_ends_the_run_in_80_columns(kind, data, settings, expected):
+    draws, _ = draws_of(kind, data or endless(), **settings)
+    assert [draw for draw in draws if not draw.startswith("0/")] == expected
+
+
+@pytest.mark.usefixtures("plain_console", "_own_clock")
+@pytest.mark.parametrize("kind", ["tqdm", "rich"])
+def test_a_resumed_bar_goes_on_counting_steps(kind):
+    draws_of(kind, batches(3), max_steps=4)[1].save_checkpoint("saved.ckpt")
+    assert draws_of(kind, batches(3), "saved.ckpt", max_steps=8)[0] == ["6/8 2", "7/8 1", "8/8 0"]
+
+
+def test_an_epoch_without_a_length_is_measured_and_max_time_caps_the_time_left(capsys):
+    class Stream:
+        def __iter__(self):
+            return iter(batches(3))
+
+    L.Trainer(max_epochs=2, logger=False).fit(Counter(), Stream())
+    assert re.search(r"Epoch 0: 0/\? \[00:00<\?.*Epoch 1: 3/\? \[\d+:\d+<00:00", capsys.readouterr().out, re.DOTALL)
+    L.Trainer(max_time={"hours": 2}, max_steps=2, logger=False).fit(Counter(), endless())
+    assert re.search(r"Epoch 0: 0/2 \[00:00<(2:00:00|1:59:\d+)", capsys.readouterr().out)
