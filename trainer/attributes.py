@@ -86,6 +86,9 @@ class TrainerAttributes(HasRanks):
     _predictions: list[dict[int, Any]] | None = None
     barebones = False
     save_frozen_weights = True
+    global_batch_size: int | None = None
+    #: What `global_batch_size` has last made of `accumulate_grad_batches`.
+    _derived_accumulation = 1
     _assigned_ckpt_path: Any = None
     _loaded_ckpt_path: str | None = None
 
@@ -210,6 +213,11 @@ class TrainerAttributes(HasRanks):
     def num_training_batches(self) -> Any:
         """The batches of an epoch, on the rank that has most. Infinite if that is not known."""
         return (self.batch_counts.get("train") or [math.inf])[0]
+
+    @property
+    def _counted_batches(self) -> Any:
+        """The batches of an epoch, as `val_check_interval` counts them."""
+        return self.num_training_batches if self._session is None else self._session.data.counted_batches()
 
     @property
     def num_val_batches(self) -> list[Any]:

@@ -14,7 +14,7 @@ class Progress:
     global_step: int = 0
     #: Batches that ended in an update: the x value of the next logged row.
     logger_step: int = 0
-    #: Batches that each rank has begun, in all epochs.
+    #: Batches that each rank has begun, in all epochs. With `global_batch_size`, all ranks together.
     total_batches: int = 0
     #: Batches that each rank has finished in this epoch.
     batches_done: int = 0

@@ -36,6 +36,11 @@ class GradientAccumulationScheduler(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         if not pl_module.automatic_optimization:
             raise ConfigurationError("Manual optimization ignores a schedule of accumulation. Step every nth batch.")
+        if trainer.global_batch_size is not None:
+            raise ConfigurationError(
+                f"{type(self).__name__} would override the accumulation that global_batch_size sets. Remove it, and "
+                "set trainer.global_batch_size in on_train_epoch_start."
+            )
         if trainer.accumulate_grad_batches not in (1, self._applied):
             raise ConfigurationError(
                 f"{type(self).__name__} would override accumulate_grad_batches={trainer.accumulate_grad_batches}. "

@@ -125,4 +125,6 @@ class SpikeDetection(FabricSpikeDetection, Callback):
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        if trainer.global_batch_size is not None:  # Each rank's batch has its own index, and the ranks must agree.
+            batch_idx = trainer.progress.position - 1
         super().on_train_batch_end(trainer, None if trainer.is_filler_batch else loss, batch, batch_idx)

@@ -178,7 +178,8 @@ class StochasticWeightAveraging(WeightAveraging):
         self._is_measuring = True
         self.reset_batch_norm_and_save_state(pl_module)
         self._transfer()
-        if pl_module.automatic_optimization and trainer.num_training_batches < math.inf:
+        can_accumulate = pl_module.automatic_optimization and trainer.global_batch_size is None
+        if can_accumulate and trainer.num_training_batches < math.inf:
             self._change(trainer, "accumulate_grad_batches", trainer.num_training_batches)  # It counts as one step.
 
     def reset_batch_norm_and_save_state(self, pl_module: Module) -> None:

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 class TrainerSettings(Protocol):
     accumulate_grad_batches: int
+    global_batch_size: int | None
     gradient_clip_val: float | None
     gradient_clip_algorithm: str | None
 

@@ -22,6 +22,17 @@ def seed_host(seed: int) -> None:
         numpy_random.seed(seed % 2**32)
 
 
+def seed(value: int, device: torch.device) -> None:
+    """Seed the generators on the CPU and that of `device`. It is cheap enough for every step."""
+    seed_host(value)
+    if device.type == "cuda":
+        torch.cuda.init()
+        index = torch.cuda.current_device() if device.index is None else device.index
+        torch.cuda.default_generators[index].manual_seed(value)
+    elif device.type == "mps":
+        torch.mps.manual_seed(value)
+
+
 def capture(device: torch.device = _CPU) -> RandomState:
     """The state of the CPU's generators and of `device`'s, in types that a checkpoint can hold."""
     state: RandomState = {"python": random.getstate(), "torch": torch.get_rng_state()}

@@ -26,7 +26,13 @@ def apply_accumulation(settings: Settings, trainer: TrainerSettings, ranks: int,
     """`loaded_size` is the loader's batch size, once that is known."""
     steps = settings.accumulation
     size = loaded_size or settings.micro_batch_size
-    if settings.batch_size is not None and size is not None:
+    is_global = trainer.global_batch_size is not None
+    if is_global and (steps is not None or settings.batch_size not in (None, trainer.global_batch_size)):
+        raise ConfigurationError(
+            f"DeepSpeed: train_batch_size={settings.batch_size or 'auto'} and gradient_accumulation_steps="
+            f'{steps or "auto"}, but global_batch_size={trainer.global_batch_size} decides both. Set them to "auto".'
+        )
+    if settings.batch_size is not None and size is not None and not is_global:
         fitting = steps or max(1, settings.batch_size // (size * ranks))
         if settings.batch_size != size * fitting * ranks or settings.micro_batch_size not in (None, size):
             source = "the loader's batch size" if loaded_size else "train_micro_batch_size_per_gpu"
@@ -56,7 +62,7 @@ def apply_loader(settings: Settings, trainer: TrainerSettings, ranks: int, loade
     size = getattr(getattr(loader, "batch_sampler", None), "batch_size", None)
     if size is not None:
         apply_accumulation(settings, trainer, ranks, size)
-    elif settings.batch_size and not (settings.micro_batch_size or settings.accumulation):
+    elif settings.batch_size and not (settings.micro_batch_size or settings.accumulation or trainer.global_batch_size):
         raise ConfigurationError(
             f"DeepSpeed: train_batch_size={settings.batch_size} needs the size of a batch, which this loader does not "
             "tell. Give train_micro_batch_size_per_gpu too."

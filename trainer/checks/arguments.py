@@ -12,7 +12,13 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 #: The arguments that are whole numbers, each with its minimum. Those of the first table may also be None.
-OPTIONAL_COUNTS = {"max_epochs": -1, "min_epochs": 0, "min_steps": 0, "check_val_every_n_epoch": 1}
+OPTIONAL_COUNTS = {
+    "max_epochs": -1,
+    "min_epochs": 0,
+    "min_steps": 0,
+    "check_val_every_n_epoch": 1,
+    "global_batch_size": 1,
+}
 COUNTS = {
     "max_steps": -1,
     "num_sanity_val_steps": -1,
@@ -46,6 +52,12 @@ def check(trainer: Trainer) -> Iterator[Finding]:
     interval = trainer.val_check_interval
     if isinstance(interval, float) and interval < 1 and trainer.check_val_every_n_epoch is None:
         yield Finding("error", "With check_val_every_n_epoch=None,", "give val_check_interval as a count of batches.")
+
+    if trainer.global_batch_size is not None and trainer.accumulate_grad_batches != 1:
+        yield Finding("error", "global_batch_size sets accumulate_grad_batches itself.", "Leave one of them out.")
+    if trainer.global_batch_size is not None and not trainer.use_distributed_sampler:
+        message = "global_batch_size deals out the batches, which use_distributed_sampler=False forbids."
+        yield Finding("error", message, "Leave that out, and give every process the whole data set.")
 
     if trainer.sync_batchnorm and trainer.world_size > 1 and trainer.strategy.device.type != "cuda":
         yield Finding("error", "torch has sync_batchnorm on CUDA only.", "Leave it out, or use GroupNorm.")

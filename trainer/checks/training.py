@@ -76,7 +76,7 @@ def check_validation_interval(trainer: Trainer) -> Iterator[Finding]:
     """`val_check_interval` must fit the length of the training epoch."""
     if not trainer.enable_validation:
         return
-    interval, length = trainer.val_check_interval, trainer.num_training_batches
+    interval, length = trainer.val_check_interval, trainer._counted_batches
     if isinstance(interval, float) and interval != 1 and length == math.inf:
         message = f"val_check_interval={interval} is a fraction, but the loader has no length."
         yield Finding("error", message, "Give a count.")

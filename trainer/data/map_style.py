@@ -35,7 +35,9 @@ _END: Any = object()
 StepIndices = list[tuple[int, Any]]
 
 
-def make_source(loader: Any, group: Group, *, split: bool, is_training: bool, same_batches: bool) -> IterableSource:
+def make_source(
+    loader: Any, group: Group, *, split: bool, is_training: bool, same_batches: bool, seeds_loading: bool = False
+) -> IterableSource:
     """A MapStyleSource if the batches follow a sampler, and otherwise an IterableSource.
 
     One process gets a MapStyleSource too, because that makes a resume exact.
@@ -45,12 +47,16 @@ def make_source(loader: Any, group: Group, *, split: bool, is_training: bool, sa
     is_distributed_already = any(isinstance(sampler, DistributedSampler) for sampler in samplers_of(loader))
     must_split = split and group.size > 1 and not is_distributed_already
     if must_split:
-        if not _has_length_of_sampler(loader):
-            raise _cannot_split(loader)
-        return MapStyleSource(loader, group, is_training, same_batches)
+        require_splittable(loader)
+        return MapStyleSource(loader, group, is_training, same_batches, seeds_loading)
     if _iterates_as_usual(loader) and _has_length_of_sampler(loader):
-        return MapStyleSource(loader, Group(), is_training, same_batches, copies=group.size)
+        return MapStyleSource(loader, Group(), is_training, same_batches, seeds_loading, copies=group.size)
     return IterableSource(loader)
+
+
+def require_splittable(loader: DataLoader[Any]) -> None:
+    if not _has_length_of_sampler(loader):
+        raise _cannot_split(loader)
 
 
 def _has_length_of_sampler(loader: DataLoader[Any]) -> bool:
@@ -70,7 +76,7 @@ class MapStyleSource(IterableSource):
     """A map-style DataLoader. It is left as it is; a copy of it fetches this rank's batches."""
 
     def __init__(
-        self, loader: DataLoader[Any], group: Group, is_training: bool, same_batches: bool, copies: int = 1
+        self, loader: Any, group: Group, is_training: bool, same_batches: bool, seeds_loading: bool, copies: int = 1
     ) -> None:
         """`group` shares the batches. Where each rank has a loader of its own, `copies` is their number."""
         super().__init__(loader)
@@ -83,7 +89,7 @@ class MapStyleSource(IterableSource):
         self._sampler: Iterable[Any] = _index_source(loader)
         #: For `overfit_batches`: every epoch has the first batches, unshuffled.
         self._same_batches = same_batches
-        self._rank_sampler = _RankSampler(loader)
+        self._rank_sampler = _RankSampler(loader, seeds_loading)
         self._rank_loader = loader_with_order(loader, self._rank_sampler)
         #: The random state from which this epoch's order was sampled, and the indices of its first batches.
         self._order_state: dict[str, Any] | None = None
@@ -93,7 +99,12 @@ class MapStyleSource(IterableSource):
 
     def count(self) -> int | None:
         count = length_of(_index_source(self.loader))
-        return count - count % self.ranks if count is not None and self._drops_last else count
+        return count - count % self._kept_together if count is not None and self._drops_last else count
+
+    @property
+    def _kept_together(self) -> int:
+        """With `drop_last`, an epoch has a multiple of this many batches."""
+        return self.ranks
 
     def batches(
         self, epoch: int, start: int, stop: int | None, is_whole: bool = False, cycle: bool = False
@@ -296,8 +307,10 @@ def _read_chunk(sampler: Iterator[Any]) -> list[Any]:
 class _RankSampler:
     """The sampler of the loader's copy: this rank's indices for the running epoch."""
 
-    def __init__(self, loader: DataLoader[Any]) -> None:
+    def __init__(self, loader: DataLoader[Any], seeds_loading: bool) -> None:
         self._loader = loader
+        #: Without workers too, each batch is loaded under a seed of its own.
+        self._seeds_loading = seeds_loading
         self._indices: Iterator[Any] = iter(())
         #: A subclass of DataLoader may ignore its sampler, and would then give every rank the same batches.
         self.was_read = False
@@ -311,6 +324,8 @@ class _RankSampler:
         for step in steps:
             if rank < len(step):
                 number, indices = step[rank]
+                if self._seeds_loading and not has_workers:
+                    rng.seed_host(seeding.derive_seed(seed, number))
                 yield _SeededIndices(indices, seeding.derive_seed(seed, number)) if has_workers else indices
 
     def __iter__(self) -> Iterator[Any]:

@@ -48,18 +48,19 @@ class BatchStream:
         split: bool,
         same_batches: bool = False,
         may_be_empty: bool = False,
+        as_one_process: bool = False,
     ) -> None:
-        """`hook` is the name of the hook that gives such loaders, and `limit` the stage's `limit_*_batches`."""
+        """`hook` is the name of the hook that gives such loaders, and `limit` the stage's `limit_*_batches`.
+
+        With `as_one_process`, that limit and the seeds of loading do not depend on the number of ranks.
+        """
         self.loaders = loaders
         self.hook = hook
         self.limit = limit
         self.group = group
         self._may_be_empty = may_be_empty
-        is_training = hook == "train_dataloader"
-        self.sources = [
-            make_source(loader, group, split=split, is_training=is_training, same_batches=same_batches)
-            for loader in self._members()
-        ]
+        self._as_one_process = as_one_process
+        self.sources = [self._source_for(loader, split=split, same_batches=same_batches) for loader in self._members()]
         self.is_split = all(isinstance(source, MapStyleSource) for source in self.sources)
         self.length = self.measure()
         #: Where the last call of `batches` began. A resume with other batches moves it.
@@ -108,6 +109,10 @@ class BatchStream:
                 source.resume_epoch(state)
             else:
                 source.resume_before_epoch(state)
+
+    def _source_for(self, loader: Any, **options: Any) -> IterableSource:
+        is_training = self.hook == "train_dataloader"
+        return make_source(loader, self.group, is_training=is_training, seeds_loading=self._as_one_process, **options)
 
     def _members(self) -> list[Any]:
         return flatten_loaders(self.loaders, self.hook)
@@ -213,7 +218,7 @@ class BatchStream:
         """How many of the source's batches an epoch takes, or None if it takes all and they cannot be counted."""
         count = source.count()
         if isinstance(self.limit, int):
-            limit = self.limit * source.ranks
+            limit = self.limit if self._as_one_process else self.limit * source.ranks
             return limit if count is None else min(count, limit)
         setting = f"limit_{self.hook.removesuffix('_dataloader')}_batches={self.limit}"
         if count is None:

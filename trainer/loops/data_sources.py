@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from fulmen.data.iterable import RankBatch
+from fulmen.data.iterable import RankBatch, not_exact
 from fulmen.data.step_iterator import IteratorStream, takes_iterator
 from fulmen.data.stream import BatchStream, make_streams
 from fulmen.hooks import DataHooks, ModuleHooks
@@ -36,8 +36,12 @@ def find_data_hook(trainer: Trainer, name: str, module_only: bool = False) -> Ca
 class DataSources:
     """The streams of a run by stage: "train", "validation", "test" or "predict".
 
-    Loaders given to the Trainer win over a DataModule's, and those over the module's.
+    Loaders given to the Trainer win over a DataModule's, and those over the module's. It also says which batches make
+    an update, and how they are counted and seeded: loops/global_batch.py has other answers to that.
     """
+
+    #: `seed` decides the random numbers, so that no rank's random state matters.
+    seeds_by_place = False
 
     def __init__(self, trainer: Trainer, given: dict[str, Any], metrics: Metrics) -> None:
         self._trainer = trainer
@@ -141,6 +145,9 @@ class DataSources:
         progress.move_to(stream.position, stream.group.size)
         return batches
 
+    def evaluation_batches(self, stage: str, loader: int, at_most: float) -> Iterator[RankBatch]:
+        return self.evaluation(stage)[loader].batches(self._trainer.progress.epoch, at_most=at_most)
+
     def enter_batch(self, batch: RankBatch, loader: int, number: int) -> None:
         """Put the batch on the device, and make it the one that `self.log` refers to."""
         if batch.iterator is not None:
@@ -155,6 +162,37 @@ class DataSources:
     def leave_batch(self) -> None:
         self.batch = None
         self._metrics.leave_batch()
+
+    # The place of a training batch in the run
+
+    def seed(self, *place: object) -> None:
+        """The loops call this before the user's code that may draw. Here each rank's stream simply goes on."""
+
+    def ends_update(self, micro_batches: int) -> bool:
+        """Whether the next batch completes an update that has had `micro_batches`. An epoch's last one does anyway."""
+        return micro_batches + 1 >= self._trainer.accumulate_grad_batches
+
+    def enter_training_batch(self, batch: RankBatch) -> None:
+        progress = self._trainer.progress
+        progress.total_batches += 1
+        self.enter_batch(batch, 0, progress.total_batches)
+
+    def count_as_done(self, batch: RankBatch) -> None:
+        progress = self._trainer.progress
+        progress.batches_done += 1
+        progress.position += batch.global_batches
+
+    def index_for_optimizer(self, batch: RankBatch) -> int:
+        """The `batch_idx` of `optimizer_step` and `optimizer_zero_grad`."""
+        return batch.index
+
+    def counted_batches(self) -> float:
+        """The length of an epoch, as `val_check_interval` counts it."""
+        return self._trainer.num_training_batches
+
+    def completes_interval(self, interval: int, across_epochs: bool) -> bool:
+        progress = self._trainer.progress
+        return (progress.total_batches if across_epochs else progress.batches_done) % interval == 0
 
     # Checkpoints
 
@@ -173,6 +211,8 @@ class DataSources:
         self._resumed = state
         if state is None:
             return
+        if "global_batch" in state and not self.seeds_by_place:
+            not_exact("the checkpoint comes from a run with global_batch_size, and this one has none")
         progress = self._trainer.progress
         resumed_epoch = progress.epoch
         # Each hook is called in the epoch and the random state of its last call, to give the loaders that it gave then.
@@ -237,8 +277,7 @@ class DataSources:
         # A library may pass an empty loader for "none", which its user could not mend.
         may_be_empty = trainer.state.fn == "fit" and is_library_code(trainer.lightning_module.training_step)
         options = {"split": trainer.use_distributed_sampler, "same_batches": overfits, "may_be_empty": may_be_empty}
-        group = trainer.strategy.mesh.data
-        self._streams[stage] = make_streams(loaders, hook, limit, group, **options) if is_wanted else []
+        self._streams[stage] = self._make_streams(loaders, hook, limit, **options) if is_wanted else []
         if is_wanted and not any(stream.length for stream in self._streams[stage]):
             rank_zero_warn(f"{hook} gives no batches, so its loop is skipped.")
             if stage == "validation":
@@ -249,6 +288,9 @@ class DataSources:
         # As in Lightning, the Trainer shows the loaders inside a CombinedLoader.
         trainer.loaders[stage] = loaders.iterables if hasattr(type(loaders), "as_streams") else loaders
         trainer.batch_counts[stage] = [stream.length for stream in self._streams[stage]]
+
+    def _make_streams(self, loaders: Any, hook: str, limit: float, **options: Any) -> list[BatchStream]:
+        return make_streams(loaders, hook, limit, self._trainer.strategy.mesh.data, **options)
 
     def _transfer_with_hooks(self, data: Any, loader: int) -> Any:
         strategy = self._trainer.strategy

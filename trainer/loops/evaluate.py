@@ -88,9 +88,9 @@ def run_batches(session: Session, stage: str) -> Iterator[tuple[int, int, Any]]:
     numbers = itertools.count()
     strategy.sync_weights()
     strategy.weight_replicas.begin_step()
-    for loader, stream in enumerate(streams):
+    for loader in range(len(streams)):
         loader_argument = (loader,) if len(streams) > 1 else ()
-        batches = stream.batches(session.progress.epoch, at_most=at_most)
+        batches = session.data.evaluation_batches(stage, loader, at_most)
         for batch in session.profiler.timed_iterator(f"{stage} data", batches):
             if strategy.layout.blocks:  # One exchange, in place of one for each gather.
                 strategy.mesh.data.gather_numbers([], f"a {stage} batch")
@@ -127,6 +127,7 @@ def evaluation_mode(session: Session, stage: str) -> Iterator[None]:
     uses_inference_mode = trainer.inference_mode and trainer.state.fn != "fit" and trainer.world_size == 1
     session.strategy.sync_weights()
     session.strategy.weight_replicas.check()
+    session.data.seed(stage, session.progress.epoch, session.progress.position)
     with torch.inference_mode() if uses_inference_mode else torch.no_grad(), ExitStack() as restoring:
         # After a failure too, or the next fit would train in evaluation mode.
         restoring.callback(set_modes, [(layer, layer.training) for layer in module.modules()])

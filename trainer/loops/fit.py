@@ -40,6 +40,7 @@ def fit_loop(session: Session) -> None:
         step_arguments(session.module.validation_step, several_loaders=True)  # It fails now, not after an epoch.
     enforce(check_validation_interval(trainer))
 
+    session.data.seed("train start")
     with repeating_train_start(session) if session.resume.is_resumed else nullcontext():
         session.hooks.call("on_train_start")
     session.strategy.sync_weights()
@@ -58,7 +59,7 @@ def train_epoch(session: Session, forward: TrainingForward) -> None:
     is_automatic = session.module.automatic_optimization
     batches = begin_epoch(session)
     for batch in batches or ():
-        ends_update = batch.is_last or updater.accumulation.micro_batches + 1 >= trainer.accumulate_grad_batches
+        ends_update = batch.is_last or session.data.ends_update(updater.accumulation.micro_batches)
         if not begin_batch(session, forward, batch, ends_update):
             break
         if not is_automatic:
@@ -103,6 +104,7 @@ def begin_epoch(session: Session) -> Iterator[RankBatch] | None:
         session.resume.record_epoch_start(session.trainer.optimizers)
     refresh_from_trainer(session)
     data.reload_if_due("train")
+    data.seed("epoch start", progress.epoch)
     with repeating_epoch_start(session) if progress.position else nullcontext():
         session.hooks.call("on_train_epoch_start")
     session.strategy.sync_weights()
@@ -124,18 +126,17 @@ def expect_batch(session: Session) -> None:
     trainer, strategy = session.trainer, session.strategy
     if strategy.mesh.data.size > 1:
         is_last = session.progress.batches_done + 1 >= trainer.num_training_batches
-        ends_update = session.updater.accumulation.micro_batches + 1 >= trainer.accumulate_grad_batches
+        ends_update = session.data.ends_update(session.updater.accumulation.micro_batches)
         strategy.begin_batch("an epoch's last" if is_last else "an update's last" if ends_update else "accumulating")
 
 
 def begin_batch(session: Session, forward: TrainingForward, batch: RankBatch, ends_update: bool) -> bool:
     """Count the batch and put it on the device. False if the module asks to skip the rest of the epoch."""
     trainer, progress = session.trainer, session.progress
-    progress.total_batches += 1
     progress.is_last_batch = batch.is_last
     interval = trainer.log_every_n_steps
     trainer.is_logging_step = ends_update and interval > 0 and (progress.logger_step + 1) % interval == 0
-    session.data.enter_batch(batch, 0, progress.total_batches)
+    session.data.enter_training_batch(batch)
     answer = None
     if "on_train_batch_start" in session.hooks.listeners and batch.data is not None:
         answer = call_batch_hook(session, "on_train_batch_start", batch)
@@ -146,8 +147,7 @@ def begin_batch(session: Session, forward: TrainingForward, batch: RankBatch, en
     if forward.may_skip_epoch and session.strategy.mesh.world.any(answer == -1, "on_train_batch_start"):
         skip_rest_of_epoch(session, forward, batch)
         return False
-    progress.batches_done += 1
-    progress.position += batch.global_batches
+    session.data.count_as_done(batch)
     return True
 
 
@@ -234,6 +234,7 @@ def end_epoch(session: Session) -> None:
     metrics.sync_epoch()
     progress.epoch_ended = progress.is_last_batch
     session.strategy.sync_weights()
+    session.data.seed("epoch end", progress.epoch, progress.position)
     session.hooks.call("on_train_epoch_end")
     metrics.sync_epoch()
     if progress.epoch_ended:
@@ -284,6 +285,5 @@ def is_validation_batch(session: Session) -> bool:
     if isinstance(interval, float):
         if interval == 1:
             return progress.is_last_batch
-        interval = max(1, int(trainer.num_training_batches * interval))
-    count = progress.total_batches if trainer.check_val_every_n_epoch is None else progress.batches_done
-    return count % interval == 0
+        interval = max(1, int(session.data.counted_batches() * interval))
+    return session.data.completes_interval(interval, across_epochs=trainer.check_val_every_n_epoch is None)

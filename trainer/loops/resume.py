@@ -71,17 +71,17 @@ def restore(session: Session, checkpoint: dict[str, Any]) -> None:
     vars(progress).update(vars(saved))  # In place, because the Trainer holds the same object.
     progress.move_to(progress.position, group.size)
     if "ranks" in state:
-        _warn_if_not_exact(state, group.size)
+        _warn_if_not_exact(state, group.size, session.data.seeds_by_place)
         ranks = state["ranks"]
         session.data.load_state_dict(ranks[group.rank % len(ranks)]["data"], same_ranks=len(ranks) == group.size)
         session.metrics.load_state_dict(state)
-        session.resume.load_state_dict(state)
+        session.resume.load_state_dict(state, needs_random_state=not session.data.seeds_by_place)
     else:
         not_exact("the checkpoint holds no random state, no data order and no metric sums")
     session.updater.load_state_dict({**state, "scaler": state.get("scaler") or checkpoint.get("MixedPrecision")})
 
 
-def _warn_if_not_exact(state: dict[str, Any], ranks: int) -> None:
+def _warn_if_not_exact(state: dict[str, Any], ranks: int, is_same_on_any_number: bool) -> None:
     if state.get("inside_step"):
         not_exact(
             "the checkpoint was saved in the middle of a training step, so that batch or its update may be left out. "
@@ -92,7 +92,7 @@ def _warn_if_not_exact(state: dict[str, Any], ranks: int) -> None:
             "the checkpoint was saved after a fit that ended inside a gradient accumulation, so it lacks the batches "
             "of that update. Save during the fit, as ModelCheckpoint(save_last=True) does"
         )
-    if len(state["ranks"]) != ranks:
+    if len(state["ranks"]) != ranks and not is_same_on_any_number:
         rank_zero_info(
             f"The checkpoint comes from {len(state['ranks'])} process(es) and this run has {ranks}, so the resume is "
             "not exact. It goes on with the same data, but sums round differently and random draws may differ."

@@ -117,10 +117,12 @@ class ResumeState:
             random_state = rng.capture(self._strategy.device)
         return {"random": random_state} if self._streams is None else self._streams.local_state_dict(random_state)
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def load_state_dict(self, state: dict[str, Any], needs_random_state: bool) -> None:
         """Take the keys of `state_dict`, and every saved rank's `local_state_dict` in the list `state["ranks"]`."""
         group, ranks = self._strategy.mesh.data, state["ranks"]
-        if len(ranks) == group.size and "first_ranks" not in state:
+        if not needs_random_state:
+            self._resumed_random_state = None
+        elif len(ranks) == group.size and "first_ranks" not in state:
             self._resumed_random_state = ranks[group.rank]["random"]
         else:
             self._streams = RankStreams(state.get("first_ranks", len(ranks)), ranks, group, self._strategy.device)

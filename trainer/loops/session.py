@@ -112,7 +112,7 @@ def build_session(
     profiler = Timing(trainer.profiler)
     metrics = Metrics(module, strategy, progress, trainer.published)
     hooks = Hooks(trainer, metrics, profiler)
-    data = DataSources(trainer, loaders, metrics)
+    data = (DataSources if is_dry else _kind_of_sources(trainer))(trainer, loaders, metrics)
     guard = NonFiniteGuard(module, strategy, progress)
     return Session(
         trainer=trainer,
@@ -131,6 +131,14 @@ def build_session(
         lifecycle=Lifecycle(),
         compiler=compiler,
     )
+
+
+def _kind_of_sources(trainer: Trainer) -> type[DataSources]:
+    if trainer.global_batch_size is None:
+        return DataSources
+    from fulmen.loops.global_batch import GlobalBatchSources
+
+    return GlobalBatchSources
 
 
 # The steps of `open_session`, in order
@@ -154,7 +162,7 @@ def _prepare_data(session: Session) -> None:
         rank = trainer.local_rank if owner.prepare_data_per_node else trainer.global_rank
         if rank == 0:
             # Only one process gets here, so its draws must not set it apart from the others.
-            with rng.isolated() if trainer.world_size > 1 else nullcontext():
+            with rng.isolated() if trainer.world_size > 1 or session.data.seeds_by_place else nullcontext():
                 owner.prepare_data()
     session.strategy.mesh.world.gather(None, "prepare_data")
 

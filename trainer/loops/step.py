@@ -32,6 +32,8 @@ def automatic_step(
     session.stop.announce()
     updater.backward(loss, forward.micro_batch(batch, outputs, weight, ends_update))
 
+    if ends_update:
+        session.data.seed("update", session.progress.global_step)
     if ends_update and not in_closure:
         moved = updater.step(optimizer)  # Unscale, hook, clip, step.
         session.schedulers.step("step", only_if=moved)
@@ -56,7 +58,7 @@ def closure_step(session: Session, forward: TrainingForward, batch: RankBatch) -
         return updater.shared_loss(loss)
 
     optimizer = ModuleOptimizer(forward.optimizer(), updater.step_with_closure, module.toggled_optimizer)
-    module.optimizer_step(session.progress.epoch, batch.index, optimizer, closure)
+    module.optimizer_step(session.progress.epoch, session.data.index_for_optimizer(batch), optimizer, closure)
     if not all_outputs:
         raise ConfigurationError(
             "optimizer_step did not call its closure, so training_step never ran. "
@@ -87,4 +89,4 @@ def outputs_for_hooks(outputs: Any, accumulate: int) -> Any:
 
 def _zero_grad_with_hooks(session: Session, batch: RankBatch, optimizer: Optimizer) -> None:
     session.hooks.call("on_before_zero_grad", optimizer)
-    session.module.optimizer_zero_grad(session.progress.epoch, batch.index, optimizer)
+    session.module.optimizer_zero_grad(session.progress.epoch, session.data.index_for_optimizer(batch), optimizer)

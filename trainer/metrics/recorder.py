@@ -95,6 +95,8 @@ class Metrics:
         self.batch: Any = None
         self.batch_size: int | None = None
         self.batch_number = 0
+        #: If set, a per-step value of `training_step` is that of all batches under this number: of one update.
+        self.update_number: int | None = None
         #: During a filler batch, a function that undoes its updates of torchmetrics objects.
         self._undo_filler: Callable[[], None] | None = None
         #: The torchmetrics objects' results in this epoch or pass.
@@ -126,7 +128,10 @@ class Metrics:
         if key.on_epoch and key.metric_path is None:
             accumulator.add(value, weight)
         if key.on_step:
-            accumulator.last_step = (value, weight, self.batch_number)
+            if self.update_number is None or key.hook != "training_step":
+                accumulator.last_step = (value, weight, self.batch_number)
+            else:
+                accumulator.join_step(value, weight, self.update_number)
             # One evaluation batch's value is no score of the model, so callbacks do not get to monitor it.
             is_training = key.hook in TRAINING_BATCH_HOOKS
             self.latest.put(key, accumulator.step_names, _as_float(value, key), is_training)
@@ -216,12 +221,14 @@ class Metrics:
         for accumulator in self._accumulators.values():
             if accumulator.last_step is None:
                 continue
-            value, weight, number = accumulator.last_step
+            number = accumulator.last_step[2]
             if only_batch is None or number == only_batch:
                 key = accumulator.key
                 if key.reduction == BY_FUNCTION:  # It is for the epoch's values.
                     key = key._replace(reduction="mean")
-                row[key] = number, WeightedSum.of(float(value), float(weight), key.reduction)
+                steps = (*accumulator.joined_steps, accumulator.last_step)
+                sums = (WeightedSum.of(float(value), float(weight), key.reduction) for value, weight, _ in steps)
+                row[key] = number, merge(sums, key.reduction)
         return row
 
     def _keys(self) -> list[MetricKey]:

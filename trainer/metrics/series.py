@@ -92,6 +92,8 @@ class MetricAccumulator:
     step_names: tuple[str, ...]
     #: The newest per-step value, its weight and the number of the batch that logged it.
     last_step: tuple[Tensor, Any, int] | None = None
+    #: The earlier ones that count together with it.
+    joined_steps: list[tuple[Tensor, Any, int]] = field(default_factory=list)
     #: The values and weights that have not been added up yet.
     _pending: list[tuple[Tensor, Any]] = field(default_factory=list)
     #: The total and the weight of all earlier values, on their device.
@@ -101,6 +103,14 @@ class MetricAccumulator:
         self._pending.append((value, weight))
         if len(self._pending) >= _MAX_PENDING:
             self._reduce_pending()
+
+    def join_step(self, value: Tensor, weight: Any, number: int) -> None:
+        """Set `last_step`, and keep the earlier values that have the same `number`."""
+        if self.last_step is not None and self.last_step[2] == number:
+            self.joined_steps.append(self.last_step)
+        else:
+            self.joined_steps.clear()
+        self.last_step = (value, weight, number)
 
     def weighted_sum(self) -> WeightedSum | None:
         """Everything added so far. This waits for the device."""

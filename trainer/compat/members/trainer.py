@@ -57,7 +57,7 @@ class TrainerMembers:
     @property
     def val_check_batch(self: Any) -> int | float | None:
         """The training batches between two validations. None if the clock decides."""
-        interval, batches = self.val_check_interval, self.num_training_batches
+        interval, batches = self.val_check_interval, self._counted_batches
         if self.val_check_seconds < math.inf:
             return None
         if isinstance(interval, int):

@@ -129,6 +129,11 @@ class BatchSizeFinder(Callback):
                 f"Neither {type(pl_module).__name__}, its DataModule nor their hparams have {name!r}. "
                 "Name the attribute that holds the batch size with batch_arg_name."
             )
+        if trainer.global_batch_size is not None and trainer.state.fn == "fit":
+            raise ConfigurationError(
+                "With global_batch_size, the batch size is part of the run, and must not depend on the device. Search "
+                "with a Trainer without it, and choose a size below the result that divides global_batch_size."
+            )
         if trainer.world_size > 1 and trainer.state.fn == "fit" and not pl_module.automatic_optimization:
             raise ConfigurationError(
                 "Under manual optimization, a rank that runs out of memory cannot keep in step with the others. "

@@ -80,6 +80,8 @@ class Sweep(Callback):
         self._threshold = early_stop_threshold
         self._rate = curve.lr_min
         self._previous_step = 0
+        #: This rank's losses and their weights: of the last batch or, with `global_batch_size`, of the whole update.
+        self._losses: list[tuple[float, float]] = []
         self._average = 0.0
         self._best = math.inf
         self.has_diverged = False
@@ -98,12 +100,15 @@ class Sweep(Callback):
         trainer.lr_scheduler_configs = [SchedulerConfig(scheduler, interval="step")]
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
-        if trainer.global_step == self._previous_step:
+        is_accumulating = trainer.global_step == self._previous_step
+        if not is_accumulating or trainer.global_batch_size is not None:
+            self._losses += _weighted_loss(trainer, outputs)
+        if is_accumulating:
             return
         self._previous_step = trainer.global_step
         rates, losses = self._curve.results["lr"], self._curve.results["loss"]
         rates.append(self._rate)
-        loss = _mean_loss(trainer, outputs)
+        loss, self._losses = _mean_loss(trainer, self._losses), []
         losses.append(math.nan if loss is None else self._smoothed(loss, len(rates)))
         self.has_diverged = self._threshold is not None and len(rates) > 1 and losses[-1] > self._threshold * self._best
         trainer.should_stop |= self.has_diverged
@@ -117,11 +122,16 @@ class Sweep(Callback):
         return self._average / (1 - _SMOOTHING ** (count + 1))  # One more than is exact, to give Lightning's curve.
 
 
-def _mean_loss(trainer: Trainer, outputs: Any) -> float | None:
+def _weighted_loss(trainer: Trainer, outputs: Any) -> list[tuple[float, float]]:
+    if not isinstance(outputs, Mapping) or outputs.get("loss") is None or trainer.is_filler_batch:
+        return []
+    # Hooks get the loss divided by the accumulation, which with `global_batch_size` depends on the number of ranks.
+    loss = float(outputs["loss"]) * (1 if trainer.global_batch_size is None else trainer.accumulate_grad_batches)
+    return [(loss, float(outputs.get("num_items", len(trainer.batch_indices or [None]))))]
+
+
+def _mean_loss(trainer: Trainer, local: list[tuple[float, float]]) -> float | None:
     """The ranks' losses, weighted as their gradients are. None if no rank has one."""
-    local = None
-    if isinstance(outputs, Mapping) and outputs.get("loss") is not None and not trainer.is_filler_batch:
-        local = float(outputs["loss"]), float(outputs.get("num_items", len(trainer.batch_indices or [None])))
-    weighted = [pair for pair in trainer.strategy.mesh.data.gather(local, "lr_find") if pair and pair[1]]
+    weighted = [pair for pairs in trainer.strategy.mesh.data.gather(local, "lr_find") for pair in pairs if pair[1]]
     total = sum(weight for _, weight in weighted)
     return sum(loss * weight for loss, weight in weighted) / total if weighted else None
