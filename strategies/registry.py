@@ -94,6 +94,14 @@ def choose_strategy(
     )
 
 
+def in_place_of(present: Strategy, strategy: Strategy | str) -> Strategy:
+    """Another strategy, or "auto", for the Trainer that has the `present` one."""
+    settings, _ = vars(present)["_configured_with"]
+    if isinstance(strategy, str):
+        strategy = _by_name("ddp" if present.is_distributed else "single_device")
+    return _configured(strategy, settings)
+
+
 def _automatic_name(hardware: Hardware, launched: World | None) -> str:
     if hardware.world_size > 1:
         return "ddp"

@@ -86,6 +86,7 @@ class TrainerAttributes(HasRanks):
     _predictions: list[dict[int, Any]] | None = None
     barebones = False
     save_frozen_weights = True
+    memory_budget: int | float | str | None = None
     global_batch_size: int | None = None
     #: What `global_batch_size` has last made of `accumulate_grad_batches`.
     _derived_accumulation = 1

@@ -93,6 +93,7 @@ class Trainer(TrainerAttributes):
         enable_autolog_hparams: bool = True,
         save_in_background: bool = False,
         save_frozen_weights: bool = True,
+        memory_budget: int | float | str | None = None,
         skip_nonfinite: bool = False,
         timeout: float | settings.Duration | None = None,
         **unknown: Any,
@@ -102,6 +103,7 @@ class Trainer(TrainerAttributes):
         reject_unknown(Trainer, asked, ABSENT_ARGUMENTS)
         stuck_after = None if timeout is None else settings.timeout(timeout)
         self.strategy = choose_strategy(strategy, accelerator, devices, num_nodes, precision, stuck_after, plugins)
+        self.memory_budget = settings.memory_budget(memory_budget, strategy)
         self.save_in_background = save_in_background or self.strategy.plugins.saves_in_background
         self.save_frozen_weights = save_frozen_weights and not self.strategy.exclude_frozen_parameters
         self.skip_nonfinite = skip_nonfinite
@@ -191,6 +193,10 @@ class Trainer(TrainerAttributes):
         call = read_call(self, "fit", model, loaders, datamodule, ckpt_path, weights_only, restore)
         # This is `_perform`, written out so that a traceback from training_step has one frame less.
         attach(self, call)
+        if self.memory_budget is not None:
+            from fulmen.planner.budget import apply_budget
+
+            apply_budget(self, call)
         if self.strategy.worker_start_method:
             return run_in_workers(self, call, fit_loop)
         with open_session(self, call) as session:
@@ -250,6 +256,7 @@ class Trainer(TrainerAttributes):
         *,
         devices: int | None = None,
         budget: int | float | str | None = None,
+        headroom: int | float | str | None = None,
         accelerator: str | None = None,
         verbose: bool = True,
     ) -> Plan:
@@ -257,10 +264,11 @@ class Trainer(TrainerAttributes):
 
         `batch` is one rank's, or a loader; by default the first of `train_dataloader`. `devices` counts all ranks.
         It and `accelerator` default to the Trainer's, and need not exist. `budget` is a device's memory, as "80GB".
+        `headroom` is the share of it, or the size, that is left free: by default 0.1.
         """
         from fulmen.planner.plan import make_plan
 
-        plan = make_plan(self, model, batch, datamodule, devices, budget, accelerator)
+        plan = make_plan(self, model, batch, datamodule, devices, budget, accelerator, headroom)
         if verbose:
             self.print(plan)
         return plan

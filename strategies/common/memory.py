@@ -5,6 +5,7 @@ import inspect
 import math
 import re
 from contextlib import suppress
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.optimizers import states_of
 from fulmen.strategies.common.tree import leaves
 
@@ -26,6 +28,20 @@ def size_text(nbytes: float) -> str:
             return f"{nbytes:.0f} {unit}" if unit == "bytes" or nbytes >= 100 else f"{nbytes:.1f} {unit}"
         nbytes /= 1024
     return f"{nbytes:.1f} TiB"
+
+
+def read_size(name: str, size: object) -> int:
+    """Bytes, from a number or from text such as "80GB" or "23.5 GiB". `name` is the argument's."""
+    nbytes = float(size) if isinstance(size, Real) else 0.0
+    if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt])(i?)b\s*", size.lower())):
+        number, prefix, binary = match.groups()
+        base = 1024 if binary else 1000
+        nbytes = float(number) * base ** ("kmgt".index(prefix) + 1)
+    if not 1024 <= nbytes < math.inf:  # a bare 80 surely does not mean bytes
+        raise ConfigurationError(
+            f"{name}={size!r} is not valid. Give a size for one device, in bytes or as text: '80GB', '23.5GiB'."
+        )
+    return int(nbytes)
 
 
 def free_memory(device: torch.device) -> float:

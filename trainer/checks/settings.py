@@ -13,6 +13,7 @@ import torch
 from fulmen.checks.arguments import COUNTS, OPTIONAL_COUNTS
 from fulmen.strategies.common.durations import Duration, seconds
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.memory import read_size
 from fulmen.utilities import rank_zero_info
 
 if TYPE_CHECKING:
@@ -59,6 +60,17 @@ def timeout(value: Any) -> timedelta:
     if not 0 < total < math.inf:
         raise ConfigurationError(f"timeout={value!r} is not valid. Give a positive number of seconds, or a timedelta.")
     return timedelta(seconds=total)
+
+
+def memory_budget(value: int | float | str | None, strategy: object) -> int | float | str | None:
+    if value is not None:
+        read_size("memory_budget", value)
+        if strategy != "auto":
+            raise ConfigurationError(
+                "memory_budget chooses the strategy, but one was given. Leave one of them out. To see whether yours "
+                f"fits, call trainer.plan(module, budget={value!r})."
+            )
+    return value
 
 
 def apply_shortcuts(trainer: Trainer) -> None:

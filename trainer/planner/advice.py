@@ -1,247 +1,177 @@
-"""The strategies that a plan compares. Given a budget: the cheapest of them that fits, and what else would help."""
+"""Given a budget: the cheapest candidate that fits, and what else would help."""
 
 import bisect
-from dataclasses import replace
-from typing import NamedTuple
+from collections.abc import Iterable
+from functools import cache, partial
 
-import torch
-from torch.optim import Optimizer
-
+from fulmen.planner.arguments import trainer_arguments, update_size
+from fulmen.planner.candidates import Candidate, find_candidates
 from fulmen.planner.footprint import Footprint
-from fulmen.planner.simulate import simulate
-from fulmen.planner.simulate_offload import OffloadSimulator
+from fulmen.planner.report import Budget, Option
 from fulmen.planner.trace import StepTracer
-from fulmen.planner.workload import Trace, Workload
-from fulmen.strategies import OffloadStrategy, ShardedStrategy, Strategy
-from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.memory import size_text
-from fulmen.strategies.engine.optimizer_checks import refuse_sparse_optimizers
-from fulmen.strategies.engine.steppers.trial import find_behaviour
 from fulmen.strategies.registry import STRATEGIES
+from fulmen.trainer import Trainer
 
 MOST_DEVICES = 1024
-_DISTRIBUTED = ("ddp", "zero1", "zero2", "fsdp", "zero2_offload", "fsdp_offload")
-
-
-class Candidate(NamedTuple):
-    """A strategy on a number of ranks: a row of a plan."""
-
-    strategy: Strategy
-    ranks: int
-
-    @property
-    def offloads(self) -> bool:
-        sharding = self.strategy.sharding
-        return self.strategy.offloading is not None or (sharding is not None and sharding.cpu_offload)
-
-    @property
-    def argument(self) -> str:
-        """The value for `Trainer(strategy=...)`, as the user would type it."""
-        sharding = self.strategy.sharding
-        offloading = self.strategy.offloading
-        if sharding is not None and sharding.master_weights:
-            stage = 1 if sharding.keeps_whole_gradients else 2
-            cpu_offload = ", cpu_offload=True" if sharding.cpu_offload else ""
-            return f"ShardedStrategy(stage={stage}, master_weights=True{cpu_offload})"
-        if offloading is not None and offloading.folder is not None:
-            return "OffloadStrategy(to=folder)"
-        return repr(self.strategy.label)
-
-    def footprint(self, workload: Workload, trace: Trace) -> Footprint:
-        if self.strategy.offloading is None:
-            return simulate(self.strategy, workload, trace, self.ranks)
-        stored = simulate(self.strategy, replace(workload, on_cpu=True), trace, self.ranks)
-        return OffloadSimulator(self.strategy.offloading, stored, workload, trace).run()
-
-
-Rows = dict[Candidate, Footprint]
-
-
-def find_candidates(tracer: StepTracer, ranks: int) -> list[Candidate]:
-    """The strategies for one device, and those for `ranks` of them that would take the module's optimizers."""
-    candidates = [
-        Candidate(strategy, ranks if strategy.is_distributed else 1)
-        for strategy in _strategies_beside(tracer.strategy)
-        if ranks > 1 or not strategy.is_distributed
-    ]
-    try:
-        if ranks > 1:
-            refuse_sparse_optimizers(tracer.workload.optimizers)
-            _require_shardable(tracer.workload.optimizers)
-    except ConfigurationError as error:
-        tracer.notes.append(f"The sharded strategies are left out. {error}")
-        return [candidate for candidate in candidates if candidate.strategy.sharding is None]
-    return candidates
-
-
-def _require_shardable(optimizers: list[Optimizer]) -> None:
-    for optimizer in optimizers:
-        if reason := find_behaviour(optimizer, torch.device("cpu")).needs_whole_model:
-            raise ConfigurationError(f"{type(optimizer).__name__} {reason}, so every rank would keep its whole state.")
-
-
-def _strategies_beside(current: Strategy) -> list[Strategy]:
-    """Every strategy with its default settings, but the Trainer's `current` one with those that it was given."""
-    strategies = [Strategy(), *(STRATEGIES[name]() for name in _DISTRIBUTED)]
-    if current.precision.name in ("bf16-true", "16-true"):
-        strategies += [
-            ShardedStrategy(stage=1, master_weights=True),
-            ShardedStrategy(stage=2, master_weights=True),
-            ShardedStrategy(stage=2, master_weights=True, cpu_offload=True),
-        ]
-    strategies += [OffloadStrategy(), OffloadStrategy(to=".")]  # nothing is written to that folder
-    by_label = {strategy.label: strategy for strategy in strategies}
-    if current.label:
-        by_label[current.label] = current
-    return list(by_label.values())
-
-
-def estimate(tracer: StepTracer, candidates: list[Candidate], recomputes: bool = False) -> Rows:
-    """The footprint of each candidate. With `recomputes`, under activation checkpointing."""
-    return {
-        candidate: candidate.footprint(tracer.workload, tracer.trace(candidate.strategy, recomputes))
-        for candidate in candidates
-    }
 
 
 class Advisor:
-    """Chooses among the `rows` of a plan for `ranks` devices, each of which has `budget` bytes."""
+    """Chooses among the `candidates` for `ranks` devices. Each choice keeps the global batch if it can."""
 
-    def __init__(self, tracer: StepTracer, rows: Rows, ranks: int, budget: int) -> None:
+    def __init__(
+        self, trainer: Trainer, tracer: StepTracer, candidates: list[Candidate], ranks: int, budget: Budget | None
+    ) -> None:
+        self._trainer = trainer
         self._tracer = tracer
-        self._rows = rows
+        self._candidates = candidates
         self._ranks = ranks
+        self._room = 0 if budget is None else budget.room
         self._budget = budget
-        self.best = self._cheapest(rows, ranks)
+        self.update = update_size(trainer, tracer.batch_size, ranks, tracer.workload.manual)
+        self.footprint = cache(partial(Candidate.footprint, tracer=tracer))
 
-    def advice(self) -> str:
-        budget = size_text(self._budget)
-        if self.best is None:
-            smallest, row = min(self._rows.items(), key=lambda item: item[1].peak)
-            lines = [
-                f"Nothing fits in {budget}. The smallest is {smallest.strategy.label}, with {size_text(row.peak)}."
-            ]
-            remedies = self._more_devices_or_checkpointing() + self._smaller_batch()
-            lines += remedies or [
-                "Use smaller blocks, tensors and samples, 16-bit weights, or devices with more memory."
-            ]
-        else:
-            lines = [
-                f"The cheapest that fits in {budget} is {_with_sizes(self.best, self._rows[self.best], self._ranks)}."
-            ]
-            if self.best.offloads or self.best.ranks != self._ranks:
-                lines += self._more_devices_or_checkpointing()
-        if not self._tracer.is_traced:
-            lines[-1] += " Activations come on top."
-        return "\n".join(lines)
+    def row(self, candidate: Candidate) -> Footprint:
+        """With the accumulation that keeps the global batch."""
+        return self.footprint(candidate, accumulate=self.update.split(candidate)[1])
 
-    def _cheapest(self, rows: Rows, ranks: int) -> Candidate | None:
+    def fits(self, candidate: Candidate) -> bool:
+        if candidate.recomputes or candidate.batch_size:  # If the model's state is too large, a trace is in vain.
+            if self.row(Candidate(candidate.strategy, candidate.ranks)).model_state > self._room:
+                return False
+            if candidate.trace(self._tracer) is None:
+                return False
+        return self.row(candidate).peak <= self._room
+
+    def cheapest(self, candidates: Iterable[Candidate]) -> Candidate | None:
         """Of those that fit: on all the devices, with the Trainer's number format, without offload, sending least."""
-        wants_masters = _has_masters(self._tracer.strategy)
-        gradient_bytes = max([1, *(row.gradients for row in rows.values())])
+        wants_masters = Candidate(self._trainer.strategy, self._ranks).has_masters
+        gradient_bytes = max(
+            1, sum(weight.nbytes for weight in self._tracer.workload.module.parameters() if weight.requires_grad)
+        )
 
-        def cost(candidate: Candidate) -> tuple[bool, bool, bool, bool, int, bool]:
-            row = rows[candidate]
+        def cost(candidate: Candidate) -> tuple[float, ...]:
+            row, sharding = self.row(candidate), candidate.strategy.sharding
             # Traffic is rounded, so that padding makes no difference. Among equals, the first in the table wins.
             traffic = round(10 * (row.traffic + row.offload_traffic) / gradient_bytes)
-            changes_format = _has_masters(candidate.strategy) != wants_masters
-            sharding = candidate.strategy.sharding
             may_send_more = sharding is not None and sharding.keeps_whole_gradients  # if a hook reads them
-            return candidate.ranks != ranks, changes_format, candidate.offloads, row.disk > 0, traffic, may_send_more
+            changes = candidate.ranks < self._ranks, candidate.has_masters != wants_masters
+            return *changes, candidate.offloads, row.disk > 0, candidate.tensor_ranks, traffic, may_send_more
 
-        fitting = [candidate for candidate, row in rows.items() if row.peak <= self._budget]
-        return min(fitting, key=cost, default=None)
+        return min(filter(self.fits, candidates), key=cost, default=None)
 
-    def _may_fit(self, rows: Rows) -> list[Candidate]:
-        """Those that would fit with few enough activations. Tracing for the others would only take time."""
-        return [candidate for candidate, row in rows.items() if row.model_state <= self._budget]
+    def advise(self) -> tuple[Candidate | None, list[Option], str]:
+        """The best candidate as it is, all options beginning with that one, and the text that gives them."""
+        assert self._budget is not None
+        budget, best = size_text(self._budget.total), self.cheapest(self._candidates)
+        lines, chosen = [str(self._budget)], []
+        if best is None:
+            smallest = min(self._candidates, key=lambda candidate: self.row(candidate).peak)
+            label, peak = smallest.strategy.label, self.row(smallest).peak
+            lines.append(f"Nothing fits in {budget}. The smallest is {label}, with {size_text(peak)}.")
+        else:
+            chosen.append(best)
+        if best is None or best.offloads or best.ranks != self._ranks:
+            chosen += self._remedies(may_offload=best is None)
+        options = list(map(self._option, chosen))
+        for candidate, option in zip(chosen, options, strict=True):
+            opening = (
+                f"The cheapest that fits in {budget} is" if candidate is best else f"With {self._changes(candidate)},"
+            )
+            lines += [f"{opening} {self._outcome(candidate)}", f"    {option.arguments}"]
+        if not chosen:
+            lines.append("Use smaller blocks, tensors and samples, 16-bit weights, or devices with more memory.")
+        if not self._tracer.is_traced:
+            lines.append("Activations come on top.")
+        return best, options, "\n".join(lines)
 
-    def _more_devices_or_checkpointing(self) -> list[str]:
-        """The fewest devices on which something fits, and activation checkpointing if it does with fewer."""
-        counts = [2**power for power in range(MOST_DEVICES.bit_length()) if 2**power > self._ranks]
-        lines = []
-        fewest = self._fewest_devices(counts, recomputes=False)
-        if fewest is not None:
-            lines.append(self._remedy(fewest))
-            counts = counts[: counts.index(fewest)]
+    # Remedies
+
+    def recomputing(self, candidates: Iterable[Candidate]) -> list[Candidate]:
+        """The candidates with activation checkpointing, if that is a change."""
         if not self._tracer.is_traced or self._tracer.strategy.activation_checkpointing_policy:
-            return lines
+            return []
+        return [candidate._replace(recomputes=True) for candidate in candidates]
 
-        if remedy := self._remedy(self._ranks, recomputes=True):
-            return [*lines, remedy]
-        fewest = self._fewest_devices(counts, recomputes=True)
-        if fewest is not None:
-            lines.append(self._remedy(fewest, recomputes=True))
-        if self.best is None and (remedy := self._remedy(self._ranks, recomputes=True, offloads=True)):
-            lines.append(remedy)
-        return lines
+    def _remedies(self, may_offload: bool) -> list[Candidate]:
+        """On the same devices: each change that is enough alone, or else several together. Then more devices."""
+        here = self._without_offload(self._ranks)
+        found = self._on_the_same_devices(here)
+        if not found and may_offload:
+            found = self._on_the_same_devices([candidate for candidate in self._candidates if candidate.offloads])
+        counts = [2**power for power in range(MOST_DEVICES.bit_length()) if 2**power > self._ranks]
+        if fewest := self._on_fewest_devices(counts, recomputes=False):
+            found.append(fewest)
+            counts = counts[: counts.index(fewest.ranks)]
+        fits_here = any(candidate.ranks == self._ranks and not candidate.offloads for candidate in found)
+        if not fits_here and (fewest := self._on_fewest_devices(counts, recomputes=True)):
+            found.append(fewest)
+        return found
 
-    def _fewest_devices(self, counts: list[int], recomputes: bool) -> int | None:
-        """The first of the rising `counts` on which something fits without offload, if any."""
+    def _on_the_same_devices(self, candidates: list[Candidate]) -> list[Candidate]:
+        recomputing = self.recomputing(candidates)
+        found = [self.cheapest(recomputing), self._with_largest_batch(candidates)]
+        return list(filter(None, found if any(found) else [self._with_largest_batch(recomputing)]))
 
-        def fits(ranks: int) -> bool:
-            return bool(self._remedy(ranks, recomputes))
+    def _without_offload(self, ranks: int) -> list[Candidate]:
+        candidates = self._candidates if ranks == self._ranks else find_candidates(self._tracer, ranks)
+        return [candidate for candidate in candidates if candidate.ranks == ranks and not candidate.offloads]
 
-        if not counts or not fits(counts[-1]):
+    def _on_fewest_devices(self, counts: list[int], recomputes: bool) -> Candidate | None:
+        """What fits without offload on the first of the rising `counts` on which anything does."""
+
+        @cache
+        def best_on(ranks: int) -> Candidate | None:
+            candidates = self._without_offload(ranks)
+            return self.cheapest(self.recomputing(candidates) if recomputes else candidates)
+
+        if not counts or not best_on(counts[-1]):
             return None
-        return counts[bisect.bisect_left(counts, True, hi=len(counts) - 1, key=fits)]
+        return best_on(counts[bisect.bisect_left(counts, True, hi=len(counts) - 1, key=lambda n: bool(best_on(n)))])
 
-    def _remedy(self, ranks: int, recomputes: bool = False, offloads: bool = False) -> str:
-        """A sentence that names what fits with these changes. Empty if nothing does."""
-        candidates = [
-            candidate
-            for candidate in find_candidates(self._tracer, ranks)
-            if candidate.ranks == ranks and candidate.offloads == offloads
-        ]
-        rows = estimate(self._tracer, candidates)
-        changes = [] if ranks == self._ranks else [f"{ranks} devices"]
-        if recomputes:
+    def _with_largest_batch(self, candidates: list[Candidate]) -> Candidate | None:
+        """Only a size that divides a rank's share of the global batch will do."""
+        update = self.update
+        if not self._tracer.is_traced or not candidates:
+            return None
+        sizes = update.exact_sizes(update.batch_size - 1, max(candidate.data_ranks for candidate in candidates))
+
+        def best_with(size: int) -> Candidate | None:
+            return self.cheapest(candidate._replace(batch_size=size) for candidate in candidates)
+
+        if sizes and not best_with(1):  # BatchNorm may refuse a single sample.
+            sizes.pop()
+        if not sizes or not best_with(sizes[-1]):
+            return None
+        return best_with(sizes[bisect.bisect_left(sizes, True, hi=len(sizes) - 1, key=lambda n: bool(best_with(n)))])
+
+    # Words
+
+    def _option(self, candidate: Candidate) -> Option:
+        size, accumulate = self.update.split(candidate)
+        arguments = trainer_arguments(self._trainer, candidate, accumulate, self._tracer.workload.on_cpu)
+        return Option(arguments, None if size == self.update.batch_size else size, self.row(candidate))
+
+    def _changes(self, candidate: Candidate) -> str:
+        changes = [f"{candidate.ranks} devices"] if candidate.ranks > self._ranks else []
+        if candidate.recomputes:
             changes.append("activation_checkpointing_policy='auto'")
-            rows = estimate(self._tracer, self._may_fit(rows), recomputes=True)
-        best = self._cheapest(rows, ranks)
-        if best is None:
-            return ""
-        return f"With {' and '.join(changes)}, {_with_sizes(best, rows[best], ranks)}."
+        if candidate.batch_size:
+            changes.append(f"batches of {candidate.batch_size}, not {self.update.batch_size}")
+        return " and ".join(changes)
 
-    def _smaller_batch(self) -> list[str]:
-        """The largest batch that is sure to fit, if any."""
-        tracer = self._tracer
-        size = tracer.batch_size
-        if not tracer.is_traced or size < 2:
-            return []
-        tiny_size = min(2, size - 1)  # BatchNorm refuses a single sample
-        workload = tracer.workload
-        if not workload.manual:
-            workload = replace(workload, accumulate=max(2, workload.accumulate))
-        tiny_rows: Rows = {}
-        for candidate in self._may_fit(self._rows):
-            if (trace := tracer.trace_smaller_batch(candidate.strategy, tiny_size)) is not None:
-                tiny_rows[candidate] = candidate.footprint(workload, trace)
-        best = self._cheapest(tiny_rows, self._ranks)
-        if best is None:
-            return []
-
-        # Between the tiny batch and the given one, the peak lies on or under the straight line.
-        tiny_peak = tiny_rows[best].peak
-        full_peak = best.footprint(workload, tracer.trace(best.strategy)).peak
-        fitting_size = tiny_size + (size - tiny_size) * (self._budget - tiny_peak) // max(1, full_peak - tiny_peak)
-        accumulation = "" if workload.manual else " and more accumulate_grad_batches,"
-        return [f"With batches of {fitting_size}, not {size},{accumulation} {_as_setting(best, self._ranks)} fits."]
-
-
-def _has_masters(strategy: Strategy) -> bool:
-    return strategy.sharding is not None and strategy.sharding.master_weights
-
-
-def _as_setting(candidate: Candidate, ranks: int) -> str:
-    setting = f"strategy={candidate.argument}"
-    return setting if candidate.ranks == ranks else f"{setting} on one device"
-
-
-def _with_sizes(candidate: Candidate, row: Footprint, ranks: int) -> str:
-    text = f"{_as_setting(candidate, ranks)}: {size_text(row.peak)}"
-    if row.host:
-        text += f", and {size_text(row.host)} of host memory"
-    if row.disk:
-        text += f", and {size_text(row.disk)} of disk"
-    return text
+    def _outcome(self, candidate: Candidate) -> str:
+        label, row, update = candidate.strategy.label, self.row(candidate), self.update
+        text = f"strategy={label!r}" if label in STRATEGIES else label
+        text += f"{' on one device' if candidate.ranks < self._ranks else ''}: {size_text(row.peak)}"
+        if row.host:
+            text += f", and {size_text(row.host)} of host memory"
+        if row.disk:
+            text += f", and {size_text(row.disk)} of disk"
+        size, accumulate = update.split(candidate)
+        if size != update.batch_size:
+            text += f". Give the training loader batch_size={size}"
+        samples = size * accumulate * candidate.data_ranks
+        if samples != update.samples and not update.is_dealt_out:
+            text += f". An update then has {samples} samples, not {update.samples}"
+        return f"{text}."

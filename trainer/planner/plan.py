@@ -1,6 +1,8 @@
 """`Trainer.plan`: one step of a copy without weights is traced, and simulated under every strategy."""
 
+import math
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,8 +12,9 @@ from fulmen.checks.call import check_type
 from fulmen.checks.findings import enforce
 from fulmen.datamodule import DataModule
 from fulmen.module import Module
-from fulmen.planner.advice import MOST_DEVICES, Advisor, estimate, find_candidates
-from fulmen.planner.report import Plan, read_size
+from fulmen.planner.advice import MOST_DEVICES, Advisor
+from fulmen.planner.candidates import find_candidates
+from fulmen.planner.report import Plan, read_budget
 from fulmen.planner.trace import StepTracer
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError, require_choice, require_int
@@ -20,7 +23,14 @@ from fulmen.trainer import Trainer
 
 
 def make_plan(
-    trainer: Trainer, model: Any, batch: Any, datamodule: Any, devices: int | None, budget: Any, accelerator: str | None
+    trainer: Trainer,
+    model: Any,
+    batch: Any,
+    datamodule: Any,
+    devices: int | None,
+    budget: Any,
+    accelerator: str | None,
+    headroom: Any,
 ) -> Plan:
     """The arguments are those of `Trainer.plan`."""
     module, _ = unwrap_compiled(model)
@@ -38,17 +48,21 @@ def make_plan(
         raise ConfigurationError(f"devices={ranks} is too many to plan for. Give at most {MOST_DEVICES}.")
     device = trainer.strategy.device
     device_type = _device_type(accelerator, device)
-    budget_bytes = None if budget is None else read_size(budget)
+    if budget is None and headroom is not None:
+        raise ConfigurationError(f"headroom={headroom!r} is a part of the budget. Give a budget too.")
+    limit = None if budget is None else read_budget(budget, headroom)
 
-    best = None
-    advice = ""
-    with rng.isolated(device), torch.inference_mode(False), torch.enable_grad():
-        tracer = _make_tracer(trainer, module, batch, datamodule, ranks, on_cpu=device_type == "cpu")
-        rows = estimate(tracer, find_candidates(tracer, ranks))
-        if budget_bytes is not None:
-            advisor = Advisor(tracer, rows, ranks, budget_bytes)
-            best = advisor.best
-            advice = advisor.advice()
+    with planning(device):
+        tracer = make_tracer(trainer, module, batch, datamodule, ranks, on_cpu=device_type == "cpu")
+        candidates = find_candidates(tracer, ranks)
+        advisor = Advisor(trainer, tracer, candidates, ranks, limit)
+        accumulate = trainer.accumulate_grad_batches
+        if trainer.global_batch_size is not None:
+            accumulate = math.ceil(trainer.global_batch_size / (advisor.update.batch_size * ranks))
+        rows = {
+            candidate.strategy.label: advisor.footprint(candidate, accumulate=accumulate) for candidate in candidates
+        }
+        best, options, advice = (None, [], "") if limit is None else advisor.advise()
 
     notes = list(dict.fromkeys(tracer.notes))
     if not trainer.strategy.label:
@@ -62,15 +76,23 @@ def make_plan(
         devices=ranks,
         accelerator=device_type,
         precision=trainer.precision,
-        accumulate_grad_batches=trainer.accumulate_grad_batches,
-        strategies={candidate.strategy.label: footprint for candidate, footprint in rows.items()},
+        accumulate_grad_batches=accumulate,
+        strategies=rows,
         current=trainer.strategy.label,
         is_traced=tracer.is_traced,
-        budget=budget_bytes,
+        budget=None if limit is None else limit.total,
         best=None if best is None else best.strategy.label,
         advice=advice,
         notes=notes,
+        headroom=0 if limit is None else limit.headroom,
+        options=options,
     )
+
+
+@contextmanager
+def planning(device: torch.device) -> Iterator[None]:
+    with rng.isolated(device), torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def _device_type(accelerator: str | None, device: torch.device) -> str:
@@ -81,7 +103,7 @@ def _device_type(accelerator: str | None, device: torch.device) -> str:
     return "cuda" if accelerator == "gpu" else accelerator
 
 
-def _make_tracer(
+def make_tracer(
     trainer: Trainer, module: Module, batch: Any, datamodule: DataModule | None, ranks: int, on_cpu: bool
 ) -> StepTracer:
     """Told of several ranks, the user's hooks may call torch.distributed, as a DistributedSampler does."""

@@ -40,10 +40,13 @@ class Recorder(Strategy):
         self._meter = Meter(self.device)
 
     @contextmanager
-    def reporting_ranks(self, ranks: int, nodes: int) -> Iterator[None]:
-        """Inside, the Trainer reports that many ranks, though there is nobody to communicate with."""
+    def reporting_ranks(self, ranks: int, nodes: int, world: World | None) -> Iterator[None]:
+        """Inside, the Trainer reports that many ranks, though there is nobody to communicate with.
+
+        This process is the first of them, unless it has its place in a running `world`.
+        """
         previous = self.world, self.hardware
-        self.world = World(size=ranks, local_size=ranks // nodes)
+        self.world = world or World(size=ranks, local_size=ranks // nodes)
         self.hardware = Hardware((self.device,) * (ranks // nodes), nodes)
         try:
             yield

@@ -1,17 +1,46 @@
 """What `Trainer.plan` returns, and how it is printed."""
 
-import math
-import re
-from dataclasses import dataclass
-from numbers import Real
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from fulmen.planner.footprint import Footprint
 from fulmen.strategies.common.errors import ConfigurationError
-from fulmen.strategies.common.memory import size_text
+from fulmen.strategies.common.memory import read_size, size_text
 
 _HEADINGS = {"ema": "EMA", "offload_traffic": "Offload traffic"}
 _ALWAYS = ("parameters", "gradients", "optimizer", "ema", "activations", "buffers", "peak", "traffic")
 _IF_USED = ("host", "disk", "offload_traffic")
+#: The share of a budget that a plan leaves free, unless it is told otherwise.
+_HEADROOM = 0.1
+
+
+class Budget(NamedTuple):
+    """One device's bytes, and those of them that a plan leaves free."""
+
+    total: int
+    headroom: int
+
+    @property
+    def room(self) -> int:
+        return self.total - self.headroom
+
+    def __str__(self) -> str:
+        return (
+            f"Of {size_text(self.total)}, a plan may take {size_text(self.room)}. That leaves "
+            f"{size_text(self.headroom)} ({self.headroom / self.total:.0%}) of headroom for what is not counted, such "
+            "as the allocator's cache."
+        )
+
+
+@dataclass(frozen=True)
+class Option:
+    """A way to run within the budget."""
+
+    #: What to give the Trainer in place of its present arguments of these names, after `import fulmen as L`.
+    arguments: str
+    #: For the training loader, if it must change.
+    batch_size: int | None
+    footprint: Footprint
 
 
 @dataclass(frozen=True)
@@ -34,6 +63,10 @@ class Plan:
     best: str | None
     advice: str
     notes: list[str]
+    #: The bytes of the budget that are left free.
+    headroom: int = 0
+    #: What `advice` describes: the best strategy if there is one, and then the remedies.
+    options: list[Option] = field(default_factory=list)
 
     def __getitem__(self, strategy: str) -> Footprint:
         if strategy not in self.strategies:
@@ -71,15 +104,12 @@ def _aligned(table: list[list[str]]) -> list[str]:
     return ["  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]) for name, *cells in table]
 
 
-def read_size(size: object) -> int:
-    """Bytes, from a number or from text such as "80GB" or "23.5 GiB"."""
-    nbytes = float(size) if isinstance(size, Real) else 0.0
-    if isinstance(size, str) and (match := re.fullmatch(r"\s*(\d+\.?\d*)\s*([kmgt])(i?)b\s*", size.lower())):
-        number, prefix, binary = match.groups()
-        base = 1024 if binary else 1000
-        nbytes = float(number) * base ** ("kmgt".index(prefix) + 1)
-    if not 1024 <= nbytes < math.inf:  # a bare 80 surely does not mean bytes
-        raise ConfigurationError(
-            f"budget={size!r} is not valid. Give the memory of one device, in bytes or as text: '80GB', '23.5GiB'."
-        )
-    return int(nbytes)
+def read_budget(budget: object, headroom: object = None) -> Budget:
+    """`headroom` is a share of the budget, or a size."""
+    total = read_size("budget", budget)
+    headroom = _HEADROOM if headroom is None else headroom
+    is_share = isinstance(headroom, int | float) and 0 <= headroom < 1
+    left_free = round(total * headroom) if is_share else read_size("headroom", headroom)  # type: ignore[operator]
+    if left_free >= total:
+        raise ConfigurationError(f"headroom={headroom!r} leaves nothing of budget={budget!r}. Give less.")
+    return Budget(total, left_free)

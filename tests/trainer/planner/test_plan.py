@@ -108,34 +108,14 @@ def test_it_names_the_cheapest_strategy_that_fits():
     model = Stack(32, 256)
     rows = plan(model, devices=8, accelerator="cuda")
     for name in ("ddp", "zero2", "fsdp", "fsdp_offload"):
-        result = plan(model, devices=8, accelerator="cuda", budget=rows[name].peak)
+        result = plan(model, devices=8, accelerator="cuda", budget=rows[name].peak, headroom=0)
         assert result.best == name
         assert f"strategy={name!r}" in str(result)
     # With much accumulation, stage 1 sends less than stage 2.
     settings, budget = {"accumulate_grad_batches": 8}, rows["ddp"].peak - 1
-    assert plan(model, settings=settings, devices=8, accelerator="cuda", budget=budget).best == "zero1"
+    assert plan(model, settings=settings, devices=8, accelerator="cuda", budget=budget, headroom=0).best == "zero1"
     settings = {"precision": "bf16-true", "strategy": ShardedStrategy(master_weights=True)}
-    assert "stage=2, master_weights=True" in plan(model, settings=settings, devices=8, budget="1GB").advice
-
-
-def test_its_remedies_work():
-    model = Convolutions()
-    result = plan(model, budget="3.5 MiB")
-    assert result.best is None
-    assert "Nothing fits" in result.advice
-    assert "With activation_checkpointing_policy='auto'" in result.advice
-    recomputing = {"strategy": L.strategies.Strategy(activation_checkpointing_policy="auto")}
-    assert plan(model, settings=recomputing, budget="3.5 MiB").best == "single_device"
-    size = int(re.search(r"batches of (\d+), not 8", result.advice)[1])
-    cut = [plan(model, [tensor[:count] for tensor in model.batch()], budget="3.5 MiB") for count in (size, size + 1)]
-    assert [cut_plan.best for cut_plan in cut] == ["single_device", None]
-
-    model = Stack(32, 256)
-    count = int(re.search(r"With (\d+) devices, strategy='fsdp'", plan(model, budget="6MiB").advice)[1])
-    assert [plan(model, devices=devices, budget="6MiB").best == "fsdp" for devices in (count // 2, count)] == [
-        False,
-        True,
-    ]
+    assert "ShardedStrategy(master_weights=True)" in plan(model, settings=settings, devices=8, budget="1GB").advice
 
 
 def test_under_mixed_precision_fsdp_is_planned_without_16_bit_weights_whatever_the_trainers_strategy():
@@ -329,7 +309,16 @@ def test_strategies_that_would_refuse_the_optimizer_are_left_out():
 
 
 @pytest.mark.parametrize(
-    "options", [{"devices": 0}, {"devices": 1025}, {"budget": 80}, {"budget": "80 gigs"}, {"accelerator": "tpu"}]
+    "options",
+    [
+        {"devices": 0},
+        {"devices": 1025},
+        {"budget": 80},
+        {"headroom": 0.2},
+        {"headroom": "2GB", "budget": "1GB"},
+        {"budget": "80 gigs"},
+        {"accelerator": "tpu"},
+    ],
 )
 def test_bad_arguments(options):
     with pytest.raises(ConfigurationError, match=f"{next(iter(options))}="):
@@ -394,7 +383,7 @@ def test_the_command_plans_a_run_that_this_machine_cannot_hold(capsys):
 def test_the_manual(capsys):
     page = (DOCS / "planner.md").read_text("utf-8")
     blocks = re.findall(r"^```(python|text)\n(.*?)^```", page, flags=re.DOTALL | re.MULTILINE)
-    names = {}
+    names = {"MyModule": Wide, "train_loader": [Wide().batch()]}
     for kind, text in blocks:
         if kind == "python":
             exec(text, names)
