@@ -32,6 +32,9 @@ _LAZY = {
     "SaveActivations": "fulmen.callbacks.capture",
     "SaveLogits": "fulmen.callbacks.capture",
     "EMA": "fulmen.callbacks.ema",
+    "PostHocEMA": "fulmen.callbacks.optional.posthoc_ema",
+    "reconstruct_ema": "fulmen.callbacks.averages.posthoc.reconstruct",
+    "sweep_ema": "fulmen.callbacks.optional.ema_sweep",
     "LearningRateMonitor": "fulmen.callbacks.lr_monitor",
     "BasePredictionWriter": "fulmen.callbacks.prediction_writer",
     "load_activations": "fulmen.callbacks.rows.reader",
@@ -41,14 +44,17 @@ _LAZY = {
 }
 
 if TYPE_CHECKING:
+    from fulmen.callbacks.averages.posthoc.reconstruct import reconstruct_ema
     from fulmen.callbacks.capture import SaveActivations, SaveLogits
     from fulmen.callbacks.checkpointing.on_exception import OnExceptionCheckpoint
     from fulmen.callbacks.ema import EMA
     from fulmen.callbacks.lr_monitor import LearningRateMonitor
     from fulmen.callbacks.optional.accumulation import GradientAccumulationScheduler
     from fulmen.callbacks.optional.device_stats import DeviceStatsMonitor
+    from fulmen.callbacks.optional.ema_sweep import sweep_ema
     from fulmen.callbacks.optional.finetuning import BackboneFinetuning, BaseFinetuning
     from fulmen.callbacks.optional.lambda_callback import LambdaCallback
+    from fulmen.callbacks.optional.posthoc_ema import PostHocEMA
     from fulmen.callbacks.optional.pruning import ModelPruning
     from fulmen.callbacks.optional.spike import SpikeDetection
     from fulmen.callbacks.optional.swa import StochasticWeightAveraging
@@ -81,6 +87,7 @@ __all__ = [
     "ModelPruning",
     "ModelSummary",
     "OnExceptionCheckpoint",
+    "PostHocEMA",
     "ProgressBar",
     "RichModelSummary",
     "RichProgressBar",
@@ -94,4 +101,6 @@ __all__ = [
     "WeightAveraging",
     "averaged_state_dict",
     "load_activations",
+    "reconstruct_ema",
+    "sweep_ema",
 ]

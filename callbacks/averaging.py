@@ -69,6 +69,11 @@ class Averaging(Callback):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state if "weight_average" in state else _from_first_release(state))
 
+    @property
+    def weight_averages(self) -> list[WeightAverage]:
+        """All that it keeps, of the same weights. The first is `weight_average`."""
+        return [self.weight_average]
+
     def averaged(self) -> AbstractContextManager[None]:
         """Inside, the module holds the averaged weights. If the average is sharded, enter it on every rank."""
         if self.weight_average.module is None:
@@ -95,10 +100,21 @@ class Averaging(Callback):
         keeps_its_module = trainer.state.fn != "fit" and bool(average.parts)
         self._is_other_module = keeps_its_module and average.module not in (None, pl_module)
         if not self._is_other_module:
-            average.attach(pl_module, trainer.strategy)
+            for average in self.weight_averages:
+                average.attach(pl_module, trainer.strategy)
+
+    def reset(self) -> None:
+        """Drop the average, so that the next step starts a new one."""
+        for average in self.weight_averages:
+            average.reset()
+
+    def _refresh(self) -> None:
+        for average in self.weight_averages:
+            if not average.is_swapped_in:
+                average.refresh()
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self.weight_average.refresh()
+        self._refresh()
         if trainer.limit_val_batches:
             self._check_no_overlap(trainer, pl_module)
 
@@ -115,8 +131,8 @@ class Averaging(Callback):
                 )
 
     def teardown(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        if not self._is_other_module and not self.weight_average.is_swapped_in:
-            self.weight_average.refresh()  # The average follows the module off the device.
+        if not self._is_other_module:
+            self._refresh()  # The average follows the module off the device.
         SwapStack.of(pl_module).resume()
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
@@ -125,13 +141,14 @@ class Averaging(Callback):
     # Training
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self.weight_average.refresh()
+        self._refresh()
 
     def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
         self.weight_average.require_live_weights()
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self.weight_average.update_buffers()
+        for average in self.weight_averages:
+            average.update_buffers()
 
     # Evaluation
 
@@ -161,13 +178,67 @@ class Averaging(Callback):
 
     def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         self._is_other_module = False
-        self.weight_average.attach(pl_module, trainer.strategy)
-        self.weight_average.reset()  # It belongs to the weights that have just been replaced.
+        for average in self.weight_averages:
+            average.attach(pl_module, trainer.strategy)
+        self.reset()  # It belongs to the weights that have just been replaced.
         if self.state_key not in checkpoint.get("callbacks", {}):
             rank_zero_warn(f"The checkpoint holds no average {self.name!r}, so its weights stand in for one.")
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.weight_average.load_state_dict(state_dict)
+
+
+class StepAveraging(Averaging):
+    """Follows the optimizer steps of each sub-network, and goes on from one fit to the next. Fabric drives it too."""
+
+    def __init__(self, name: str, modules: Any, device: Any, evaluate: bool, average_buffers: bool) -> None:
+        require_flags(evaluate=evaluate, average_buffers=average_buffers)
+        if not isinstance(name, str) or not name:
+            raise ConfigurationError(f"name={name!r} is not valid. Give a word, such as 'slow'.")
+        chosen: Any = [modules] if isinstance(modules, str | nn.Module) else modules
+        is_list = isinstance(chosen, list | tuple) and all(isinstance(layer, str | nn.Module) for layer in chosen)
+        if modules is not None and not (is_list and chosen):
+            raise ConfigurationError(
+                f"modules={modules!r} is not valid. Give a list of names, such as ['generator'], or None for all."
+            )
+        super().__init__(name, chosen, device, evaluate, average_buffers)
+        #: The average predates this run, and no checkpoint has replaced it.
+        self._is_from_earlier_run = False
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        self._is_from_earlier_run = self.weight_average.module is not None
+        super().setup(trainer, pl_module, stage)
+
+    def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
+        self._is_from_earlier_run = False
+        super().on_load_checkpoint(trainer, pl_module, checkpoint)
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if self._is_from_earlier_run and trainer.ckpt_path is not None:  # `restore` has left the callbacks out.
+            self.reset()
+        super().on_fit_start(trainer, pl_module)
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        for average in self.weight_averages:
+            average.start(trainer.optimizers)
+
+    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
+        self.weight_average.require_live_weights()
+        for average in self.weight_averages:
+            average.track_new_parameters([optimizer])
+
+    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
+        if not any(self.steps.values()):
+            rank_zero_warn(
+                f"The average {self.name!r} saw no optimizer step on its weights. Check `modules`, and under manual "
+                "optimization step what self.optimizers() returns."
+            )
+
+
+def require_flags(**settings: Any) -> None:
+    for setting, value in settings.items():
+        if not isinstance(value, bool):
+            raise ConfigurationError(f"{setting}={value!r} is not valid. Give True or False.")
 
 
 def _parameters_in(module: nn.Module, selection: Selection | None) -> set[Tensor]:

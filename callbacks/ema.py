@@ -7,12 +7,11 @@ from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 import torch
-from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from fulmen.callbacks.averages.selection import Selection
-from fulmen.callbacks.averaging import Averaging
+from fulmen.callbacks.averaging import StepAveraging, require_flags
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_int
 
 if TYPE_CHECKING:
@@ -28,7 +27,7 @@ _OTHER_NAMES = {
 }
 
 
-class EMA(Averaging):
+class EMA(StepAveraging):
     """After each optimizer step that moved a sub-network, `average = decay * average + (1 - decay) * weights`.
 
     `decay` may be a function of the count: the number of updates that the sub-network's average has had.
@@ -55,24 +54,12 @@ class EMA(Averaging):
             require_decay(decay)
         require_int("update_every", update_every, 1)
         require_int("start_step", start_step, 0)
-        for setting, value in {"warmup": warmup, "evaluate": evaluate, "average_buffers": average_buffers}.items():
-            if not isinstance(value, bool):
-                raise ConfigurationError(f"{setting}={value!r} is not valid. Give True or False.")
-        if not isinstance(name, str) or not name:
-            raise ConfigurationError(f"name={name!r} is not valid. Give a word, such as 'slow'.")
-        chosen: Any = [modules] if isinstance(modules, str | nn.Module) else modules
-        is_list = isinstance(chosen, list | tuple) and all(isinstance(layer, str | nn.Module) for layer in chosen)
-        if modules is not None and not (is_list and chosen):
-            raise ConfigurationError(
-                f"modules={modules!r} is not valid. Give a list of names, such as ['generator'], or None for all."
-            )
-        super().__init__(name, chosen, device, evaluate, average_buffers)
+        require_flags(warmup=warmup)
+        super().__init__(name, modules, device, evaluate, average_buffers)
         self.decay = decay
         self.warmup = warmup
         self.update_every = update_every
         self.start_step = start_step
-        #: The average predates this run, and no checkpoint has replaced it.
-        self._is_from_earlier_run = False
 
     @property
     def state_key(self) -> str:
@@ -82,26 +69,9 @@ class EMA(Averaging):
         decay = require_decay(self.decay(count), f"decay({count})") if callable(self.decay) else self.decay
         return min(decay, (1 + count) / (10 + count)) if self.warmup else decay
 
-    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        self._is_from_earlier_run = self.weight_average.module is not None
-        super().setup(trainer, pl_module, stage)
-
-    def on_load_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
-        self._is_from_earlier_run = False
-        super().on_load_checkpoint(trainer, pl_module, checkpoint)
-
-    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
-        if self._is_from_earlier_run and trainer.ckpt_path is not None:  # `restore` has left the callbacks out.
-            self.weight_average.reset()
-        super().on_fit_start(trainer, pl_module)
-
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         self._decay_at(0)  # A function that cannot work fails before the first step.
-        self.weight_average.start(trainer.optimizers)
-
-    def on_before_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
-        self.weight_average.require_live_weights()
-        self.weight_average.track_new_parameters([optimizer])
+        super().on_train_start(trainer, pl_module)
 
     def on_after_optimizer_step(self, trainer: Trainer, pl_module: Module, optimizer: Optimizer) -> None:
         average = self.weight_average
@@ -113,13 +83,6 @@ class EMA(Averaging):
             elif since_start % self.update_every == 0:
                 average.update(network, 1.0 - self._decay_at(average.counts[network]))
                 average.counts[network] += 1
-
-    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if not any(self.steps.values()):
-            rank_zero_warn(
-                f"The average {self.name!r} saw no optimizer step on its weights. Check `modules`, and under manual "
-                "optimization step what self.optimizers() returns."
-            )
 
 
 def require_decay(decay: Any, setting: str = "decay") -> float:

@@ -15,7 +15,15 @@ def averages_in(checkpoint: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     if not isinstance(callbacks, Mapping):  # In a Fabric's checkpoint, this key may hold anything.
         return {}
     states = [state for state in callbacks.values() if isinstance(state, dict)]
+    states += [profile for state in posthoc_states(checkpoint) for profile in state["profiles"]]
     return {state["name"]: state for state in states if state.keys() >= {"name", "parameters", "buffers", "aliases"}}
+
+
+def posthoc_states(checkpoint: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The state of each PostHocEMA in a loaded checkpoint."""
+    callbacks = checkpoint.get("callbacks")
+    states = callbacks.values() if isinstance(callbacks, Mapping) else ()
+    return [state for state in states if isinstance(state, dict) and state.keys() >= {"profiles", "sigma_rels", "run"}]
 
 
 def averaged_state_dict(checkpoint: Mapping[str, Any], name: str | None = None) -> dict[str, Any]:
@@ -34,6 +42,9 @@ def averaged_state_dict(checkpoint: Mapping[str, Any], name: str | None = None) 
     if name is not None:
         require_choice("ema", name, found)
         found = {name: found[name]}
+    else:  # A PostHocEMA's averages need a name, and do not hide an EMA beside them.
+        profiles = {profile["name"] for state in posthoc_states(checkpoint) for profile in state["profiles"]}
+        found = {name: state for name, state in found.items() if name not in profiles} or found
     averages: dict[str, Tensor] = {}
     for state in found.values():
         tensors = state["parameters"] | state["buffers"]

@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from fulmen.callbacks import EMA
+from fulmen.callbacks.averaging import StepAveraging
 from fulmen.optim.proxy import unwrap
 from fulmen.optim.updater import filler_flag
 from fulmen.strategies import Strategy
@@ -21,26 +21,32 @@ class Averages:
     def __init__(self, strategy: Strategy, owner: Any) -> None:
         self._owner = owner
         self._strategy = strategy
-        self._model_of: dict[EMA, Any] = {}
-        self._started: set[EMA] = set()
+        self._model_of: dict[StepAveraging, Any] = {}
+        self._started: set[StepAveraging] = set()
 
     def __contains__(self, value: object) -> bool:
-        return isinstance(value, EMA) and value in self._model_of
+        return isinstance(value, StepAveraging) and value in self._model_of
 
     def check_new(self, emas: list[Any]) -> None:
-        if not all(isinstance(ema, EMA) for ema in emas):
-            raise ConfigurationError(f"ema={emas!r} is not valid. Give a fulmen.callbacks.EMA, or a list of them.")
+        if not all(isinstance(ema, StepAveraging) for ema in emas):
+            raise ConfigurationError(f"ema={emas!r} is not valid. Give an EMA or a PostHocEMA, or a list of them.")
         names = [ema.name for ema in (*self._model_of, *emas)]
         if len(set(names)) < len(names):
             raise ConfigurationError(f"The averages are called {names}. Give each EMA its own `name`.")
 
-    def add(self, emas: list[EMA], model: nn.Module) -> None:
+    def add(self, emas: list[StepAveraging], model: nn.Module) -> None:
         self._model_of.update(dict.fromkeys(emas, model))
 
     def bind(self) -> None:
         """Whenever the strategy has placed the models or given them back, the averages move with them."""
         for ema, model in self._model_of.items():
-            ema.weight_average.bind(model, self._strategy)
+            for average in ema.weight_averages:
+                average.bind(model, self._strategy)
+
+    def end_training(self) -> None:
+        for ema, model in self._model_of.items():
+            if ema in self._started:
+                ema.on_train_end(self._owner, model)
 
     # Around an optimizer's step
 
@@ -62,13 +68,13 @@ class Averages:
 
     # Checkpoints
 
-    def saved_with(self, state: Mapping[str, Any]) -> list[EMA]:
+    def saved_with(self, state: Mapping[str, Any]) -> list[StepAveraging]:
         """Those that `state` holds, or whose models it holds."""
         held = {id(unwrap(value)) for value in state.values()}
         return [ema for ema, model in self._model_of.items() if id(ema) in held or id(model) in held]
 
-    def restart(self, ema: EMA) -> None:
-        ema.weight_average.reset()
+    def restart(self, ema: StepAveraging) -> None:
+        ema.reset()
         self._started.discard(ema)
 
     @contextmanager

@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fulmen.callbacks import EMA
-from fulmen.callbacks.averaging import Averaging
+from fulmen.callbacks.averaging import Averaging, StepAveraging
 from fulmen.checkpoints.io import PathLike
 from fulmen.checks.absent import ABSENT_ARGUMENTS
 from fulmen.checks.defaults import choose_loggers
@@ -174,7 +173,7 @@ class Fabric(Reporting):
         *optimizers: Optimizer,
         scheduler: Any = None,
         move_to_device: bool = True,
-        ema: EMA | list[EMA] | None = None,
+        ema: StepAveraging | list[StepAveraging] | None = None,
         _reapply_compile: bool = True,
     ) -> Any:
         """Returns what to use in place of the arguments. `_reapply_compile` is needless: a model stays compiled."""
@@ -197,7 +196,7 @@ class Fabric(Reporting):
         self,
         module: nn.Module,
         move_to_device: bool = True,
-        ema: EMA | list[EMA] | None = None,
+        ema: StepAveraging | list[StepAveraging] | None = None,
         _reapply_compile: bool = True,
     ) -> Any:
         return self.setup(module, move_to_device=move_to_device, ema=ema)

@@ -7,7 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fulmen.callbacks import EMA
+from fulmen.callbacks.averaging import StepAveraging
 from fulmen.checkpoints.frozen import remember_base
 from fulmen.fabric.averages import Averages
 from fulmen.optim.proxy import unwrap
@@ -77,7 +77,7 @@ class Models:
 
     # Setting up
 
-    def add(self, module: nn.Module | None, optimizers: Sequence[Optimizer], emas: list[EMA]) -> None:
+    def add(self, module: nn.Module | None, optimizers: Sequence[Optimizer], emas: list[StepAveraging]) -> None:
         """A strategy sets up only once. So it tears down what it has, and sets up the old and the new together."""
         strategy = self.strategy
         scaler = strategy.scaler if self._is_training else None
@@ -146,6 +146,7 @@ class Models:
 
     def release(self) -> None:
         """Give everything back to the user."""
+        self.averages.end_training()
         if self.root:
             self.strategy.sync_weights()
             self.strategy.weight_replicas.check()

@@ -122,7 +122,8 @@ class DryRun:
             if isinstance(callback, Averaging):
                 networks = callback.modules and [self._copy_of(network) for network in callback.modules]
                 tensors = set(TensorSelection(self.module, networks).network_of)
-                averages.append(Average(tensors, on_host=callback.device is not None and callback.device.type == "cpu"))
+                on_host = callback.device is not None and callback.device.type == "cpu"
+                averages += [Average(tensors, on_host=on_host) for _ in callback.weight_averages]
         return averages
 
     def _copy_of(self, network: Any) -> Any:

@@ -1,0 +1,1 @@
+"""Post-hoc EMA: power-function averages, their snapshots on disk, and any other width from those."""
