@@ -1,11 +1,13 @@
 """Train a cascade of two diffusion U-Nets on handwritten digits, and draw digits through the averages of both.
 
 The first U-Net draws a digit of 4 x 4 pixels, and the second makes 8 x 8 of it. They take turns in training.
+With --sweep, the run ends by comparing averages of many widths, none of which it had to choose beforehand.
 
 python examples/cascade_diffusion.py
 python examples/cascade_diffusion.py --devices 2 --strategy fsdp
 python examples/cascade_diffusion.py --unet 1
 python examples/cascade_diffusion.py --unet 2 --resume lightning_logs/version_0/final.ckpt
+python examples/cascade_diffusion.py --sweep snapshots
 """
 
 import argparse
@@ -19,13 +21,15 @@ import torch.nn.functional as F
 from sklearn.datasets import load_digits
 from sklearn.svm import SVC
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import ConcatDataset, DataLoader, TensorDataset
 
 import fulmen as L
-from fulmen.callbacks import EMA
+from fulmen.callbacks import EMA, PostHocEMA, sweep_ema
 
 CONDITION = 64  # the width of the vector that tells each block the noise level and the digit
 SAMPLING_STEPS = 25
+SNAPSHOT_STEPS = 50  # of one U-Net
+WIDTHS = [0.015, 0.03, 0.05, 0.075, 0.1, 0.125, 0.15, 0.175, 0.2]
 
 
 class Block(nn.Module):
@@ -141,6 +145,7 @@ def parse_arguments():
     parser.add_argument("--width", type=int, default=32, help="a multiple of 4 (default: %(default)s)")
     parser.add_argument("--unet", type=int, choices=[1, 2], help="train this one only")
     parser.add_argument("--resume", metavar="CHECKPOINT", help="go on from a checkpoint of the same width")
+    parser.add_argument("--sweep", metavar="FOLDER", help="keep snapshots there, and plot the loss against the width")
     args = parser.parse_args()
     if min(args.max_steps, args.batch_size, args.width) < 1 or args.width % 4:
         parser.error("counts and sizes must be positive, and --width a multiple of 4")
@@ -155,6 +160,9 @@ def main():
     L.seed_everything(0)
     model = Cascade(args.width, only=args.unet)
     ema = EMA(decay=0.995, modules=["base", "upsampler"], warmup=True)
+    callbacks = [ema]
+    if args.sweep:
+        callbacks.append(PostHocEMA(args.sweep, every_n_steps=SNAPSHOT_STEPS, modules=["base", "upsampler"]))
     trainer = L.Trainer(
         accelerator=args.accelerator,
         devices=args.devices,
@@ -163,7 +171,7 @@ def main():
         gradient_clip_val=1.0,
         val_check_interval=500,
         check_val_every_n_epoch=None,  # count those 500 batches across epochs
-        callbacks=[ema],
+        callbacks=callbacks,
     )
     batch_size = math.ceil(args.batch_size / trainer.world_size)
     train = DataLoader(TensorDataset(images[:-128], digits[:-128]), batch_size, shuffle=True)
@@ -182,6 +190,15 @@ def main():
         print(f"Updates of each average: {ema.counts}")
         print(f"Read as the digit that was asked for: {reader.score(drawn.flatten(1).numpy(), wanted.numpy()):.0%}")
         print(f"Saved: {folder / 'digits.png'} and {folder / 'final.ckpt'}")
+
+    if args.sweep:
+        held_out = DataLoader(ConcatDataset([validation.dataset] * 8), 128)  # each image at eight noise levels
+        sweep = sweep_ema(trainer, model, args.sweep, held_out, sigma_rels=WIDTHS)
+        if trainer.is_global_zero:
+            print(sweep)
+            print(f"Best widths: base={sweep.best('val_loss_1')}, upsampler={sweep.best('val_loss_2')}")
+            sweep.plot(path=folder / "widths.png")
+            print(f"Saved: {folder / 'widths.png'}")
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ class EMASweep:
         return (min if mode == "min" else max)(rows, key=lambda row: row[name])["sigma_rel"]
 
     def plot(self, metric: str | Sequence[str] | None = None, path: str | os.PathLike[str] | None = None) -> Any:
-        """A matplotlib figure with a panel for each metric, by default for all. It is saved too if there is a `path`."""
+        """A matplotlib figure with a panel for each metric, by default for all. With `path`, it is saved too."""
         names = self.metrics if metric is None else [metric] if isinstance(metric, str) else list(metric)
         for name in names:
             require_choice("metric", name, self.metrics)

@@ -194,6 +194,7 @@ class PostHocEMA(StepAveraging):
         if self._recorder is not None:
             self._recorder.wait()  # A failure is raised at the next step, so that it does not cost the checkpoint.
         return {
+            "name": self.name,
             "sigma_rels": list(self.sigma_rels),
             "profiles": [average.state_dict() for average in self.weight_averages],
             "dirpath": self.dirpath,

@@ -53,6 +53,17 @@ def test_the_cascade_trains_one_net_after_the_other(setup):
         assert torch.equal(average, second["parameters"][name]) == name.startswith("base.")
 
 
+@pytest.mark.filterwarnings("ignore:.*badly")
+@setups(1, 2, strategies=["fsdp"], thorough=["fsdp-2"])
+def test_the_cascade_sweeps_widths(setup):
+    setup.run(run, "cascade_diffusion.py", *SMALL, "--max-steps=4", "--sweep=snapshots")
+    assert Path("lightning_logs/version_0/widths.png").read_bytes().startswith(b"\x89PNG")
+    assert sorted(path.name for path in Path("snapshots").glob("*/*step*")) == [
+        "base-step-00000002",
+        "upsampler-step-00000002",
+    ]
+
+
 @setups(2, strategies=["fsdp"])
 def test_the_gan_averages_its_generator_only(setup):
     setup.run(run, "gan.py", "--max-steps=6")

@@ -34,12 +34,19 @@ def export_checkpoint(
     if left_out := left_out_of(checkpoint):
         rank_zero_warn(f"{path} leaves out {len(left_out)} frozen weight(s), and so does {out}. Keep the base too.")
     if ema:
-        weights = averaged_state_dict(checkpoint, None if ema is True else ema)
-        checkpoint = {key: checkpoint[key] for key in _KEYS_KEPT_WITH_AVERAGE if key in checkpoint}
-        checkpoint["state_dict"] = weights
+        checkpoint = with_average(checkpoint, averaged_state_dict(checkpoint, None if ema is True else ema))
         checkpoint["fulmen"] = {"frozen": left_out} if left_out else {}
-    if is_weights_file:
-        _write_safetensors(checkpoint["state_dict"], left_out, storage.resolve(out))
+    write_export(checkpoint, out)
+
+
+def with_average(checkpoint: dict[str, Any], weights: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint of these weights, with the other's hyperparameters and nothing to resume from."""
+    return {**{key: checkpoint[key] for key in _KEYS_KEPT_WITH_AVERAGE if key in checkpoint}, "state_dict": weights}
+
+
+def write_export(checkpoint: dict[str, Any], out: PathLike) -> None:
+    if os.fspath(out).endswith(".safetensors"):
+        _write_safetensors(checkpoint["state_dict"], left_out_of(checkpoint), storage.resolve(out))
     else:
         _write_one_file(checkpoint, out)
 

@@ -1,17 +1,19 @@
 """`fulmen inspect` and `fulmen export`."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor
 
-from fulmen.callbacks.averages.reading import averages_in
+from fulmen.callbacks.averages.posthoc.reconstruct import Reconstruction
+from fulmen.callbacks.averages.posthoc.runs import holds_snapshots, index_file
+from fulmen.callbacks.averages.reading import averages_in, posthoc_states
 from fulmen.checkpoints import storage
-from fulmen.checkpoints.export import export_checkpoint
+from fulmen.checkpoints.export import export_checkpoint, with_average, write_export
 from fulmen.checkpoints.frozen import left_out_of
 from fulmen.checkpoints.io import open_checkpoint
-from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.common.memory import size_text
 from fulmen.strategies.common.tree import map_leaves
 
@@ -36,6 +38,16 @@ def add_subcommands(subcommands: Any) -> None:
     exporting.add_argument(
         "--ema", nargs="?", const=True, default=False, metavar="NAME", help="write the averaged weights"
     )
+    exporting.add_argument(
+        "--sigma_rel",
+        action="append",
+        metavar="[NETWORK=]WIDTH",
+        help="write the average of this width, from a PostHocEMA's snapshots; their folder may replace the checkpoint",
+    )
+    exporting.add_argument(
+        "--step", action="append", metavar="[NETWORK=]STEP", help="with --sigma_rel: a stored step, not the newest"
+    )
+    exporting.add_argument("--snapshots", metavar="FOLDER", help="with --sigma_rel: where they are, if they have moved")
     exporting.add_argument("--overwrite", action="store_true", help="replace OUT if it exists")
 
 
@@ -47,14 +59,73 @@ def inspect(checkpoint: str, weights_only: str) -> None:
         print(f"{label:{width}}  {text}".rstrip())
 
 
-def export(checkpoint: str, out: str, ema: bool | str, overwrite: bool, weights_only: str) -> None:
+def export(checkpoint: str, out: str, ema: bool | str, overwrite: bool, weights_only: str, **posthoc: Any) -> None:
     if not out.endswith((".ckpt", ".safetensors")):
         raise ConfigurationError(f"The ending of {out} names no format. End it in .ckpt or .safetensors.")
     destination = storage.resolve(out)
     if destination.exists() and not overwrite:
         raise ConfigurationError(f"{out} exists. Choose another name, or pass --overwrite.")
-    export_checkpoint(checkpoint, out, ema=ema, weights_only=weights_only == "true")
-    print(f"Wrote {out}: {'averaged' if ema else 'live'} weights, {size_text(destination.size())}")
+    is_snapshots = holds_snapshots(storage.resolve(checkpoint))
+    if posthoc.get("sigma_rel"):
+        content = {} if is_snapshots else _open_for_width(checkpoint, weights_only == "true")
+        what = _export_width(checkpoint, content, out, ema, **posthoc)
+    elif is_snapshots or any(posthoc.values()):
+        raise ConfigurationError("Snapshots, --step and --snapshots need a width. Add one, such as --sigma_rel 0.075.")
+    else:
+        export_checkpoint(checkpoint, out, ema=ema, weights_only=weights_only == "true")
+        what = "averaged weights" if ema else "live weights"
+    print(f"Wrote {out}: {what}, {size_text(destination.size())}")
+
+
+def _open_for_width(path: str, weights_only: bool) -> dict[str, Any]:
+    place = storage.resolve(path).readable()
+    if place.is_folder() and not place.is_whole():
+        raise ConfigurationError(f"{path} holds no snapshots and is no checkpoint. Give a PostHocEMA's dirpath.")
+    checkpoint = open_checkpoint(path, weights_only, loads=())
+    if not any(state["run"] for state in posthoc_states(checkpoint)):
+        raise ConfigurationError(f"{path} was not trained with a PostHocEMA, or lacks its state. Give its dirpath.")
+    return checkpoint
+
+
+def _export_width(
+    path: str, checkpoint: dict[str, Any], out: str, ema: bool | str, sigma_rel: list[str], step: Any, snapshots: Any
+) -> str:
+    """`checkpoint` is empty if `path` is the snapshots themselves. Returns what has been written, in words."""
+    widths, steps = _by_network("--sigma_rel", sigma_rel, float), step and _by_network("--step", step, int)
+    until = None
+    if checkpoint:
+        states = {state["name"]: state for state in posthoc_states(checkpoint)}
+        if isinstance(ema, str):
+            require_choice("ema", ema, states)
+        elif len(states) > 1:
+            raise ConfigurationError(f"{path} holds the PostHocEMAs {list(states)}. Choose one with --ema NAME.")
+        state = states[ema] if isinstance(ema, str) else next(iter(states.values()))
+        index = index_file(storage.resolve(snapshots or state["dirpath"]), state["run"])
+        if not index.exists():
+            raise ConfigurationError(f"The snapshots of {path} are not at {index}. Give their folder as --snapshots.")
+        path, until = index.path, state["profiles"][0]["steps"]
+    elif snapshots or isinstance(ema, str):
+        raise ConfigurationError(f"{path} is the snapshots already. Leave out --snapshots and --ema.")
+    reconstruction = Reconstruction(path, steps, until)
+    content = with_average(checkpoint, reconstruction.state_dict(widths))
+    # The snapshot need not be from the checkpoint's step.
+    write_export({key: value for key, value in content.items() if key not in ("epoch", "global_step")}, out)
+    reached = (f"{count} of {name}" if name else str(count) for name, count in reconstruction.steps.items())
+    return f"the average of the width {', '.join(sigma_rel)} at step {', '.join(reached)}"
+
+
+def _by_network(option: str, given: list[str], convert: Callable[[str], Any]) -> Any:
+    """One number, or a dict of those that are given as NETWORK=NUMBER."""
+    pairs = [text.rpartition("=") for text in given]
+    try:
+        values = {network: convert(number) for network, _, number in pairs}
+    except ValueError:
+        values = {}
+    if len(values) < len(given) or ("" in values and len(values) > 1):
+        raise ConfigurationError(
+            f"{option} {' '.join(given)} is not valid. Give one number, or NETWORK=NUMBER once for each sub-network."
+        )
+    return values.get("", values)
 
 
 def _describe(place: storage.StoragePath, checkpoint: dict[str, Any]) -> Iterator[tuple[str, str]]:

@@ -159,8 +159,8 @@ class Reconstruction:
         if error > _POOR_FIT:
             rank_zero_warn(
                 f"The {len(snapshots)} snapshot(s){f' of {network!r}' if network else ''} in {self.folder} fit "
-                f"sigma_rel={sigma_rel:g} at step {target.step} badly: expect an error of {error:.0%} of that average's "
-                f"distance from the live weights. Stay nearer to {last.sigma_rels}, or take snapshots more often."
+                f"sigma_rel={sigma_rel:g} at step {target.step} badly: expect an error of {error:.0%} of that "
+                f"average's distance from the live weights. Stay nearer to {last.sigma_rels}, or lower every_n_steps."
             )
         tensors = {}
         for key in self._members[network]:
@@ -199,6 +199,11 @@ def _newest_by_network(
                 rank_zero_info(f"The average of {network!r} is that of an earlier run, {index_file(folder, name)}.")
             stored[network] = [entry for entry in entries if entry.network == network]
             members[network] = keys
+            last = max(
+                (entry.step for entry in run.entries if entry.network == network and entry.is_confirmed), default=0
+            )
+            if until is None and last > stored[network][-1].step:
+                rank_zero_warn(f"The snapshot of step {last} is gone from {folder}, so an earlier one is the newest.")
         trained.update(run.trained, *members.values())
     return stored, members
 

@@ -104,6 +104,10 @@ def is_index(file: StoragePath) -> bool:
     return _INDEX_NAME.fullmatch(file.name) is not None
 
 
+def holds_snapshots(place: StoragePath) -> bool:
+    return is_index(place) or bool(run_names(place))
+
+
 def run_names(folder: StoragePath) -> list[str]:
     """The newest first."""
     names = [file.name.removesuffix(".json") for file in folder.children("run-") if is_index(file)]

@@ -138,7 +138,7 @@ class SnapshotWriter:
         tensors = {piece.name: _as_real(piece.values) for piece in pieces}
         path = path or f"unaveraged/{_digest(tensors)}.safetensors"
         if not (self.folder / path).exists():
-            write_file(self.folder / path, safetensors_bytes(tensors))
+            write_file(self.folder / path, safetensors_bytes(tensors, {}))
         files.setdefault(path, []).extend(
             {
                 **{"name": piece.name, "key": piece.key, "sigma_rel": piece.sigma_rel},
