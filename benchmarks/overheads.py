@@ -1,6 +1,7 @@
-"""What Fulmen costs outside the step: its import, a background save, and growth with the size of the job."""
+"""What Fulmen costs outside the step: its import, a background save, seeding, and growth with the job's size."""
 
 import argparse
+import itertools
 import logging
 import statistics
 import subprocess
@@ -26,9 +27,9 @@ for name in ("torch", "{}"):  # in one process, so that both meet the same noise
 """
 
 
-def spread(values):
+def spread(values, digits=2):
     low, median, high = statistics.quantiles(values)
-    return f"{median:.2f}x (quartiles {low:.2f} to {high:.2f})"
+    return f"{median:.{digits}f}x (quartiles {low:.{digits}f} to {high:.{digits}f})"
 
 
 class Layers(L.Module):
@@ -154,8 +155,34 @@ def file_growth(turns):
         print(f"{label}, in CPU time: {spread(ratios)}; target {many // few}x")
 
 
+def global_batch(turns):
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    import gpt
+
+    class Clock(L.Callback):
+        def on_train_batch_end(self, *_):
+            ends.append(time.thread_time())
+
+    def step_seconds(**options):
+        ends.clear()
+        trainer = L.Trainer(accelerator="cpu", max_steps=12, callbacks=Clock(), **QUIET, **options)
+        trainer.fit(gpt.GPT(alphabet, 3, 96, dropout=0.1, max_steps=12), loader)
+        return statistics.median(end - start for start, end in itertools.pairwise(ends))
+
+    ends, text = [], gpt.read_text(None)
+    alphabet = "".join(sorted(set(text)))
+    loader = torch.utils.data.DataLoader(gpt.Passages(gpt.encode(text, alphabet)), 16, shuffle=True)
+    step_seconds()
+    ratios = []
+    for _ in range(turns):  # in an order that cancels a drift of the machine's speed
+        before, first, second, after = (step_seconds(global_batch_size=size) for size in (None, 16, 16, None))
+        ratios.append((first + second) / (before + after))
+    print(f"The GPT's step with global_batch_size, against without, in CPU time: {spread(ratios, 3)}; target 1.02x")
+
+
 def main():
-    parts = {part.__name__: part for part in (imports, tensor_memory, background_save, growth, file_growth)}
+    every_part = imports, tensor_memory, background_save, growth, file_growth, global_batch
+    parts = {part.__name__: part for part in every_part}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--turns", type=int, default=7)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

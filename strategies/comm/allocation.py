@@ -1,9 +1,12 @@
 """Launches that cannot work, or that leave most of what a job was given unused."""
 
 import os
+import re
 import socket
 import warnings
 from collections import defaultdict
+from contextlib import suppress
+from pathlib import Path
 
 import torch
 from lightning_utilities.core.rank_zero import rank_zero_warn
@@ -17,6 +20,11 @@ from fulmen.strategies.common.errors import ConfigurationError
 
 def warn_of_launch(hardware: Hardware, launched: World | None, is_automatic: bool) -> None:
     """`is_automatic` says that the user has left the number of devices to Fulmen."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" and _has_range_of_nodes():
+        rank_zero_warn(
+            "torchrun has a range of nodes, but one that joins later would wait for rank 0's address until the whole "
+            "job fails. Start torchrun with TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1 on every node."
+        )
     if "SLURM_JOB_ID" not in os.environ:
         return
     nodes = cluster.read_number("SLURM_JOB_NUM_NODES", "SLURM_NNODES")
@@ -46,6 +54,16 @@ def warn_of_launch(hardware: Hardware, launched: World | None, is_automatic: boo
             f"This node has {visible} GPUs but {launched.local_size} task(s), and each task uses one GPU. To use "
             f"all, give --ntasks-per-node={visible}."
         )
+
+
+def _has_range_of_nodes() -> bool:
+    """torchrun does not tell its workers. It has `--nnodes` from its command line, or else from a variable."""
+    command = ""
+    with suppress(OSError):
+        command = Path(f"/proc/{os.getppid()}/cmdline").read_text(errors="replace")
+    given = re.search(r"\0--nnodes[=\0]([^\0]*)", command)
+    fewest, _, most = (given[1] if given else os.environ.get("PET_NNODES", "")).partition(":")
+    return most not in ("", fewest)
 
 
 def warn_of_one_thread(world: World) -> None:

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import warnings
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,7 @@ from support.nodes import BARE, free_port, wait_for
 from support.paths import ROOT
 from support.proc import needs_proc
 
-pytestmark = [needs_proc, pytest.mark.thorough]
+pytestmark = needs_proc
 
 SCRIPT = """
 import json, os, signal, sys
@@ -55,6 +56,7 @@ trainer.save_checkpoint("final.ckpt")
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("strategy", "second_address", "ending", "last_start"),
     [
@@ -85,7 +87,7 @@ def test_a_job_that_gains_and_loses_a_node_ends_with_the_same_weights(
     second.process.send_signal(ending)
     if ending == signal.SIGKILL:
         os.kill(int(Path("pid").read_text()), ending)
-    first.finish()
+    assert "range of nodes" not in first.finish()
 
     starts = [json.loads(line) for line in Path("starts").read_text().splitlines()]
     assert starts == [[1, 0], [2, 3], [1, last_start]]
@@ -93,3 +95,16 @@ def test_a_job_that_gains_and_loses_a_node_ends_with_the_same_weights(
     unbroken = Noisy()
     L.Trainer(global_batch_size=10, max_epochs=2, **BARE).fit(unbroken)
     assert_close(dict(L.load_checkpoint("final.ckpt")["state_dict"]), dict(unbroken.state_dict()))
+
+
+@pytest.mark.parametrize(
+    ("nodes", "shares_store", "warns"),
+    [("1:4", True, True), ("1:4", False, False), ("2:2", True, False), ("2", True, False)],
+)
+def test_a_range_of_nodes_that_could_not_grow_gets_a_warning(monkeypatch, nodes, shares_store, warns):
+    monkeypatch.setenv("PET_NNODES", nodes)
+    monkeypatch.setenv("TORCHELASTIC_USE_AGENT_STORE", str(shares_store))
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        L.Trainer(**BARE)
+    assert any("TORCH_DISABLE_SHARE_RDZV_TCP_STORE=1" in str(warning.message) for warning in caught) == warns
