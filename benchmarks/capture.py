@@ -2,25 +2,35 @@
 
 The model is a transformer encoder of 4 layers, width 256 and 128 tokens. Every token's output of the last layer is
 stored in fp32, and so are the logits. A model that computes less for each stored byte pays more.
+
+Then what a store of top-k logits costs: its size, a student's step from it beside a step without a teacher, and the
+memory for reading it. The student is the GPT of examples/gpt.py, and loads its batches in the training process.
 """
 
 import argparse
 import os
 import resource
+import runpy
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
+from pathlib import Path
 
 import torch
+from common import QUIET, memory
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import fulmen as L
-from fulmen.callbacks import SaveActivations, SaveLogits, load_activations
+from fulmen.callbacks import SaveActivations, SaveLogits, collate_records, load_activations, top_k_distillation_loss
 
 WIDTH, TOKENS, HEADS, BATCH = 256, 128, 4, 8  # 1 MiB of activations a batch
+TOP_K, CONTEXT, STUDENT_BATCH = 8, 64, 16
+GPT = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "gpt.py"))["GPT"]
 
 
 class Block(nn.Module):
@@ -69,22 +79,144 @@ def validate(model, batches, accelerator, capture):
     return seconds
 
 
+class Student(GPT):
+    def predict_step(self, batch, batch_idx):
+        return self(batch[0])
+
+    def training_step(self, batch, batch_idx):
+        if isinstance(batch[1], dict):
+            return top_k_distillation_loss(self(batch[0][0]), batch[1], temperature=2)
+        return self.loss(batch)
+
+
+def pad(samples):
+    """The tokens, and those that follow them."""
+    return [pad_sequence(part, True, value) for part, value in zip(zip(*samples, strict=True), (0, -100), strict=True)]
+
+
+def teach(folder, vocabulary, count, accelerator):
+    """Capture an untrained teacher on `count` random texts of 16 to 64 tokens. Returns the texts."""
+    torch.manual_seed(0)
+    texts = [torch.randint(vocabulary, (length + 1,)) for length in torch.randint(16, CONTEXT + 1, (count,)).tolist()]
+    texts = [(text[:-1], text[1:]) for text in texts]
+    callback = SaveLogits(folder, top_k=TOP_K, mask=1, dtype=torch.float16)
+    trainer = L.Trainer(accelerator=accelerator, devices=1, callbacks=[callback], **QUIET)
+    teacher = Student(range(vocabulary), layers=0, width=32, dropout=0.0, max_steps=1)
+    trainer.predict(teacher, DataLoader(texts, STUDENT_BATCH, collate_fn=pad), return_predictions=False)
+    return texts
+
+
+class Clock(L.Callback):
+    """The time at which each step has ended. A step includes the loading of its batch."""
+
+    def __init__(self):
+        self.ends = []
+
+    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+        if pl_module.device.type == "cuda":
+            torch.cuda.synchronize()
+        self.ends.append(time.perf_counter())
+
+
+def time_student(vocabulary, steps, accelerator):
+    with tempfile.TemporaryDirectory() as folder:
+        texts = teach(folder, vocabulary, steps * STUDENT_BATCH, accelerator)
+        size = sum(path.stat().st_size for path in Path(folder).rglob("*.*")) / sum(len(text[0]) for text in texts)
+        pairs = load_activations(folder).paired_with(texts)
+        order = torch.randperm(len(texts)).view(steps, -1).tolist()
+        loaders = {
+            "alone": DataLoader(texts, batch_sampler=order, collate_fn=pad),
+            "taught": DataLoader(pairs, batch_sampler=order, collate_fn=partial(collate_records, collate_fn=pad)),
+        }
+        seconds = {name: [] for name in loaders}
+        for name in ("alone", "taught", "taught", "alone") * 2:
+            clock = Clock()
+            model = Student(range(vocabulary), layers=3, width=96, dropout=0.0, max_steps=steps)
+            L.Trainer(accelerator=accelerator, devices=1, max_epochs=1, callbacks=[clock], **QUIET).fit(
+                model, loaders[name]
+            )
+            seconds[name].append(torch.tensor(clock.ends, dtype=torch.float64).diff())
+    alone, taught = (float(torch.stack(times).median(0).values.mean()) for times in seconds.values())
+    print(
+        f"Vocabulary of {vocabulary}: the store is {size / (TOP_K * 4 + 4):.2f}x the least size (target 1.3), and a "
+        f"student's step takes {taught / alone:.3f}x (target 1.1) of {alone * 1000:.1f} ms"
+    )
+
+
+class Texts:
+    """Samples that take no memory, so that only the reader's is measured."""
+
+    def __init__(self, count):
+        self.count = count
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return torch.arange(TOKENS) + index
+
+
+class Widens(L.Module):
+    def predict_step(self, batch, batch_idx):
+        return batch[..., None].expand(-1, -1, WIDTH).half()
+
+
+def read_store(folder):
+    """Print by how many MiB this process grows while it reads every record in random order, and every token."""
+    before = memory("VmHWM")
+    rows = load_activations(folder)
+    for _ in DataLoader(rows.paired_with(Texts(len(rows.indices))), BATCH, shuffle=True, collate_fn=collate_records):
+        pass
+    for _ in rows.token_batches("logits", 4096, buffer_bytes=2**24):
+        pass
+    print((memory("VmHWM") - before) / 2**20, memory("VmHWM") / 2**20)
+
+
+def measure_reading(env):
+    results = []
+    for mebibytes in (40, 400):
+        with tempfile.TemporaryDirectory() as folder:
+            callback = SaveLogits(folder, mask=lambda batch: batch >= 0)
+            data = DataLoader(Texts(mebibytes * 2**20 // (TOKENS * WIDTH * 2)), BATCH)
+            L.Trainer(accelerator="cpu", callbacks=[callback], **QUIET).predict(
+                Widens(), data, return_predictions=False
+            )
+            output = subprocess.check_output([sys.executable, __file__, f"--read={folder}"], env=env)
+            growth, peak = map(float, output.split())
+            results.append(f"{peak:.0f} MiB (+{growth:.0f}) for a store of {mebibytes} MiB")
+    print(f"Peak memory for reading, with a buffer of 16 MiB: {', '.join(results)}; target the same peak")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--accelerator", default="cpu")
     parser.add_argument("--batches", type=int, default=20)
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--peak", action="store_true", help="print only the peak MiB of one pass, in this process")
+    parser.add_argument("--read", metavar="FOLDER", help="print only the MiB for reading that store")
+    parser.add_argument("--only", choices=["capture", "student", "reading"])
     args = parser.parse_args()
+    if args.read:
+        read_store(args.read)
+        return
     if args.peak:
         validate(Encoder(layers=0), args.batches, args.accelerator, capture=True)  # the hardest case for the writer
         print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10))
         return
 
-    # First, for a child starts with the peak of its parent.
-    command = [sys.executable, __file__, "--peak", f"--accelerator={args.accelerator}"]
     # Left alone, glibc's heap grows by tens of MiB over the first 200 batches, with or without capture.
     env = {"MALLOC_MMAP_THRESHOLD_": str(2**17), **os.environ}
+    if args.only in (None, "capture"):  # First, for a child starts with the peak of its parent.
+        measure_capture(args, env)
+    if args.only in (None, "reading"):
+        measure_reading(env)
+    if args.only in (None, "student"):
+        for vocabulary in (100, 8192):
+            time_student(vocabulary, args.batches, args.accelerator)
+
+
+def measure_capture(args, env):
+    command = [sys.executable, __file__, "--peak", f"--accelerator={args.accelerator}"]
     counts = (args.batches, 10 * args.batches)
     small, large = (float(subprocess.check_output([*command, f"--batches={count}"], env=env)) for count in counts)
     peaks = f"{small:.0f} MiB for {counts[0]} batches, {large:.0f} for {counts[1]}"

@@ -38,6 +38,8 @@ _LAZY = {
     "LearningRateMonitor": "fulmen.callbacks.lr_monitor",
     "BasePredictionWriter": "fulmen.callbacks.prediction_writer",
     "load_activations": "fulmen.callbacks.rows.reader",
+    "collate_records": "fulmen.callbacks.rows.collate",
+    "top_k_distillation_loss": "fulmen.callbacks.rows.top_k",
     "ThroughputMonitor": "fulmen.callbacks.throughput",
     "EMAWeightAveraging": "fulmen.callbacks.weight_averaging",
     "WeightAveraging": "fulmen.callbacks.weight_averaging",
@@ -61,7 +63,9 @@ if TYPE_CHECKING:
     from fulmen.callbacks.optional.timer import Timer
     from fulmen.callbacks.prediction_writer import BasePredictionWriter
     from fulmen.callbacks.progress.rich_progress import RichProgressBar
+    from fulmen.callbacks.rows.collate import collate_records
     from fulmen.callbacks.rows.reader import load_activations
+    from fulmen.callbacks.rows.top_k import top_k_distillation_loss
     from fulmen.callbacks.summary.rich_summary import RichModelSummary
     from fulmen.callbacks.throughput import ThroughputMonitor
     from fulmen.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
@@ -100,7 +104,9 @@ __all__ = [
     "Timer",
     "WeightAveraging",
     "averaged_state_dict",
+    "collate_records",
     "load_activations",
     "reconstruct_ema",
     "sweep_ema",
+    "top_k_distillation_loss",
 ]

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 
+class EndStep(Exception):
+    """A callback's forward hook raises this to end a validation, test or prediction step, which then gives None."""
+
+
 @with_lazy_subclasses("fulmen.callbacks")
 class Callback:
     """Optional behaviour for a Trainer. Override the hooks you need; each runs before the module's own."""
@@ -27,6 +31,8 @@ class Callback:
     #: A built-in callback sets this if its `on_train_batch_end` may set `trainer.should_stop`, and the stop must not
     #: wait for the next step's exchange.
     may_stop_after_any_batch: bool = False
+    #: A built-in callback sets this during an evaluation pass. A step is left out if all that have set it say True.
+    skips_step: bool | None = None
 
     #: The hooks in which a built-in callback may write to weights in any way. They are watched as the user's own are.
     writes_weights_in: tuple[str, ...] = ()

@@ -12,10 +12,11 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 
+from fulmen.callbacks.base import EndStep
 from fulmen.callbacks.capture_base import EVALUATION, Capture, require
 from fulmen.callbacks.rows.columns import fields_of, has_rows
 from fulmen.callbacks.rows.writer import Batch
-from fulmen.strategies.common.errors import ConfigurationError, suggest
+from fulmen.strategies.common.errors import ConfigurationError, require_int, suggest
 from fulmen.strategies.common.names import plain_name
 
 if TYPE_CHECKING:
@@ -26,7 +27,9 @@ if TYPE_CHECKING:
 class SaveActivations(Capture):
     """Stores the outputs, or the `inputs`, of the layers that have these names, globs or classes.
 
-    `options` are labels, indices, batch_dim, every_n_steps and chunk_bytes: see docs/capture.md.
+    With `stop_early`, a step ends as soon as each of them has been called.
+    `options` are mask, labels, indices, fingerprint, resume, batch_dim, every_n_steps and chunk_bytes: see
+    docs/capture.md.
     """
 
     def __init__(
@@ -38,6 +41,7 @@ class SaveActivations(Capture):
         dtype: torch.dtype | str | None = None,
         *,
         inputs: bool = False,
+        stop_early: bool = False,
         **options: Any,
     ) -> None:
         super().__init__(dirpath, stages, transform, dtype, **options)
@@ -45,7 +49,12 @@ class SaveActivations(Capture):
         is_valid = bool(self.layers) and all(isinstance(layer, str | type) for layer in self.layers)
         require("layers", layers, is_valid, "names such as 'encoder.2', globs such as 'blocks.*', or classes")
         require("inputs", inputs, isinstance(inputs, bool), "True or False")
+        require("stop_early", stop_early, isinstance(stop_early, bool), "True or False")
+        require("stop_early", stop_early, not stop_early or "train" not in self.stages, "it for evaluation stages only")
         self.inputs = inputs
+        self.stop_early = stop_early
+        #: The layers that the running step has yet to call, if it stops early.
+        self._awaited: set[str] = set()
         #: Each layer's plain name, and its name in the model. The layers themselves would end up in a pickle.
         self._paths: dict[str, str] = {}
 
@@ -63,6 +72,29 @@ class SaveActivations(Capture):
             else:
                 self._keep_hook(layer.register_forward_hook(partial(self._on_output, name)))
 
+    def _watch_step(self, trainer: Trainer, pl_module: Module) -> None:
+        """A filler stops at the same layer as the other ranks, so that all make the same exchanges."""
+        if not self.stop_early:
+            return
+        captures = [c for c in trainer.callbacks if isinstance(c, Capture) and trainer.state.stage in c.stages]
+        stopping = [capture for capture in captures if isinstance(capture, SaveActivations) and capture.stop_early]
+        if len(stopping) < len(captures):
+            raise ConfigurationError(
+                "stop_early=True would end the step before another capture has its rows. Give it to each "
+                "SaveActivations of this stage, and run SaveLogits in a pass of its own."
+            )
+
+        def reached(name: str, *_: Any) -> None:
+            self._awaited.discard(name)
+            if not any(capture._awaited for capture in stopping):
+                raise EndStep
+
+        self._awaited = set(self._paths)
+        for name, path in self._paths.items():
+            layer = pl_module.get_submodule(path)
+            register = layer.register_forward_pre_hook if self.inputs else layer.register_forward_hook
+            self._keep_hook(register(partial(reached, name)))
+
     def _on_inputs(self, name: str, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._is_repeat():
             return
@@ -79,7 +111,9 @@ class SaveActivations(Capture):
 class SaveLogits(Capture):
     """Stores what the step returns, or its entry `key`. If it returns no more than a loss: the module's own output.
 
-    `options` are labels, indices, batch_dim, every_n_steps and chunk_bytes: see docs/capture.md.
+    With `top_k`, only the largest logits are stored, with their indices and the log-sum-exp of all.
+    `options` are mask, labels, indices, fingerprint, resume, batch_dim, every_n_steps and chunk_bytes: see
+    docs/capture.md.
     """
 
     def __init__(
@@ -89,11 +123,16 @@ class SaveLogits(Capture):
         stages: str | Sequence[str] = EVALUATION,
         transform: Callable[[Any], Any] | None = None,
         dtype: torch.dtype | str | None = None,
+        *,
+        top_k: int | None = None,
         **options: Any,
     ) -> None:
         super().__init__(dirpath, stages, transform, dtype, **options)
         require("key", key, isinstance(key, str), "the name of an entry in what the step returns")
+        if top_k is not None:
+            require_int("top_k", top_k, 1)
         self.key = key
+        self.top_k = top_k
         #: By (is training, loader), once there have been logits: whether they came from the step.
         self._step_gives: dict[tuple[bool, int], bool] = {}
         self._module_outputs: list[Any] = []
@@ -104,6 +143,9 @@ class SaveLogits(Capture):
 
     def _expected_names(self) -> list[str]:
         return [self.key]
+
+    def _own_facts(self) -> dict[str, Any]:
+        return {} if self.top_k is None else {"prefix": f"{self.key}/"}
 
     def _register_hooks(self, pl_module: Module, batch: Batch) -> None:
         if not self._step_gives.get((self._in_training, batch.loader)):
@@ -140,11 +182,12 @@ class SaveLogits(Capture):
             self._store(self.key, value if fields is None else fields[self.key])
 
     def _has_logits(self, outputs: Any) -> bool:
-        """Whether a step's result has rows, apart from the labels and the indices."""
+        """Whether a step's result has rows, apart from the labels, the indices and the mask."""
         fields = fields_of(outputs)
         if fields is None:
             return has_rows(outputs)
-        return has_rows([value for name, value in fields.items() if name not in (self.labels, self.indices)])
+        parts = (self.labels, self.indices, self.mask)
+        return has_rows([value for name, value in fields.items() if name not in parts])
 
 
 def _find_layers(module: nn.Module, selectors: list[Any]) -> dict[str, str]:

@@ -8,7 +8,6 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,20 +17,40 @@ from torch.utils.hooks import RemovableHandle
 from torch.utils.module_tracker import ModuleTracker
 
 from fulmen.callbacks.base import Callback
-from fulmen.callbacks.rows.columns import Part, as_tensor, has_rows, pick, tensors_in
-from fulmen.callbacks.rows.writer import Batch, PassWriter, begin_pass
+from fulmen.callbacks.capture_pass import CapturePass
+from fulmen.callbacks.rows.columns import Part, as_tensor, fields_of, has_rows, is_in, pick
+from fulmen.callbacks.rows.fingerprints import Input, has_only_numbers, main_inputs, padded_by, parts_of
+from fulmen.callbacks.rows.masks import read_mask
+from fulmen.callbacks.rows.pairs import AMBIGUOUS_AXIS
+from fulmen.callbacks.rows.step_rows import Rules, StepRows, matches
+from fulmen.callbacks.rows.writer import Batch
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_choice, require_int, suggest
+from fulmen.strategies.common.torch_private import is_sharded
+from fulmen.strategies.common.tree import map_batch
+from fulmen.strategies.engine.shards import whole_tensor
 
 if TYPE_CHECKING:
     from fulmen.module import Module
     from fulmen.trainer import Trainer
 
 EVALUATION = ("validate", "test", "predict")
+#: A pass continues another only if these are the same.
+_SETTINGS = ["key", "layers", "inputs", "stop_early", "transform", "dtype", "top_k"]
+_SETTINGS += ["mask", "labels", "indices", "fingerprint", "batch_dim"]
 _TRACKER = ModuleTracker()  # Its `is_bw` says whether a backward pass is running.
 
 
 class Capture(Callback):
     """Stores a row for each sample. A subclass says of what. Hooks exist only while a captured step runs."""
+
+    # Pickles from earlier versions lack these.
+    mask: Part | None = None
+    fingerprint: str | int | None = None
+    resume: bool | None = None
+    top_k: int | None = None
+    stop_early = False
+    _is_axis_given = _is_split = False
+    _step: StepRows | None = None
 
     def __init__(
         self,
@@ -42,7 +61,10 @@ class Capture(Callback):
         *,
         labels: Part | None = None,
         indices: Part | None = None,
-        batch_dim: int | Mapping[str, int | None] = 0,
+        mask: Part | None = None,
+        fingerprint: str | int | None = None,
+        resume: bool | None = None,
+        batch_dim: int | Mapping[str, int | None] | None = None,
         every_n_steps: int | None = None,
         chunk_bytes: int = 8 * 2**20,
         **unknown: Any,
@@ -59,12 +81,16 @@ class Capture(Callback):
         self.dtype: Any = getattr(torch, dtype, dtype) if isinstance(dtype, str) else dtype
         is_float = isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point
         require("dtype", dtype, dtype is None or is_float, "a floating-point type, such as torch.float16")
-        for name, part in {"labels": labels, "indices": indices}.items():
+        for name, part in {"labels": labels, "indices": indices, "mask": mask}.items():
             is_valid = part is None or callable(part) or type(part) in (str, int)
             require(name, part, is_valid, "a key or a position in the batch, or a function of the batch")
+        is_valid = fingerprint is None or type(fingerprint) in (str, int)
+        require("fingerprint", fingerprint, is_valid, "a key or a position that the batch and a sample both have")
+        require("resume", resume, resume is None or isinstance(resume, bool), "True or False")
+        require("resume", resume, not resume or self.stages != ("train",), "it for evaluation. A fit takes ckpt_path")
         axes = batch_dim if isinstance(batch_dim, Mapping) else {"*": batch_dim}
         is_valid = all(isinstance(key, str) and (axis is None or type(axis) is int) for key, axis in axes.items())
-        require("batch_dim", batch_dim, is_valid and batch_dim is not None, "an axis, or a dict of axes by column")
+        require("batch_dim", batch_dim, is_valid, "an axis, or a dict of axes by column")
         if every_n_steps is not None:
             require_int("every_n_steps", every_n_steps, 1)
             require("every_n_steps", every_n_steps, "train" in self.stages, "it only with 'train' among the stages")
@@ -72,25 +98,38 @@ class Capture(Callback):
         self.transform = transform
         self.labels = labels
         self.indices = indices
-        self.batch_dim = batch_dim
+        self.mask = mask
+        self.fingerprint = fingerprint
+        self.resume = resume
+        self.batch_dim = 0 if batch_dim is None else batch_dim
+        self._is_axis_given = batch_dim is not None
         self.every_n_steps = every_n_steps or 1
         self.chunk_bytes = chunk_bytes
         #: The passes that are being captured, by stage: a validation pass may come in the middle of a training epoch.
-        #: Ranks that compute one batch together have the same rows, so all but the first of them have None.
-        self._writers: dict[str, PassWriter | None] = {}
+        self._passes: dict[str, CapturePass] = {}
         #: What the running step has given, if it is captured.
-        self._batch: Batch | None = None
+        self._step = None
         self._hooks = ExitStack()
         #: How often this step has stored each name.
         self._calls: Counter[str] = Counter()
         self._in_training = False
         self._step_is_over = False
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"_passes": {}, **state})
+
     def _prepare(self, pl_module: Module) -> None:
         """Before a fit and before each pass."""
 
     def _register_hooks(self, pl_module: Module, batch: Batch) -> None:
         """Before a step: register forward hooks, if it needs any, and pass each to `_keep_hook`."""
+
+    def _watch_step(self, trainer: Trainer, pl_module: Module) -> None:
+        """After that, and also before a step of the pass that is not stored, such as a filler's."""
+
+    def _own_facts(self) -> dict[str, Any]:
+        """More entries for the pass's index."""
+        return {}
 
     def _collect(self, outputs: Any, batch: Batch) -> None:
         """After a step, with what it returned."""
@@ -118,35 +157,28 @@ class Capture(Callback):
         if stage not in self.stages:
             return
         self._prepare(pl_module)
-        mesh = trainer.strategy.mesh
-        batch_counts = {"validate": trainer.num_val_batches, "test": trainer.num_test_batches}
-        facts = {
-            "stage": stage,
-            "epoch": trainer.current_epoch,
-            "step": trainer.global_step,
-            "start": trainer.progress.position if trainer.training else 0,
-            "loaders": 1 if trainer.training else len(batch_counts.get(stage, trainer.num_predict_batches)),
-            "world_size": mesh.data.size,
-        }
-        name = trainer.strategy.broadcast(begin_pass(self.dirpath, **facts) if trainer.is_global_zero else None)
-        is_writer = mesh.tensor.rank == 0
-        self._writers[stage] = PassWriter(self.dirpath / name, mesh.data.rank, self.chunk_bytes) if is_writer else None
+        rules = Rules(self.batch_dim if self._is_axis_given else None, self.dtype, self.mask, self.top_k)
+        settings = {name: getattr(self, name, None) for name in _SETTINGS}
+        self._passes[stage] = CapturePass(
+            trainer, self.dirpath, rules, self.chunk_bytes, self.resume, settings, self._own_facts()
+        )
+        self.skips_step = None if trainer.training else False
 
     def _end_pass(self, trainer: Trainer, pl_module: Module) -> None:
         self._remove_hooks()  # The module may have ended the epoch in on_train_batch_start.
-        stage = str(trainer.state.stage)
-        if stage not in self._writers:
+        self.skips_step = None
+        running = self._passes.pop(str(trainer.state.stage), None)
+        if running is None:
             return
-        local_names: set[str] = set()
-        if writer := self._writers.pop(stage):
-            writer.close(complete=True)
-            local_names = writer.names
         # This also waits for all ranks, so that the module's own hook can read the pass.
-        names = set().union(*trainer.strategy.gather(local_names))
-        if names or not trainer.training:
-            self._warn_of_missing_columns(names)
+        results = trainer.strategy.gather((running.close(), running.rules.is_axis_certain))
+        names = set().union(*(names for names, _ in results))
+        if names or not (trainer.training or running.is_continued):
+            self._warn_of_missing_columns(names, running.rules.axes)
+        if names and not running.is_continued and not any(is_certain for _, is_certain in results):
+            rank_zero_warn(AMBIGUOUS_AXIS)
 
-    def _warn_of_missing_columns(self, names: set[str]) -> None:
+    def _warn_of_missing_columns(self, names: set[str], axes: Mapping[str, int | None]) -> None:
         # "lstm#2/1" shows that "lstm" gave something. A name that the user chose may have a "/" of its own.
         stems = {name[:end] for name in names for end, mark in enumerate(name + "/") if mark in "/#"}
         if silent := [name for name in self._expected_names() if name not in stems]:
@@ -154,22 +186,22 @@ class Capture(Callback):
                 f"Nothing was captured for {silent}: the step did not call them, or they gave no tensor with a batch "
                 "axis. A layer must be called as layer(x), not as layer.forward(x)."
             )
-        for pattern, axis in self._axes_by_pattern().items():
-            if axis is not None and not any(_matches(name, pattern) for name in names):
+        for pattern, axis in axes.items():
+            if axis is not None and pattern != "mask" and not any(matches(name, pattern) for name in names):
                 rank_zero_warn(f"batch_dim names {pattern!r}, which is no column. {suggest(pattern, names)}")
 
     on_train_epoch_start = on_validation_epoch_start = on_test_epoch_start = on_predict_epoch_start = _begin_pass
     on_train_epoch_end = on_validation_epoch_end = on_test_epoch_end = on_predict_epoch_end = _end_pass
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
-        if writer := self._writers.get("train"):  # A run that resumes from here does not repeat these steps.
-            writer.flush()
+        if (running := self._passes.get("train")) and running.writer:  # A resume does not repeat these steps.
+            running.writer.flush()
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         self._remove_hooks()
-        while self._writers:
-            _, writer = self._writers.popitem()
-            if writer is not None:
+        self.skips_step = None
+        while self._passes:
+            if writer := self._passes.popitem()[1].writer:
                 with suppress(OSError):  # The first error is the one to report.
                     writer.close(complete=False)
 
@@ -180,12 +212,39 @@ class Capture(Callback):
     ) -> None:
         self._in_training = trainer.training
         self._step_is_over = False
-        progress = trainer.progress
-        is_due = not trainer.training or progress.logger_step % self.every_n_steps == 0
-        if trainer.state.stage in self._writers and is_due and not trainer.is_filler_batch:
-            place = progress.position if trainer.training else batch_idx
-            self._batch = Batch(dataloader_idx, place, trainer.global_step)
-            self._register_hooks(pl_module, self._batch)
+        progress, running = trainer.progress, self._passes.get(str(trainer.state.stage))
+        if running is None or (trainer.training and progress.logger_step % self.every_n_steps):
+            return
+        captured = Batch(dataloader_idx, progress.position if trainer.training else batch_idx, trainer.global_step)
+        inputs, size, mask = [], None, None
+        if not trainer.is_filler_batch:
+            if self.indices is None or is_in(self.indices, batch):
+                captured.indices = self._indices(trainer, None, batch)
+            size = None if captured.indices is None else len(captured.indices)
+            if self.mask is not None and is_in(self.mask, batch):
+                mask = read_mask(pick("mask", self.mask, None, batch), self.mask)
+            padded = padded_by(mask.values, batch) if mask is not None and mask.values.ndim == 1 else batch
+            inputs = self._inputs(padded, size, running.rules)
+            if self.indices is None:
+                running.check_order(captured, inputs)
+        is_stored, skips_step = running.is_stored(captured, inputs)
+        self.skips_step = None if trainer.training else skips_step
+        if not is_stored and not trainer.is_filler_batch:
+            self._step = StepRows(captured, running.rules, size, inputs)
+            self._is_split = trainer.strategy.mesh.tensor.size > 1
+            if mask is not None:
+                self._step.set_mask(mask)
+            self._register_hooks(pl_module, captured)
+        self._watch_step(trainer, pl_module)
+
+    def _inputs(self, batch: Any, size: int | None, rules: Rules) -> list[Input]:
+        """The parts of the batch from which the fingerprints are made."""
+        parts = list(parts_of(batch, size, rules.is_time_major))
+        if self.fingerprint is not None:
+            parts = [part for part in parts if part.keys[:1] == (self.fingerprint,)]
+            require("fingerprint", self.fingerprint, bool(parts), "a part of the batch with a value for each sample")
+        inputs = main_inputs(parts, self.fingerprint is not None or has_only_numbers(batch))
+        return [part for part in inputs if len(part.rows) == len(inputs[0].rows)]
 
     def on_after_backward(self, trainer: Trainer, pl_module: Module) -> None:
         self._step_is_over = pl_module.automatic_optimization  # LBFGS goes on to repeat the step.
@@ -193,26 +252,21 @@ class Capture(Callback):
     def _end_batch(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        captured = self._batch
-        if captured is None:
-            return
-        self._collect(outputs, captured)
+        step = self._step
+        if step is not None:
+            if isinstance(self.mask, str) and self.mask in (fields_of(outputs) or {}):
+                step.set_mask(read_mask(self._whole(pick("mask", self.mask, outputs, batch)), self.mask))
+            self._collect(outputs, step.batch)
         self._remove_hooks()
-        if not captured.columns:
+        if step is None or step.is_empty:
             return
+        if self.mask is not None and not step.batch.columns:
+            pick("mask", self.mask, outputs, batch)  # It has not come, and this says where it was looked for.
         if self.labels is not None:
-            labels = pick("labels", self.labels, outputs, batch)
-            self._put(captured, "labels", labels if has_rows(labels) else as_tensor("labels", labels), 0, None)
-        captured.indices = self._indices(trainer, outputs, batch)
-        size = len(next(iter(captured.columns.values())) if captured.indices is None else captured.indices)
-        for name, tensor in captured.columns.items():
-            if len(tensor) != size:
-                raise ConfigurationError(
-                    f"{name!r} has {len(tensor)} rows, but the batch has {size} samples. Name its batch axis with "
-                    f"batch_dim={{{name!r}: axis}}, leave it out with None as the axis, or reshape it in `transform`. "
-                    "If the collate function adds or drops samples, take their numbers from the batch with `indices`."
-                )
-        if writer := self._writers[str(trainer.state.stage)]:
+            labels = self._whole(pick("labels", self.labels, outputs, batch))
+            step.put("labels", labels if has_rows(labels) else as_tensor("labels", labels), is_labels=True)
+        captured = step.finish(self._indices(trainer, outputs, batch))
+        if writer := self._passes[str(trainer.state.stage)].writer:
             writer.add(captured)
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
@@ -238,7 +292,7 @@ class Capture(Callback):
     def _remove_hooks(self) -> None:
         self._hooks.close()
         self._calls.clear()
-        self._batch = None
+        self._step = None
 
     # Values
 
@@ -247,44 +301,27 @@ class Capture(Callback):
         return self._step_is_over or _TRACKER.is_bw
 
     def _store(self, name: str, value: Any) -> None:
-        assert self._batch is not None
+        assert self._step is not None
         self._calls[name] += 1
+        value = self._whole(value)
         if self.transform is not None:
             devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
             # A transform that draws random numbers must not take them from training.
             with torch.no_grad(), torch.random.fork_rng(devices, enabled=self._in_training):
                 value = self.transform(value)
         column = name if self._calls[name] == 1 else f"{name}#{self._calls[name]}"
-        default_axis = 0 if isinstance(self.batch_dim, Mapping) else self.batch_dim
-        self._put(self._batch, column, value, default_axis, self.dtype)
+        self._step.put(column, value)
 
-    def _axes_by_pattern(self) -> Mapping[str, int | None]:
-        return self.batch_dim if isinstance(self.batch_dim, Mapping) else {}
-
-    def _put(self, batch: Batch, prefix: str, value: Any, default_axis: int, dtype: torch.dtype | None) -> None:
-        axes = self._axes_by_pattern()
-        for name, tensor, is_batch_first in tensors_in(prefix, value):
-            axis = next((axis for pattern, axis in axes.items() if _matches(name, pattern)), default_axis)
-            if axis is None:
-                continue
-            axis = 0 if is_batch_first else axis
-            if not -tensor.ndim <= axis < tensor.ndim:
-                raise ConfigurationError(
-                    f"{name!r} has the shape {tuple(tensor.shape)}, so {axis} is not its batch axis. "
-                    f"Name the right one with batch_dim={{{name!r}: axis}}."
-                )
-            if name in batch.columns:
-                raise ConfigurationError(f"Two captured tensors are named {name!r}. Use a callback for each.")
-            batch.put(name, tensor.movedim(axis, 0), dtype if dtype and tensor.is_floating_point() else tensor.dtype)
+    def _whole(self, value: Any) -> Any:
+        """Ranks that compute one batch together may each hold a part of a tensor. All of them come here."""
+        if not self._is_split:
+            return value
+        return map_batch(value, torch.Tensor, lambda part: whole_tensor(part.detach()) if is_sharded(part) else part)
 
 
 def require(setting: str, value: Any, is_valid: bool, wanted: str) -> None:
     if not is_valid:
         raise ConfigurationError(f"{setting}={value!r} is not valid. Give {wanted}.")
-
-
-def _matches(name: str, pattern: str) -> bool:
-    return name == pattern or fnmatchcase(name, pattern)
 
 
 _stance = ExitStack()

@@ -25,7 +25,7 @@ def damaged(path: object, cause: object) -> DamagedCaptureError:
 def tensor_checksum(tensor: Tensor) -> int:
     """It covers the type and the shape too, as nothing else protects a chunk's header."""
     description = f"{tensor.dtype}{list(tensor.shape)}".encode()
-    return crc32(tensor.view(-1).view(torch.uint8).numpy(), crc32(description))
+    return crc32(tensor.view(-1).view(torch.uint8).numpy() if tensor.numel() else b"", crc32(description))
 
 
 def encode_line(entry: dict[str, Any]) -> bytes:

@@ -4,7 +4,7 @@ import itertools
 import operator
 import os
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,10 +12,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fulmen.callbacks.rows.checksums import DamagedCaptureError, damaged, tensor_checksum
-from fulmen.callbacks.rows.passes import StoredBatch, has_begun, read_batches, read_facts
+from fulmen.callbacks.rows.checksums import DamagedCaptureError
+from fulmen.callbacks.rows.chunks import open_chunk, verify
+from fulmen.callbacks.rows.masks import token_starts
+from fulmen.callbacks.rows.pairs import AMBIGUOUS_AXIS, Pairs
+from fulmen.callbacks.rows.passes import StoredBatch, has_begun, read_batches, read_continued, read_facts
 from fulmen.callbacks.rows.table import RowTable, batch_starts
-from fulmen.callbacks.rows.writer import pass_folders
+from fulmen.callbacks.rows.token_batches import TokenBatches
+from fulmen.callbacks.rows.writer import pass_folders, tensor_key
 from fulmen.strategies.common.errors import ConfigurationError, suggest
 
 #: Rows are looked up this many at a time, so that the look-up takes little memory beside the rows.
@@ -30,6 +34,17 @@ class _Pass(NamedTuple):
     #: The content of its index.json, which is empty if there is an `error`.
     facts: dict[str, Any]
     error: DamagedCaptureError | None = None
+
+
+class _TokenRows:
+    """A batch of tokens, which is indexed by row."""
+
+    def __init__(self, tokens: Tensor, runs: Tensor, rows: int) -> None:
+        self._tokens = tokens
+        self._starts = token_starts(runs, rows)
+
+    def __getitem__(self, row: int) -> Tensor:
+        return self._tokens[self._starts[row] : self._starts[row + 1]]
 
 
 class Column:
@@ -76,6 +91,9 @@ class Column:
             return self[0].unsqueeze(0)[:0] if len(self) else torch.empty(0)
         result: Any = None
         for destinations, values, rows in self._parts(samples):
+            if isinstance(values, _TokenRows):
+                listed = self._read_as_list(samples)
+                return torch.stack(listed) if len({row.shape for row in listed}) == 1 else listed
             if result is None:
                 result = values.new_empty(len(samples), *values.shape[1:])
             if result.shape[1:] != values.shape[1:]:
@@ -93,7 +111,7 @@ class Column:
                 result[destination] = values[row].clone()
         return result
 
-    def _parts(self, samples: range | Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    def _parts(self, samples: range | Tensor) -> Iterator[tuple[Tensor, Any, Tensor]]:
         """Batch by batch: some places among `samples`, the batch's tensor, and those samples' rows in it."""
         for first in range(0, len(samples), _ROWS_AT_ONCE):
             part = samples[first : first + _ROWS_AT_ONCE]
@@ -109,32 +127,23 @@ class Column:
                 start, stop = spans[number]
                 yield destinations[start:stop], values, rows[start:stop]
 
-    def _tensors_of(self, numbers: list[int]) -> Iterator[Tensor]:
-        """This column's tensor in each of these batches. The chunks are mapped, so nothing else in them is read."""
-        from safetensors import SafetensorError, safe_open
-
+    def _tensors_of(self, numbers: list[int]) -> Iterator[Tensor | _TokenRows]:
+        """This column's tensor in each of these batches."""
         batches = self._table.batches
         for path, neighbours in itertools.groupby(numbers, key=lambda number: batches[number].path):
-            try:
-                with safe_open(path, "pt") as file:
-                    for number in neighbours:
-                        yield self._checked(number, file.get_tensor(f"{batches[number].number}/{self.name}"))
-            except DamagedCaptureError:
-                raise
-            except (SafetensorError, RuntimeError, ValueError) as error:
-                raise damaged(path, error) from error
-            except FileNotFoundError as error:
-                raise FileNotFoundError(f"{path} is missing, and it has rows of {self.name!r}.") from error
+            with open_chunk(path, self.name) as file:
+                yield from (self._checked(number, file) for number in neighbours)
 
-    def _checked(self, number: int, values: Tensor) -> Tensor:
+    def _checked(self, number: int, file: Any) -> Tensor | _TokenRows:
         batch = self._table.batches[number]
+        values, runs_name = file.get_tensor(tensor_key(batch.number, self.name)), batch.layout.runs.get(self.name)
+        runs: Any = runs_name and file.get_tensor(tensor_key(batch.number, runs_name, is_extra=True))
         if number not in self._verified:
-            if values.shape[:1] != (batch.size,):
-                raise damaged(batch.path, f"{batch.number}/{self.name} should have {batch.size} rows")
-            if batch.checksums and tensor_checksum(values) != batch.checksums[batch.columns.index(self.name)]:
-                raise damaged(batch.path, f"{batch.number}/{self.name} does not match its checksum")
+            verify(batch, self.name, values)
+            if runs_name:
+                verify(batch, runs_name, runs, is_extra=True)
             self._verified.add(number)
-        return values
+        return _TokenRows(values, runs, batch.size) if runs_name else values
 
 
 def _copy_rows(source: Tensor, rows: Tensor, target: Tensor, destinations: Tensor) -> None:
@@ -153,7 +162,11 @@ def _copy_rows(source: Tensor, rows: Tensor, target: Tensor, destinations: Tenso
 class Activations(Mapping[str, Column]):
     """One loader's share of one pass: a column for each captured tensor."""
 
+    #: The start of the columns' names in a top-k capture. A record's keys do without it.
+    _prefix = ""
+
     def __init__(self, folder: Path, facts: dict[str, Any], batches: list[StoredBatch], complete: bool) -> None:
+        self._prefix = facts.get("prefix", "")
         self.folder = folder
         self.complete = complete
         self.stage = facts["stage"]
@@ -171,6 +184,38 @@ class Activations(Mapping[str, Column]):
     @cached_property
     def steps(self) -> Tensor:
         return self._table.steps()
+
+    def paired_with(
+        self,
+        dataset: Any,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        *,
+        verify: bool = True,
+        check_first: int | None = None,
+        batch_first: bool = False,
+    ) -> Pairs:
+        """A Dataset whose item i is sample i of `dataset` and its record: a dict with its row of each column.
+
+        Each sample is verified whenever it is read, and all of them now, or the first `check_first`. Give `collate_fn`
+        if it made the captured inputs from the samples, as one that tokenises does.
+        """
+        batches = self._table.batches
+        if not batch_first and batches and all(batch.layout.is_square for batch in batches):
+            raise ConfigurationError(f"{AMBIGUOUS_AXIS} If the first is right, pass batch_first=True here.")
+        keys = {name: name.removeprefix(self._prefix) for name, rows in self.items() if len(rows) == len(self.indices)}
+        pairs = Pairs(dataset, self._table, keys, collate_fn, verify, f"the capture in {self.folder}")
+        pairs.check(check_first)
+        return pairs
+
+    def token_batches(
+        self, names: str | Sequence[str], batch_size: int, *, buffer_bytes: int = 64 * 2**20, seed: int | None = None
+    ) -> TokenBatches:
+        """An IterableDataset of shuffled batches of single tokens: tensors for one name, and dicts for a list."""
+        columns = [self[name] for name in ([names] if isinstance(names, str) else names)]
+        if not columns or not all(torch.equal(column.indices, columns[0].indices) for column in columns):
+            raise ConfigurationError(f"names={names!r} is not valid. Give columns that have the same samples.")
+        names = names if isinstance(names, str) else list(names)
+        return TokenBatches(columns[0]._table, names, batch_size, buffer_bytes, seed)
 
     def __getitem__(self, name: str) -> Column:
         if name not in self._columns:
@@ -251,7 +296,7 @@ def _read_with_predecessors(passes: list[_Pass]) -> tuple[list[StoredBatch], boo
     Returns the batches, whether the pass is complete, and how far into `passes` they reach.
     """
     folder, facts, _ = passes[0]
-    batches, complete = read_batches(folder, facts)
+    batches, complete = read_continued(folder, facts)
     start, used = facts["start"], 1
     for count, (folder, earlier, error) in enumerate(passes, 1):
         is_same_epoch = not error and (earlier["stage"], earlier["epoch"]) == (facts["stage"], facts["epoch"])

@@ -3,7 +3,7 @@
 import bisect
 import itertools
 from array import array
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 import torch
 from torch import Tensor
@@ -53,6 +53,18 @@ class RowTable:
         starts = self._starts.numpy()
         number = bisect.bisect_right(starts, position) - 1
         return number, position - int(starts[number])
+
+    def kept_rows(self) -> Iterator[tuple[int, int, int]]:
+        """Each stretch of rows that repeat no earlier sample: its batch's number, its first row and its end."""
+        starts = self._starts.tolist()
+        is_kept = None
+        if self._positions is not None and len(self._positions) < starts[-1]:
+            is_kept = torch.zeros(starts[-1], dtype=torch.int8, device="cpu").index_fill_(0, self._positions, 1)
+        for number, (start, stop) in enumerate(itertools.pairwise(starts)):
+            edges = [0, stop - start]
+            if is_kept is not None:
+                edges = torch.nn.functional.pad(is_kept[start:stop], (1, 1)).diff().nonzero().flatten().tolist()
+            yield from ((number, first, last) for first, last in zip(edges[::2], edges[1::2], strict=True))
 
     def steps(self) -> Tensor:
         """The `global_step` at which each sample was captured."""

@@ -195,8 +195,8 @@ def test_format_version_1_stays_readable_and_a_newer_one_is_refused():
     shutil.copytree(FIXTURES / "capture-v1", "out")
     expected = {"logits": torch.tensor([[i, i / 2] for i in range(5)]).half(), "labels": torch.arange(5) % 2}
     torch.testing.assert_close(read("out", "validate", 0), expected)
-    Path("out/pass-00000/index.json").write_text(json.dumps({"version": 2}))
-    with pytest.raises(ConfigurationError, match="format version 2"):
+    Path("out/pass-00000/index.json").write_text(json.dumps({"version": 3}))
+    with pytest.raises(ConfigurationError, match="format version 3"):
         load_activations("out")
 
 

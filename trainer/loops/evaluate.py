@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fulmen.callbacks.base import EndStep
 from fulmen.checks.signatures import step_arguments
 from fulmen.hooks import ModuleHooks
 from fulmen.loops.logs import write_logs
@@ -86,6 +87,7 @@ def run_batches(session: Session, stage: str) -> Iterator[tuple[int, int, Any]]:
     signal_interval = 1 if strategy.mesh.world.size == 1 else _SIGNAL_INTERVAL
     at_most = trainer.num_sanity_val_steps if trainer.sanity_checking else math.inf
     numbers = itertools.count()
+    voters = [callback for callback in trainer.callbacks if getattr(callback, "skips_step", None) is not None]
     strategy.sync_weights()
     strategy.weight_replicas.begin_step()
     for loader in range(len(streams)):
@@ -101,7 +103,10 @@ def run_batches(session: Session, stage: str) -> Iterator[tuple[int, int, Any]]:
                     session.metrics.loader = loader if loader_argument else None
                     strategy.is_filler_batch = batch.is_filler
                     hooks.call(f"on_{stage}_batch_start", batch.data, batch.index, *loader_argument)
-                    outputs = strategy.run_step(step, *arguments((batch.data, batch.index, loader)))
+                    outputs = None
+                    if not (voters and all(callback.skips_step for callback in voters)):
+                        with suppress(EndStep):
+                            outputs = strategy.run_step(step, *arguments((batch.data, batch.index, loader)))
                     hooks.call(f"on_{stage}_batch_end", outputs, batch.data, batch.index, *loader_argument)
                     strategy.is_filler_batch = False
                     session.data.leave_batch()

@@ -5,6 +5,7 @@ import threading
 
 import torch
 from torch import nn
+from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader, TensorDataset
 
 import fulmen as L
@@ -99,3 +100,58 @@ def assert_nothing_is_left(model, *callbacks):
     assert not any(layer._forward_hooks or layer._forward_pre_hooks for layer in model.modules())
     assert not any(thread.name.startswith("fulmen-capture") for thread in threading.enumerate())
     assert all(len(pickle.dumps(callback)) < 2000 for callback in callbacks)
+
+
+# Text
+
+
+def corpus(count=13, seed=0, vocabulary=20, longest=9):
+    generator = torch.Generator().manual_seed(seed)
+    lengths = torch.randint(3, longest + 1, (count,), generator=generator).tolist()
+    return [torch.randint(1, vocabulary, (length,), generator=generator) for length in lengths]
+
+
+TEXTS = corpus()
+
+
+def pad(texts, side="right", value=0):
+    """The tokens and their mask."""
+    masks = [torch.ones_like(text) for text in texts]
+    return pad_sequence(texts, True, value, side), pad_sequence(masks, True, 0, side)
+
+
+class Tagger(L.Module):
+    """A token's logits depend on that token alone, so padding on either side leaves them as they are."""
+
+    def __init__(self, vocabulary=20, seed=1, step=None):
+        super().__init__()
+        torch.manual_seed(seed)
+        self.embedding, self.head = nn.Embedding(vocabulary, 4), nn.Linear(4, vocabulary)
+        self.blocks = nn.ModuleList([Block(), Block(), Block()])
+        self.step, self.steps = step, 0
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(x)
+
+    def predict_step(self, batch, batch_idx):
+        self.steps += 1
+        return self(batch[0]) if self.step is None else self.step(self, batch)
+
+    validation_step = predict_step
+
+
+@torch.no_grad()
+def logits_of(texts, vocabulary=20):
+    model = Tagger(vocabulary)
+    return [model(torch.as_tensor(text)) for text in texts]
+
+
+def teach(data=TEXTS, collate_fn=pad, step=None, batch_size=4, vocabulary=20, **options):
+    """The rows that SaveLogits stores with these options."""
+    batches = data if isinstance(data, DataLoader) else DataLoader(data, batch_size, collate_fn=collate_fn)
+    capturing = trainer(callbacks=[SaveLogits("out", **options)])
+    capturing.predict(Tagger(vocabulary, step=step), batches, return_predictions=False)
+    return load_activations("out")
