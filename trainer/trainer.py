@@ -41,6 +41,7 @@ from fulmen.strategies.plugins import Plugin
 from fulmen.strategies.registry import choose_strategy
 
 if TYPE_CHECKING:
+    from fulmen.checks.trials.report import Report
     from fulmen.planner.report import Plan
 
 
@@ -193,10 +194,7 @@ class Trainer(TrainerAttributes):
         call = read_call(self, "fit", model, loaders, datamodule, ckpt_path, weights_only, restore)
         # This is `_perform`, written out so that a traceback from training_step has one frame less.
         attach(self, call)
-        if self.memory_budget is not None:
-            from fulmen.planner.budget import apply_budget
-
-            apply_budget(self, call)
+        self._apply_budget(call)
         if self.strategy.worker_start_method:
             return run_in_workers(self, call, fit_loop)
         with open_session(self, call) as session:
@@ -247,6 +245,24 @@ class Trainer(TrainerAttributes):
         reject_unknown(Trainer.predict, unknown)
         call = read_call(self, "predict", model, {"predict": dataloaders}, datamodule, ckpt_path, weights_only)
         return self._perform(call, partial(predict, keep=return_predictions is not False))
+
+    def check(
+        self,
+        model: Module,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        ckpt_path: PathLike | None = None,
+        weights_only: bool | None = None,
+        restore: str | Iterable[str] | None = None,
+        verbose: bool = True,
+    ) -> Report:
+        """Try a few updates of this `fit` on copies, and print all that is wrong with it. Call it on every rank."""
+        from fulmen.checks.trials.check import run_check
+
+        loaders = {"train": train_dataloaders, "validation": val_dataloaders}
+        call = read_call(self, "fit", model, loaders, datamodule, ckpt_path, weights_only, restore)
+        return run_check(self, call, verbose)
 
     def plan(
         self,
@@ -368,6 +384,12 @@ class Trainer(TrainerAttributes):
     @property
     def _saver(self) -> BackgroundSaver | None:
         return None if self._session is None else self._session.lifecycle.saver
+
+    def _apply_budget(self, call: CallArguments) -> None:
+        if self.memory_budget is not None:
+            from fulmen.planner.budget import apply_budget
+
+            apply_budget(self, call)
 
     def _perform(self, call: CallArguments, loop: Callable[[Session], Any]) -> Any:
         attach(self, call)

@@ -67,3 +67,16 @@ def test_the_gpt_says_what_is_wrong_with_a_text(run, content, message):
         Path("text.txt").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         run("gpt.py", *TINY)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("command", ["classifier.py", "gpt.py", "gan.py", "cascade_diffusion.py", "distill.py"])
+def test_check_finds_nothing_in_an_example(run, monkeypatch, command):
+    def check(trainer, *args, **kwargs):
+        sys.exit(trainer.check(*args, **kwargs))
+
+    monkeypatch.setattr(L.Trainer, "fit", check)
+    with pytest.raises(SystemExit) as ending:
+        run(command)
+    assert not ending.value.code.findings and not ending.value.code.not_checked
+    assert not Path("lightning_logs").exists()

@@ -180,3 +180,21 @@ def use_collectives(setup):
 
 def test_lightnings_collectives_on_the_strategy():
     assert Setup("ddp", 2).run(use_collectives) == [[0.5, [0, 1], False, True]] * 2
+
+
+def check_all(setup, cases):
+    reports = []
+    for case in cases:
+        clipping = {"gradient_clip_val": LIMITS.get(case.clip), "gradient_clip_algorithm": case.clip}
+        options = {} if case.manual else clipping
+        trainer = setup.trainer(max_epochs=EPOCHS, accumulate_grad_batches=case.accumulate, **options)
+        reports.append(trainer.check(Regression(case), loader(case.samples, True), loader(13, False), verbose=False))
+    return reports
+
+
+@pytest.mark.thorough
+@setups(1, 2, 3, strategies=EVERY)
+def test_check_finds_nothing(setup):
+    cases = CASES if setup.world == 1 else [case for case in CASES if case.samples == 25 and case.clip == "norm"]
+    for case, report in zip(cases, setup.run(check_all, cases)[0], strict=True):
+        assert not report.findings and not report.not_checked, f"{case}: {report}"

@@ -15,6 +15,7 @@ RUNS = {
     "validate": "run its validation_step over the validation data",
     "test": "run its test_step over the test data",
     "predict": "run its predict_step over the prediction data",
+    "check": "try a few updates of that fit, and report what is wrong with it",
     "plan": "print the memory that it would take under each strategy",
 }
 

@@ -1,5 +1,6 @@
 """The subcommands of `fulmen` that build a run from a config."""
 
+import sys
 from contextlib import nullcontext
 from typing import Any
 
@@ -19,7 +20,8 @@ class Command(LightningCLI):
 
     @staticmethod
     def subcommands() -> dict[str, set[str]]:
-        return {**LightningCLI.subcommands(), "plan": {"model", "batch", "datamodule", "verbose"}}
+        runs = LightningCLI.subcommands()
+        return {**runs, "check": {*runs["fit"], "verbose"}, "plan": {"model", "batch", "datamodule", "verbose"}}
 
     def setup_parser(self, *args: Any, **kwargs: Any) -> None:
         super().setup_parser(*args, **kwargs)
@@ -43,6 +45,11 @@ class Command(LightningCLI):
         devices = options["trainer.devices"]
         count = 1 if devices in ("auto", -1, "-1") else len(device_indices(devices, "cuda"))
         return super().instantiate_trainer(**kwargs, accelerator="cpu", devices=count, sync_batchnorm=False)
+
+    def check(self, **arguments: Any) -> None:
+        """Only the first rank fails, so that the others' exit is not taken for a crash."""
+        if not self.trainer.check(**arguments).ok and self.trainer.is_global_zero:
+            sys.exit(1)
 
     def before_predict(self) -> None:
         hooks = ("on_predict_batch_end", "on_predict_epoch_end", "on_predict_end")

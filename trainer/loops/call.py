@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from fulmen.checkpoints.io import PathLike
 from fulmen.checks.call import as_parts, check_datamodule, check_not_running, check_restore, check_type
 from fulmen.checks.defaults import with_module_callbacks
-from fulmen.checks.findings import enforce
+from fulmen.checks.findings import Finding, enforce
 from fulmen.checks.hooks import check_hooks
 from fulmen.datamodule import DataModule
 from fulmen.module import Module
@@ -20,7 +20,7 @@ from fulmen.utilities import rank_zero_info, rank_zero_warn
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
-_DEFAULT_EPOCHS = 1000
+DEFAULT_EPOCHS = 1000
 
 
 @dataclass
@@ -40,6 +40,8 @@ class CallArguments:
     restore: list[str] | None
     #: Whether `ckpt_path` was verified when it was chosen.
     is_verified: bool = False
+    #: It is one of `Trainer.check`'s, which loads just the checkpoint that it is given.
+    is_trial: bool = False
 
 
 def read_call(
@@ -76,7 +78,7 @@ def read_call(
     return CallArguments(name, module, datamodule, loaders, ckpt_path, weights_only, compiler, parts)
 
 
-def attach(trainer: Trainer, call: CallArguments) -> None:
+def attach(trainer: Trainer, call: CallArguments, handle: Callable[[Iterator[Finding]], None] = enforce) -> None:
     """Give the Trainer the call's module, its DataModule and the module's callbacks, and check their hooks."""
     trainer.state.fn = call.name
     trainer._assigned_ckpt_path = None
@@ -87,7 +89,7 @@ def attach(trainer: Trainer, call: CallArguments) -> None:
     trainer.callbacks = with_module_callbacks(trainer.callbacks, call.module)
     if call.ckpt_path == "best" and earlier is not None and earlier not in trainer.callbacks:
         call.ckpt_path = earlier.best_model_path or "best"  # Its replacement has saved nothing.
-    enforce(check_hooks(trainer))
+    handle(check_hooks(trainer))
     for stage in call.loaders:
         trainer.loaders.pop(stage, None)
         trainer.batch_counts.pop(stage, None)
@@ -107,5 +109,5 @@ def _prepare_fit(trainer: Trainer) -> None:
     if trainer.max_steps != -1 or trainer.max_seconds != math.inf:
         trainer.max_epochs = -1
     else:
-        trainer.max_epochs = _DEFAULT_EPOCHS
-        rank_zero_warn(f"No limit was set, so training ends after {_DEFAULT_EPOCHS} epochs. max_epochs=-1 lifts it.")
+        trainer.max_epochs = DEFAULT_EPOCHS
+        rank_zero_warn(f"No limit was set, so training ends after {DEFAULT_EPOCHS} epochs. max_epochs=-1 lifts it.")

@@ -149,7 +149,8 @@ def _connect(trainer: Trainer, call: CallArguments) -> None:
     trainer.strategy.connect()
     if trainer.strategy.mesh.world.size > 1:
         rank_zero_only.rank = trainer.global_rank  # type: ignore[attr-defined]
-    resolve_last(trainer, call)
+    if not call.is_trial:
+        resolve_last(trainer, call)
     start_loggers(trainer.loggers, trainer.strategy)
 
 

@@ -1,0 +1,182 @@
+"""Which parameters a trial has trained, and why the others were not."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fulmen.checks.findings import Finding
+from fulmen.checks.trials.report import counted, listed
+from fulmen.checks.trials.trial import CannotCheck
+from fulmen.checks.trials.values import sample_of
+from fulmen.hooks import ModuleHooks
+from fulmen.loops.parts import Session
+from fulmen.strategies.common.optimizers import parameters_of
+from fulmen.strategies.common.tree import leaves
+from fulmen.strategies.common.user_code import overrides
+from fulmen.strategies.engine.shards import Shard
+
+
+class ParameterUse:
+    """Parameters go by their names. `finish` sets `findings`, from what all ranks have seen."""
+
+    def __init__(self, originals: set[Tensor]) -> None:
+        self._originals = originals
+        self._first_weights: dict[str, Tensor] = {}
+        self._with_gradient: set[str] = set()
+        #: What the steps have returned: "none", "constant" for a loss without a graph, or "loss".
+        self._returned: set[str] = set()
+        self.batches = 0
+        self.findings: list[Finding] = []
+        self.trains = False
+        self.first_trained = "the first parameter"
+
+    def begin(self, session: Session) -> None:
+        if not self._originals.isdisjoint(_optimized(session)):
+            raise CannotCheck(
+                "the optimizer gets the module's parameters from a variable outside it, so a trial would change them. "
+                "Build it in configure_optimizers, from self.parameters()."
+            )
+        self._first_weights = weight_samples(session)
+
+    def note_outputs(self, session: Session, outputs: Any) -> Any:
+        """Returns what the loop is to get. A loss without a graph would end the trial."""
+        loss = loss_in(outputs)
+        module = session.module
+        is_constant = loss is not None and not loss.requires_grad and not overrides(module, "backward", ModuleHooks)
+        self._returned.add("none" if outputs is None else "constant" if is_constant else "loss")
+        return None if is_constant and module.automatic_optimization else outputs
+
+    def note_gradients(self, session: Session) -> None:
+        named = session.module.named_parameters()
+        self._with_gradient |= {name for name, parameter in named if parameter.grad is not None}
+
+    def all_train(self, session: Session) -> bool:
+        self._with_gradient = _union(session, self._with_gradient)
+        optimized = set(_optimized(session))
+        return all(name in self._with_gradient for name, weight in _trainable(session).items() if weight in optimized)
+
+    def finish(self, session: Session) -> None:
+        last, first = weight_samples(session), self._first_weights
+        changed = {name for name in last.keys() & first.keys() if not torch.equal(last[name], first[name])}
+        self._with_gradient = _union(session, self._with_gradient)
+        self._returned = _union(session, self._returned)
+        self.findings = list(self._judge(session, _union(session, changed)))
+
+    def _judge(self, session: Session, changed: set[str]) -> Iterator[Finding]:
+        module, trainable, optimized = session.module, _trainable(session), set(_optimized(session))
+        if not optimized:  # `configure_optimizers` has returned None, of which `fit` warns.
+            return
+        held = [name for name, parameter in module.named_parameters() if parameter in optimized]
+        batches = f"the first {counted(self.batches, 'batch')}"
+        unregistered = {name: weight for name, weight in _unregistered(module) if weight.grad is not None}
+        trained = [name for name in held if name in self._with_gradient or name in changed]
+        self.trains = bool(trained) or any(parameter.grad is not None for parameter in optimized)
+        self.first_trained = next(iter(trained), self.first_trained)
+        if not self.trains:
+            yield from self._explain_no_training(session, bool(held), batches)
+            return
+        if module.automatic_optimization and "constant" in self._returned:
+            message = "In some steps the loss depends on no trainable parameter, so the backward pass would raise."
+            yield Finding("error", message, "Return None to skip such a batch.")
+        if unregistered:
+            yield Finding(
+                "error" if not optimized.issuperset(unregistered.values()) else "warning",
+                f"{listed(unregistered)} get a gradient, but are not registered in the module, so they are missing "
+                "from self.parameters(), from checkpoints and from the move to the device.",
+                "Use nn.ModuleList, nn.ModuleDict or nn.Parameter.",
+            )
+        outside = [name for name, weight in trainable.items() if weight not in optimized and name not in changed]
+        if forgotten := [name for name in outside if name in self._with_gradient]:
+            yield Finding(
+                "error",
+                f"{listed(forgotten)} get a gradient, but are in no optimizer, so they never change.",
+                "Add them in configure_optimizers, or freeze them with requires_grad_(False).",
+            )
+        if idle := [name for name in outside if name not in self._with_gradient]:
+            yield Finding(
+                "warning",
+                f"{listed(idle)} are in no optimizer, and got no gradient in {batches}.",
+                "If they are meant to stay as they are, freeze them with requires_grad_(False).",
+            )
+        if unused := [name for name in held if name in trainable and name not in trained]:
+            yield Finding(
+                "warning",
+                f"{listed(unused)} got no gradient in {batches}.",
+                "Unless they are trained later, look for a layer that is never called, an output that is not used, "
+                "detach() and torch.no_grad().",
+            )
+        if not changed and trained and session.strategy.scaler is None:  # Loss scaling skips the first updates.
+            has_stepped = module.automatic_optimization or session.trainer.global_step > 0
+            remedy = "Look for a learning rate of 0, and for a loss whose gradient is 0, as after round() or sign()."
+            message = f"There are gradients, but no weight changed in {batches}."
+            yield (
+                Finding("warning", message, remedy)
+                if has_stepped
+                else Finding(
+                    "error", f"{message} Under manual optimization nothing steps the optimizer.", "Call its step()."
+                )
+            )
+
+    def _explain_no_training(self, session: Session, holds_any: bool, batches: str) -> Iterator[Finding]:
+        is_automatic = session.module.automatic_optimization
+        has_no_loss = is_automatic and self._returned == {"none"}
+        holds_others = not holds_any or bool(self._with_gradient)
+        if has_no_loss:
+            message = f"Nothing is trained: training_step returned no loss in {batches}."
+            yield Finding("error", message, "End it with `return loss`.")
+        if holds_others:
+            yield Finding(
+                "error",
+                "Nothing is trained: the optimizer holds other parameters than those of the module that get a "
+                f"gradient{f', which are {listed(sorted(self._with_gradient))}' if self._with_gradient else ''}.",
+                "Build it from self.parameters() in configure_optimizers, and replace no layer afterwards.",
+            )
+        if has_no_loss or holds_others:
+            return
+        if not _trainable(session):
+            remedy = "All of them are frozen. Call requires_grad_(True) on those that are to be trained."
+        elif is_automatic:
+            remedy = "Between the parameters and the loss, look for detach(), item(), argmax() and torch.no_grad()."
+        else:
+            remedy = "Under manual optimization, call self.manual_backward(loss) and then step the optimizer."
+        yield Finding("error", f"Nothing is trained: no parameter gets a gradient in {batches}.", remedy)
+
+
+def loss_in(outputs: Any) -> Tensor | None:
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+    return loss if isinstance(loss, Tensor) else None
+
+
+def weight_samples(session: Session) -> dict[str, Tensor]:
+    """Of this rank's part of each parameter. Every rank must call this."""
+    state = session.strategy.module_state()
+    parts = {name: state.get(name) for name, _ in session.module.named_parameters()}
+    parts = {name: part.rows if isinstance(part, Shard) else part for name, part in parts.items()}
+    return {
+        name: sample_of(part) for name, part in parts.items() if part is not None and not nn.parameter.is_lazy(part)
+    }
+
+
+def _optimized(session: Session) -> list[Tensor]:
+    return [parameter for optimizer in session.trainer.optimizers for parameter in parameters_of(optimizer)]
+
+
+def _trainable(session: Session) -> dict[str, Tensor]:
+    return {name: parameter for name, parameter in session.module.named_parameters() if parameter.requires_grad}
+
+
+def _union(session: Session, names: set[str]) -> set[str]:
+    return set().union(*session.strategy.mesh.world.gather(names, "a trial's parameters"))
+
+
+def _unregistered(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Layers in a plain list or dict, and tensors that require gradients without being parameters."""
+    registered = set(module.parameters())
+    for path, layer in module.named_modules():
+        for attribute in sorted(vars(layer).keys() - vars(nn.Module()).keys()):
+            value, name = vars(layer)[attribute], f"{path}.{attribute}".lstrip(".")
+            hidden = [weight for inner in leaves(value, nn.Module) for weight in inner.parameters()]
+            tensors = [tensor for tensor in (*hidden, *leaves(value, Tensor)) if tensor not in registered]
+            yield from ((name, tensor) for tensor in tensors if tensor.is_leaf and tensor.grad is not None)
