@@ -163,21 +163,25 @@ def global_batch(turns):
         def on_train_batch_end(self, *_):
             ends.append(time.thread_time())
 
-    def step_seconds(**options):
+    def step_seconds(size, is_gpt):
         ends.clear()
-        trainer = L.Trainer(accelerator="cpu", max_steps=12, callbacks=Clock(), **QUIET, **options)
-        trainer.fit(gpt.GPT(alphabet, 3, 96, dropout=0.1, max_steps=12), loader)
+        trainer = L.Trainer(accelerator="cpu", max_epochs=1, global_batch_size=size, callbacks=Clock(), **QUIET)
+        module = gpt.GPT(alphabet, 3, 96, dropout=0.1, max_steps=12) if is_gpt else Layers(1, 8)
+        trainer.fit(module, torch.utils.data.DataLoader(passages if is_gpt else torch.ones(200 * 16, 8), 16))
         return statistics.median(end - start for start, end in itertools.pairwise(ends))
 
     ends, text = [], gpt.read_text(None)
     alphabet = "".join(sorted(set(text)))
-    loader = torch.utils.data.DataLoader(gpt.Passages(gpt.encode(text, alphabet)), 16, shuffle=True)
-    step_seconds()
-    ratios = []
+    passages = gpt.Passages(gpt.encode(text[: 12 * 16 * gpt.CONTEXT + 1], alphabet))
+    step_seconds(None, is_gpt=True)
+    ratios, shares = [], []
     for _ in range(turns):  # in an order that cancels a drift of the machine's speed
-        before, first, second, after = (step_seconds(global_batch_size=size) for size in (None, 16, 16, None))
+        before, first, second, after = (step_seconds(size, is_gpt=True) for size in (None, 16, 16, None))
         ratios.append((first + second) / (before + after))
+        # The added work is the same for any model, and the noise of a tiny one's step does not hide it.
+        shares.append(1 + (step_seconds(16, is_gpt=False) - step_seconds(None, is_gpt=False)) / after)
     print(f"The GPT's step with global_batch_size, against without, in CPU time: {spread(ratios, 3)}; target 1.02x")
+    print(f"The same, from the time that it adds to a tiny model's step: {spread(shares, 3)}; target 1.02x")
 
 
 def main():

@@ -42,6 +42,8 @@ class DataSources:
 
     #: `seed` decides the random numbers, so that no rank's random state matters.
     seeds_by_place = False
+    #: A request to stop does not wait for the end of the update.
+    stops_inside_update = True
 
     def __init__(self, trainer: Trainer, given: dict[str, Any], metrics: Metrics) -> None:
         self._trainer = trainer

@@ -187,6 +187,7 @@ def end_batch(session: Session, ends_update: bool) -> bool:
         session.hooks.announce_writes()
         session.strategy.announce_new_parameters()
     stops = session.stop.agree_to_stop(session.updater.weigher.is_steady and not session.hooks.may_write_after_forward)
+    stops = stops and (ends_update or session.data.stops_inside_update)
     if session.hooks.may_write_after_forward:  # That exchange has told the ranks whether there is work to do.
         session.strategy.sync_announced_weights()
         session.strategy.track_announced_parameters()

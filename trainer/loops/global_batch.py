@@ -34,6 +34,7 @@ _LAZY_BATCH_NORMS = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
 
 class GlobalBatchSources(DataSources):
     seeds_by_place = True
+    stops_inside_update = False  # With more ranks, the same step would have ended the update.
 
     def __init__(self, trainer: Trainer, given: dict[str, Any], metrics: Metrics) -> None:
         super().__init__(trainer, given, metrics)

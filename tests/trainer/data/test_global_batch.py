@@ -92,13 +92,13 @@ class NoisyHooks(Noisy):
         self.shift += 0.1 * noise()
 
 
-def fit_noisy(setup, kind=Noisy, seed=1, workers=0, ckpt_path=None, callbacks=(), **options):
+def fit_noisy(setup, kind=Noisy, seed=1, workers=0, ckpt_path=None, callbacks=(), size=10, **options):
     if seed is not None:
         L.seed_everything(seed)
     rows, ema, model = Rows(), L.callbacks.EMA(0.8), kind(workers)
     options = {"val_check_interval": 8, "limit_val_batches": 5, "num_sanity_val_steps": 1, **options}
     trainer = setup.trainer(
-        global_batch_size=10,
+        global_batch_size=size,
         max_epochs=2,
         gradient_clip_val=0.5,
         logger=rows,
@@ -124,13 +124,20 @@ def assert_same_run(by_rank, expected):
         assert_close(by_rank[0][key], expected[key])
 
 
-def fit_both_kinds(setup):
-    return fit_noisy(setup), fit_noisy(setup, NoisyHooks, val_check_interval=0.5)
+class Stops(Noisy):
+    def training_step(self, batch, batch_idx):
+        self.trainer.should_stop |= (self.current_epoch, batch_idx) == (1, 13)
+        return super().training_step(batch, batch_idx)
+
+
+def fit_all_kinds(setup):
+    """The last has 12 batches to an update, so that every rank has one in each step, and steps become steady."""
+    return fit_noisy(setup), fit_noisy(setup, NoisyHooks, val_check_interval=0.5), fit_noisy(setup, Stops, size=24)
 
 
 @setups(1, 3, 4, strategies=EVERY, thorough=[f"{name}-{ranks}" for name in EVERY[3:] for ranks in (3, 4)][1:])
 def test_every_strategy_and_size_gives_the_same_run(setup):
-    for by_rank, expected in zip(zip(*setup.run(fit_both_kinds), strict=True), fit_both_kinds(ONE), strict=True):
+    for by_rank, expected in zip(zip(*setup.run(fit_all_kinds), strict=True), fit_all_kinds(ONE), strict=True):
         assert_same_run(by_rank, expected)
 
 
@@ -172,17 +179,21 @@ def test_a_seed_in_a_hook_gives_every_validation_the_same_noise():
     assert len({row["noise"] for row in fit_noisy(ONE, SameNoise)["rows"] if "noise" in row}) == 1
 
 
+def test_a_stop_waits_for_the_end_of_the_update():
+    assert max(fit_noisy(ONE, Stops)["seen"]) == (1, 14)
+
+
 # Resuming
 
 
 class SaveAndStop(L.Callback):
-    """After the step that holds this batch."""
+    """Saves after the step that holds this batch."""
 
     def __init__(self, epoch, batch):
         self.place = epoch, batch
 
     def on_train_batch_end(self, trainer, *_):
-        if (trainer.current_epoch, trainer.progress.position) > self.place:
+        if (trainer.current_epoch, trainer.progress.position) > self.place and not trainer.should_stop:
             trainer.save_checkpoint("stop.ckpt")
             trainer.should_stop = True
 
@@ -205,7 +216,7 @@ def test_a_run_on_four_then_three_then_one_process_equals_an_unbroken_one(strate
     # The later starts have other seeds, as those of a script that sets none.
     parts = Setup(strategies[0], 4).run(go_on, stops[0], 1) + Setup(strategies[1], 3).run(go_on, stops[1], 2)
     last = go_on(ONE, None, 3)
-    assert sum(len(part["seen"]) for part in (*parts, last)) == len(expected["seen"])
+    assert min(last["seen"], default=(1, 23)) > stops[1]
     assert {place: seen for part in (*parts, last) for place, seen in part["seen"].items()} == expected["seen"]
     assert_close(last["weights"], expected["weights"])
     assert_close(last["rows"][-2:], expected["rows"][-2:])
