@@ -10,9 +10,11 @@ from torch.utils.data import DataLoader
 
 import fulmen as L
 from fulmen.callbacks import EMA, ModelCheckpoint, PostHocEMA, reconstruct_ema, sweep_ema
+from support.gpus import OnGPUs, needs_cuda
 from support.matrix import EVERY, Setup, assert_close, setups, weights
 from support.models.posthoc import BATCH, NETWORKS, Cascade, X, plain_loop, relative_error, tracked
 from support.ranks import run_ranks
+from support.simulated_device import OnSimulatedDevice
 
 WIDTH = 0.075
 STEPS = 62
@@ -74,6 +76,22 @@ def test_a_width_that_was_never_tracked_across_a_resume(setup):
     last = max(Path("snapshots").glob("run-0002-*/a-step-*"))
     sizes = [sum(map(torch.numel, load_file(file).values())) for file in last.glob("*.safetensors")]
     assert len(sizes) == (1 if setup.strategy == "ddp" else setup.world)  # No rank has written the whole of it.
+
+
+def on_a_device(setup):
+    trainer, model, _ = fit(setup, 30)
+    return sweep_ema(trainer, model, "snapshots", DataLoader(X[:24], BATCH), sigma_rels=[0.1]).table
+
+
+@pytest.mark.parametrize("strategy", ["auto", "offload"])
+@pytest.mark.parametrize(
+    "kind", [pytest.param(OnSimulatedDevice, marks=pytest.mark.thorough), pytest.param(OnGPUs, marks=needs_cuda)]
+)
+def test_on_a_device(kind, strategy):
+    [[row]] = kind(strategy, 1).run(on_a_device)
+    expected = tracked(plain_loop(Cascade(), 30), 0.1)
+    assert_close(dict(reconstruct_ema("snapshots", 0.1)), expected, tolerance=1e-4)
+    assert row["val_loss"] == pytest.approx(validation_loss(expected), rel=1e-4)
 
 
 def first_half(setup):
