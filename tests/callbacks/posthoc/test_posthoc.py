@@ -207,6 +207,7 @@ def test_evaluation_uses_the_live_weights_unless_asked():
 
 def test_a_trial_run_writes_nothing_and_a_plan_counts_each_width():
     ONE.trainer(fast_dev_run=True, callbacks=[PostHocEMA("snapshots", every_n_steps=1)]).fit(Cascade(), LOADER)
+    assert ONE.trainer(callbacks=[PostHocEMA("snapshots", every_n_steps=1)]).check(Cascade(), LOADER).ok
     assert not Path("snapshots").exists()
 
     def plan(*callbacks):

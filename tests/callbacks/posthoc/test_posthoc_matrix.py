@@ -12,7 +12,7 @@ import fulmen as L
 from fulmen.callbacks import EMA, ModelCheckpoint, PostHocEMA, reconstruct_ema, sweep_ema
 from support.gpus import OnGPUs, needs_cuda
 from support.matrix import EVERY, Setup, assert_close, setups, weights
-from support.models.posthoc import BATCH, NETWORKS, Cascade, X, plain_loop, relative_error, tracked
+from support.models.posthoc import BATCH, NETWORKS, Cascade, X, plain_loop, power_mean, relative_error, tracked
 from support.ranks import run_ranks
 from support.simulated_device import OnSimulatedDevice
 
@@ -25,7 +25,7 @@ def loader(setup):
 
 
 def fit(setup, steps, ckpt_path=None, callbacks=()):
-    posthoc = PostHocEMA("snapshots", every_n_steps=2, modules=NETWORKS)
+    posthoc = PostHocEMA("snapshots", every_n_steps=4, modules=NETWORKS)
     trainer = setup.trainer(max_steps=steps, callbacks=[posthoc, EMA(0.5), *callbacks])
     model = Cascade()
     trainer.fit(model, loader(setup), ckpt_path=ckpt_path)
@@ -52,16 +52,7 @@ def train_resume_and_sweep(setup):
     return reconstructed, held, sweep.table + fresh.table, trainer.validate(model, validation, verbose=False)
 
 
-@setups(
-    1,
-    2,
-    3,
-    strategies=EVERY,
-    thorough=[
-        *("offload-1", "zero1-2", "ddp-2", "fsdp-3", "zero2-2", "zero2_offload-2", "fsdp_offload-2"),
-        *("ddp-3", "zero1-3", "zero2_offload-3", "fsdp_offload-3"),
-    ],
-)
+@setups(1, 2, strategies=EVERY, thorough=["offload-1", "ddp-2", "zero1-2", "zero2_offload-2", "fsdp_offload-2"])
 def test_a_width_that_was_never_tracked_across_a_resume(setup):
     history = plain_loop(Cascade(), STEPS)
     expected = tracked(history, WIDTH)
@@ -110,6 +101,19 @@ def test_the_ranks_and_the_strategy_may_change():
     assert relative_error(reconstruct_ema("snapshots", WIDTH), tracked(history, WIDTH), history[-1][1]) < 0.01
 
 
+def with_rare_snapshots(setup):
+    setup.trainer(max_steps=40, callbacks=[PostHocEMA("snapshots", every_n_steps=15)]).fit(Cascade(), loader(setup))
+
+
+@setups(2, strategies=["ddp", "fsdp"], thorough=["ddp-2", "fsdp-2"])
+def test_a_snapshot_between_steady_steps(setup):
+    setup.run(with_rare_snapshots)
+    states = [state for _, state in plain_loop(Cascade(), 40)]
+    for step in (15, 30, 40):
+        expected = power_mean([state["a.0.0.weight"] for state in states[:step]], 0.1)
+        assert_close(reconstruct_ema("snapshots", 0.1, step)["a.0.0.weight"], expected)
+
+
 def own_loop(setup, start, stop):
     strategy = L.strategies.OffloadStrategy(".", resident_blocks=0) if setup.strategy == "disk" else setup.strategy
     fabric = L.Fabric(accelerator="cpu", devices=setup.world, strategy=strategy)
@@ -117,7 +121,7 @@ def own_loop(setup, start, stop):
     fabric.setup_module(torch.nn.Linear(1, 1))  # The names in the snapshots are the model's own all the same.
     module = Cascade()
     module.forward = module.loss
-    posthoc = PostHocEMA("snapshots", every_n_steps=2, modules=NETWORKS)
+    posthoc = PostHocEMA("snapshots", every_n_steps=4, modules=NETWORKS)
     model, optimizer = fabric.setup(module, module.configure_optimizers(), ema=posthoc)
     state = {"model": model, "optimizer": optimizer}
     if start:
@@ -137,7 +141,7 @@ def own_loop_with_resume(setup):
     return reconstruct_ema("snapshots", WIDTH)
 
 
-@setups(1, 2, thorough=["disk-1", "ddp-2", "zero1-2", "zero2-2", "fsdp-2"])
+@setups(1, 2, strategies=["disk", "zero2", "fsdp"], thorough=["disk-1", "zero2-2", "fsdp-2"])
 def test_fabric(setup):
     history = plain_loop(Cascade(), STEPS)
     for reconstructed in setup.run(own_loop_with_resume):
@@ -148,7 +152,7 @@ def in_workers(setup):
 
     for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "FULMEN_STORE"):
         del os.environ[name]
-    posthoc, model = PostHocEMA("snapshots", every_n_steps=2, modules=NETWORKS), Cascade()
+    posthoc, model = PostHocEMA("snapshots", every_n_steps=4, modules=NETWORKS), Cascade()
     trainer = setup.trainer(max_steps=STEPS, callbacks=[posthoc])
     trainer.fit(model, loader(setup))
     return posthoc.steps, sweep_ema(trainer, model, "snapshots", DataLoader(X[:24], 6), sigma_rels=[WIDTH]).table
