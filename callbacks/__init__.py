@@ -24,6 +24,7 @@ _LAZY = {
     "LambdaCallback": "fulmen.callbacks.optional.lambda_callback",
     "ModelPruning": "fulmen.callbacks.optional.pruning",
     "OnExceptionCheckpoint": "fulmen.callbacks.checkpointing.on_exception",
+    "SkipSpikes": "fulmen.callbacks.optional.skip_spikes",
     "SpikeDetection": "fulmen.callbacks.optional.spike",
     "StochasticWeightAveraging": "fulmen.callbacks.optional.swa",
     "Timer": "fulmen.callbacks.optional.timer",
@@ -58,6 +59,7 @@ if TYPE_CHECKING:
     from fulmen.callbacks.optional.lambda_callback import LambdaCallback
     from fulmen.callbacks.optional.posthoc_ema import PostHocEMA
     from fulmen.callbacks.optional.pruning import ModelPruning
+    from fulmen.callbacks.optional.skip_spikes import SkipSpikes
     from fulmen.callbacks.optional.spike import SpikeDetection
     from fulmen.callbacks.optional.swa import StochasticWeightAveraging
     from fulmen.callbacks.optional.timer import Timer
@@ -97,6 +99,7 @@ __all__ = [
     "RichProgressBar",
     "SaveActivations",
     "SaveLogits",
+    "SkipSpikes",
     "SpikeDetection",
     "StochasticWeightAveraging",
     "TQDMProgressBar",

@@ -15,6 +15,7 @@ from fulmen.trainer import Trainer
 
 if TYPE_CHECKING:
     from fulmen import fabric as fabric
+    from fulmen.checks.faults.reproduce import replay_batch
     from fulmen.compat.alias import alias_lightning
     from fulmen.fabric import Fabric
 else:
@@ -27,6 +28,8 @@ else:
             return importlib.import_module("fulmen.fabric").Fabric
         if name == "alias_lightning":
             return importlib.import_module("fulmen.compat.alias").alias_lightning
+        if name == "replay_batch":
+            return importlib.import_module("fulmen.checks.faults.reproduce").replay_batch
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
@@ -54,6 +57,7 @@ __all__ = [
     "export_checkpoint",
     "load_checkpoint",
     "loggers",
+    "replay_batch",
     "seed_everything",
     "strategies",
     "utilities",

@@ -157,7 +157,7 @@ class DataSources:
         elif self._transfers_plainly or batch.data is None:
             batch.data = move_to_device(batch.data, self._trainer.strategy.device)
         else:
-            batch.data = self._transfer_with_hooks(batch.data, loader)
+            batch.data = self.transfer(batch.data, loader)
         self.batch = batch
         self._metrics.enter_batch(batch.data, batch.size, number, batch.is_filler)
 
@@ -294,7 +294,8 @@ class DataSources:
     def _make_streams(self, loaders: Any, hook: str, limit: float, **options: Any) -> list[BatchStream]:
         return make_streams(loaders, hook, limit, self._trainer.strategy.mesh.data, **options)
 
-    def _transfer_with_hooks(self, data: Any, loader: int) -> Any:
+    def transfer(self, data: Any, loader: int = 0) -> Any:
+        """What the loader has given, as the step gets it."""
         strategy = self._trainer.strategy
         before, transfer, after = self._transfer_hooks
         data = strategy.precision.convert_batch(data)

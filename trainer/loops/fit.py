@@ -14,7 +14,7 @@ from fulmen.loops.forward import TrainingForward
 from fulmen.loops.logs import write_logs
 from fulmen.loops.parts import Session
 from fulmen.loops.resume import repeating_epoch_start, repeating_train_start
-from fulmen.loops.step import automatic_step, closure_step, manual_step, outputs_for_hooks
+from fulmen.loops.step import automatic_step, closure_step, manual_step, outputs_for_hooks, review_step
 from fulmen.loops.stop import save_and_exit
 from fulmen.metrics import metric_objects
 from fulmen.strategies.common import rng
@@ -70,6 +70,8 @@ def train_epoch(session: Session, forward: TrainingForward) -> None:
             outputs = automatic_step(session, forward, batch, ends_update)
         session.strategy.sync_buffers()
         session.strategy.begin_batch(None)
+        if session.guard.skipped or session.guard.idle.is_watching:
+            review_step(session)
         if batch.is_last:
             session.schedulers.step("epoch")
 
@@ -136,6 +138,9 @@ def begin_batch(session: Session, forward: TrainingForward, batch: RankBatch, en
     progress.is_last_batch = batch.is_last
     interval = trainer.log_every_n_steps
     trainer.is_logging_step = ends_update and interval > 0 and (progress.logger_step + 1) % interval == 0
+    if session.guard.may_skip:
+        session.metrics.mark(begins_update=not (session.updater.has_pending_gradients and progress.batches_done))
+    loaded = batch.data
     session.data.enter_training_batch(batch)
     answer = None
     if "on_train_batch_start" in session.hooks.listeners and batch.data is not None:
@@ -148,6 +153,7 @@ def begin_batch(session: Session, forward: TrainingForward, batch: RankBatch, en
         skip_rest_of_epoch(session, forward, batch)
         return False
     session.data.count_as_done(batch)
+    session.guard.recent.add(progress.global_step + 1, batch, loaded, trainer.accumulate_grad_batches)
     return True
 
 
@@ -168,6 +174,7 @@ def skip_rest_of_epoch(session: Session, forward: TrainingForward, batch: RankBa
             closure_step(session, forward, batch)
         else:
             automatic_step(session, forward, batch, ends_update=True)
+        review_step(session)
     session.schedulers.step("epoch")
     session.data.leave_batch()
 
@@ -227,7 +234,7 @@ def after_batch(session: Session) -> bool:
 
 def end_epoch(session: Session) -> None:
     progress, metrics = session.progress, session.metrics
-    session.guard.check()
+    session.guard.end_epoch()
     if not progress.is_last_batch:
         metrics.keep_unfinished_epoch()
     metric_objects.align_list_states(session.module, session.strategy.mesh.data, session.strategy.device)

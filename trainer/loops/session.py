@@ -35,6 +35,7 @@ from fulmen.loops.schedulers import Schedulers
 from fulmen.loops.stop import StopControl, exit_if_signalled
 from fulmen.metrics.recorder import Metrics
 from fulmen.optim.config import read_configuration
+from fulmen.optim.idle import explain_missing_graph
 from fulmen.optim.nonfinite import NonFiniteError, NonFiniteGuard
 from fulmen.optim.updater import Updater
 from fulmen.strategies import Strategy
@@ -275,13 +276,31 @@ def _training_loader(session: Session) -> Any:
 def _training(session: Session) -> Iterator[None]:
     """Signals are noted, and saves may go on in the background. Whatever happens, they finish before this does."""
     trainer, lifecycle = session.trainer, session.lifecycle
-    session.guard.start(trainer.skip_nonfinite)
+    judges = [callback.reason_to_skip for callback in trainer.callbacks if hasattr(callback, "reason_to_skip")]
+    session.guard.start(trainer.skip_nonfinite, [partial(judge, trainer) for judge in judges])
     lifecycle.is_training = True
     with signals.listening(), _saving_in_background(session) if trainer.save_in_background else nullcontext():
-        yield
+        with _explaining_faults(session):
+            yield
         exit_if_signalled(trainer, lifecycle.saver)
     trainer.resume_state = resume.with_all_ranks(resume.capture_at_end(session), session.strategy.mesh.data)
     lifecycle.is_training = False
+
+
+@contextmanager
+def _explaining_faults(session: Session) -> Iterator[None]:
+    try:
+        yield
+    except NonFiniteError as error:
+        if session.guard.faulty_step is not None:  # All ranks are here, and the module is still placed.
+            from fulmen.checks.faults.report import add_diagnosis
+
+            add_diagnosis(session, error, session.guard.faulty_step)
+        raise
+    except RuntimeError as error:
+        explain_missing_graph(session.module, error)
+        raise
+    session.guard.idle.end_fit()
 
 
 @contextmanager

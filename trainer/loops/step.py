@@ -78,6 +78,19 @@ def manual_step(session: Session, forward: TrainingForward, batch: RankBatch) ->
     return forward.end(batch, outputs)
 
 
+def review_step(session: Session) -> None:
+    """After one of a fit's first batches, and after one whose update was skipped."""
+    guard = session.guard
+    if guard.idle.is_watching and session.updater.accumulation.micro_batches == 0:
+        guard.idle.end_update()
+    if guard.skipped:
+        from fulmen.checks.faults.report import warn_of_skip
+
+        session.metrics.leave_out_update()
+        warn_of_skip(session, *guard.skipped)
+        guard.end_skipped_batch()
+
+
 def outputs_for_hooks(outputs: Any, accumulate: int) -> Any:
     """As in Lightning: a dict, whose loss is detached and divided by the number of accumulated batches."""
     if isinstance(outputs, Tensor):

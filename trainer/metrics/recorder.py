@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -13,15 +12,9 @@ from torch import Tensor, nn
 from fulmen.metrics import metric_objects
 from fulmen.metrics.arguments import EPOCH_HOOKS, TRAINING_BATCH_HOOKS, as_scalar, key_for
 from fulmen.metrics.batch_size import guess_batch_size
-from fulmen.metrics.series import (
-    BY_FUNCTION,
-    MetricAccumulator,
-    MetricKey,
-    ValueList,
-    WeightedSum,
-    final_value,
-    merge,
-)
+from fulmen.metrics.latest import LatestMetrics
+from fulmen.metrics.mark import Mark
+from fulmen.metrics.series import BY_FUNCTION, MetricAccumulator, MetricKey, ValueList, WeightedSum, final_value, merge
 from fulmen.progress import Progress
 from fulmen.strategies import Strategy
 from fulmen.strategies.common.errors import ConfigurationError
@@ -31,33 +24,6 @@ from fulmen.utilities import rank_zero_warn
 Row = dict[MetricKey, tuple[int, WeightedSum]]
 #: One rank's sums over an epoch or pass. A torchmetrics object keeps its sums itself, and has None here.
 _EpochSums = dict[MetricKey, WeightedSum | None]
-
-
-@dataclass
-class LatestMetrics:
-    """The newest value of each metric. It outlives the run, as `trainer.callback_metrics` and its siblings."""
-
-    callback: dict[str, Tensor] = field(default_factory=dict)
-    logged: dict[str, Tensor] = field(default_factory=dict)
-    bar: dict[str, Tensor] = field(default_factory=dict)
-    #: Every name that a callback could monitor, whether or not it has a value yet.
-    names: set[str] = field(default_factory=set)
-    #: For an epoch's or a pass's result, `Progress.total_batches` when it was measured.
-    measured_at: dict[str, int] = field(default_factory=dict)
-
-    def put(self, key: MetricKey, names: tuple[str, ...], value: Tensor, for_callbacks: bool = True) -> None:
-        """Callbacks may monitor the value under any of its `names`. The loggers and the bar get the first."""
-        if for_callbacks:
-            for name in names:
-                self.callback[name] = value
-        if key.logger:
-            self.logged[names[0]] = value
-        if key.prog_bar:
-            self.bar[names[0]] = value
-
-    def clear_values(self) -> None:
-        for values in (self.callback, self.logged, self.bar, self.measured_at):
-            values.clear()
 
 
 class _HookScope:
@@ -99,6 +65,7 @@ class Metrics:
         self.update_number: int | None = None
         #: During a filler batch, a function that undoes its updates of torchmetrics objects.
         self._undo_filler: Callable[[], None] | None = None
+        self._mark: Mark | None = None
         #: The torchmetrics objects' results in this epoch or pass.
         self._computed: dict[MetricKey, Tensor] = {}
         #: The user's `reduce_fx`, by hook and name.
@@ -200,6 +167,17 @@ class Metrics:
         if self._undo_filler is not None:
             self._undo_filler()
             self._undo_filler = None
+
+    def mark(self, begins_update: bool) -> None:
+        """Before each batch of an update that may be skipped."""
+        if begins_update or self._mark is None:
+            self._mark = Mark(self._accumulators, self.module)
+
+    def leave_out_update(self) -> None:
+        """Take all since the mark out of the epoch's values. The rest of this batch leaves no trace, like a filler."""
+        if self._mark is not None:
+            self._undo_filler = self._mark.go_back()
+            self._mark = None
 
     @contextmanager
     def separate_pass(self) -> Iterator[None]:

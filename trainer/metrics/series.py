@@ -117,6 +117,14 @@ class MetricAccumulator:
         self._reduce_pending()
         return None if self._reduced is None else WeightedSum(*self._reduced.tolist())
 
+    def copy_sums(self) -> Any:
+        """For `restore_sums`. This does not wait for the device."""
+        return list(self._pending), self._reduced
+
+    def restore_sums(self, sums: Any) -> None:
+        """With None, it is as if nothing had been added."""
+        self._pending, self._reduced = sums or ([], None)
+
     def resume(self, saved: WeightedSum) -> None:
         self._reduced = torch.tensor(saved, dtype=torch.float64)
 
@@ -158,6 +166,13 @@ class ValueList(MetricAccumulator):
     def weighted_sum(self) -> WeightedSum | None:
         self._reduce_pending()
         return WeightedSum(tuple(self._values), len(self._values)) if self._values else None
+
+    def copy_sums(self) -> Any:
+        return list(self._pending), len(self._values)
+
+    def restore_sums(self, sums: Any) -> None:
+        self._pending, count = sums or ([], 0)
+        del self._values[count:]
 
     def resume(self, saved: WeightedSum) -> None:
         self._values = list(saved.total)

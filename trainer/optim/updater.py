@@ -112,6 +112,7 @@ class Updater:
         self._is_reduced_early = False
         #: What this rank's loss weighed in the last backward pass.
         self._loss_weight = 1.0
+        self._manual_weight = 1.0
         self._steps_before_batch = 0
         self._evaluates_first: dict[type, bool] = {}
         self._strategy_step = strategy.optimizer_step
@@ -126,13 +127,12 @@ class Updater:
         is_partial = batch.communicates and lacks_some_losses(strategy, loss, "a training step")
         may_defer = not (is_partial or hooks.runs_user_code_in_update)
         self._loss_weight = batch.weight
+        if self.guard is not None and batch.weight and loss is not None:
+            self.guard.record_loss(loss, batch.weight)
         if not self.weigher.begin(batch, accumulation, may_defer, hooks.may_read_gradients):
             return
-        if batch.weight and loss is not None:
-            if self.guard is not None:
-                self.guard.record_loss(loss)
-            if "on_before_backward" in hooks.listeners:
-                hooks.call("on_before_backward", loss / batch.planned)
+        if "on_before_backward" in hooks.listeners and batch.weight and loss is not None:
+            hooks.call("on_before_backward", loss / batch.planned)
         self._is_reduced_early = False
         # The strategy averages over the ranks, so each rank's share is multiplied by their number.
         scale = batch.weight * strategy.mesh.data.size / accumulation.divisor
@@ -173,22 +173,18 @@ class Updater:
     def begin_manual_batch(self, weight: float) -> None:
         """Tell the strategy what this rank's batch weighs in the backward passes that follow."""
         self._steps_before_batch = self.progress.global_step
+        self._manual_weight = weight
         self.strategy.exchange(weight)
         self.strategy.weight_replicas.merge_announced()
 
     def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
         """A backward pass from inside the user's step, with the arguments of `Tensor.backward`."""
-        is_filler = self.strategy.is_filler_batch
-
-        def run_backward(scaled_loss: Tensor) -> None:
-            if self.guard is not None and not is_filler:
-                self.guard.record_loss(scaled_loss)
-            self.hooks.backward(scaled_loss, *args, **kwargs)
-
+        if self.guard is not None and not self.strategy.is_filler_batch:
+            self.guard.record_loss(loss, self._manual_weight)
         with filler_flag(self.strategy, False):
             self.hooks.call("on_before_backward", loss)
             self.strategy.weight_replicas.announce_writes()
-            self.strategy.manual_backward(loss, run_backward)
+            self.strategy.manual_backward(loss, lambda scaled: self.hooks.backward(scaled, *args, **kwargs))
             self.hooks.call("on_after_backward")
 
     def manual_step(self, optimizer: Optimizer, closure: Callable[[], Any] | None = None, **options: Any) -> Any:
@@ -235,7 +231,7 @@ class Updater:
             return loss
 
         # Where the update may be skipped, the gradients must be known before the optimizer is called.
-        may_skip = strategy.scaler is not None or (self.guard is not None and self.guard.skips)
+        may_skip = strategy.scaler is not None or (self.guard is not None and self.guard.may_skip)
         with filler_flag(strategy, False):
             if closure is None or may_skip or type(optimizer) is JointOptimizer:
                 evaluate()
@@ -285,7 +281,7 @@ class Updater:
 
     def _step_unless_skipped(self, optimizer: Optimizer, **options: Any) -> Moved:
         """Returns whether the weights moved."""
-        if self.guard is not None and self.guard.skips and self.guard.must_skip(optimizer):
+        if self.guard is not None and self.guard.must_skip(optimizer):
             return False
         replicas = self.strategy.weight_replicas
         replicas.begin_update()

@@ -71,18 +71,20 @@ def stops(setup):
 @setups(1, 2)
 def test_the_run_stops_by_the_next_save_and_names_the_step(setup):
     last, first = (" on rank 1", " on rank 0") if setup.world > 1 else ("", "")
-    expected = [(f"The loss of step 3 is not finite{last}", 2, 4)] * 2
+    expected = [(f"The loss of step 3 is not finite{last}", 2, 2)] * 2
     expected += [("A gradient of step 3 made the weights non-finite", 2, 3)]
-    expected += [(f"The loss of step 4 is not finite{first}, from its batch or from a gradient of step 3", 2, 4)]
+    expected += [(f"The loss of step 4 is not finite{first}, from its batch or from a gradient of step 3", 2, 3)]
     assert setup.run(stops) == [expected] * setup.world
 
 
 @setups(1)
 @pytest.mark.parametrize("logger", [False, Rows()], ids=["no-logger", "logger"])
 def test_the_run_stops_by_the_next_log(setup, logger):
-    trainer = setup.trainer(logger=logger, log_every_n_steps=100)
+    module, trainer = Spoils("loss"), setup.trainer(logger=logger, log_every_n_steps=100)
+    step = module.training_step
+    module.training_step = lambda batch, batch_idx: step(batch, batch_idx).reshape(1)  # It is not read at once.
     with pytest.raises(FloatingPointError, match="loss of step 3 "):
-        trainer.fit(Spoils("loss"), data(setup, steps=300))
+        trainer.fit(module, data(setup, steps=300))
     assert trainer.global_step == 100
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -22,7 +21,6 @@ from fulmen.loops.parts import Session
 from fulmen.loops.resume_state import set_train_flags, train_flags
 from fulmen.loops.session import build_session, set_up_optimizers
 from fulmen.metrics.recorder import LatestMetrics
-from fulmen.optim.nonfinite import NonFiniteGuard
 from fulmen.optim.weight_backup import WeightBackup
 from fulmen.progress import Progress
 from fulmen.strategies import Strategy
@@ -35,13 +33,6 @@ from fulmen.trainer import Trainer
 #: The stage whose data each entry point runs on.
 STAGES = {"fit": "train", "validate": "validation", "test": "test", "predict": "predict"}
 _PLAIN = (bool, int, float, str)
-
-
-class _NoGuard(NonFiniteGuard):
-    """A trial may diverge: its weights are thrown away."""
-
-    def check(self) -> None:
-        return None
 
 
 def running_session(trainer: Trainer) -> Session:
@@ -64,7 +55,6 @@ def trial(trainer: Trainer, callbacks: list[Callback], **settings: Any) -> Itera
         _keep_python_state(stack, outer.module, trainer.datamodule)
         _start_afresh(trainer, callbacks, settings)
         session = build_session(trainer, outer.data.given, outer.compiler)
-        session = dataclasses.replace(session, guard=_NoGuard(session.module, strategy, session.progress))
         trainer._session = session
         session.lifecycle.is_placed = True
         stack.callback(session.metrics.abandon)
@@ -75,7 +65,7 @@ def trial(trainer: Trainer, callbacks: list[Callback], **settings: Any) -> Itera
             set_up_optimizers(session, again=True)
             for optimizer, original in zip(trainer.optimizers, optimizers, strict=False):
                 _add_later_groups(optimizer, original)
-            session.updater.guard.start(trainer.skip_nonfinite)  # type: ignore[union-attr]
+            session.guard.start(trainer.skip_nonfinite, stops=False)  # It may diverge: its weights are thrown away.
         yield session
 
 

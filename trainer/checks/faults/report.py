@@ -1,0 +1,138 @@
+"""The messages about a fault: the diagnosis in a NonFiniteError, and the warning of a skipped update."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from fulmen.checks.faults import batch_file
+from fulmen.checks.faults.replay import TAG, replaying
+from fulmen.checks.faults.search import Fault, Search, UnsendableBatchError
+from fulmen.checks.faults.state import with_finite_values
+from fulmen.data.step_iterator import takes_iterator
+from fulmen.optim.nonfinite import NOT_FINITE, NonFiniteError
+from fulmen.optim.recent import BatchRecord
+from fulmen.optim.weight_backup import WeightBackup
+from fulmen.utilities import rank_zero_warn
+
+if TYPE_CHECKING:
+    from fulmen.loops.parts import Session
+
+_MOST_LISTED = 64
+_MOST_BATCHES_LISTED = 16
+#: Of skips in a row, only the first ones are replayed.
+_MOST_REPLAYED_SKIPS = 3
+#: A run that goes on needs a copy of each rank's weights, since its step may write to them.
+_MOST_BACKUP_BYTES = 2 * 2**30
+
+
+def add_diagnosis(session: Session, error: NonFiniteError, step: int) -> None:
+    """Extend the error's message. Whatever goes wrong in here, it stays the error. Every rank must call this."""
+    if session.trainer.is_global_zero:  # In case the process is killed meanwhile.
+        logging.getLogger("fulmen").info("%s. Replaying to find the cause.", str(error).split(". ")[0])
+    records = [record for record in session.guard.recent.records if record.step <= step]
+    try:
+        with with_finite_values(session.module, session.strategy, session.guard) as stand_ins_from:
+            lines = _diagnose(session, records, stand_ins_from, saves=True)
+        lines = session.strategy.mesh.world.broadcast(lines, 0, TAG)
+    except Exception as failure:
+        lines = [_failed(failure)]
+    error.args = ("\n".join([str(error), *lines]),)
+
+
+def warn_of_skip(session: Session, step: int, reason: str) -> None:
+    """Every rank must call this, after the batch."""
+    guard, strategy = session.guard, session.strategy
+    newest = guard.recent.records[-1].step if strategy.manual else step  # A manual batch may make several steps.
+    records = [record for record in guard.recent.records if record.step == newest]
+    # A manual step may still need its gradients, which a replay would overwrite.
+    replays = reason == NOT_FINITE and guard.skipped_in_a_row <= _MOST_REPLAYED_SKIPS and not strategy.manual
+    if replays:
+        held = sum(part.numel() * part.element_size() for part in strategy.local_parts([*session.module.parameters()]))
+        replays = not strategy.mesh.world.any(held > _MOST_BACKUP_BYTES, TAG)
+    if replays and guard.stops:
+        backup = WeightBackup(strategy, torch.device("cpu"))
+        try:
+            lines = _diagnose(session, records, None, saves=guard.total_skipped == 1)
+        except Exception as failure:
+            lines = [*_whole_batches(session, records), _failed(failure)]
+        if backup.changed_names():
+            backup.restore()
+    else:
+        lines = _whole_batches(session, records)
+    rank_zero_warn("\n".join([f"Step {step} is skipped: {reason}.", *lines]))
+
+
+def _diagnose(session: Session, records: list[BatchRecord], stand_ins_from: int | None, saves: bool) -> list[str]:
+    if takes_iterator(session.module.training_step):
+        return ["A step that takes dataloader_iter cannot be replayed, so the samples and the layer are unknown."]
+    if not records:
+        return ["Its batch is too long ago to be replayed. With a logger, the check comes at every logged step."]
+    with replaying(session) as replayer:
+        search = Search(session, replayer)
+        try:
+            faults = search.find(records)
+        except UnsendableBatchError as error:
+            faults, search.gaps = [], [str(error)]
+    lines = [line for fault in faults for line in (_samples_of(session, fault), *fault.where)]
+    if not faults:
+        lines.append("The replay has not met the fault again, so the samples and the layer are unknown.")
+        lines += _whole_batches(session, [record for record in records if record.step >= records[-1].step - 1])
+    lines += search.gaps
+    if stand_ins_from is not None:
+        lines.append(
+            f"An update had spoiled the weights, so the replay used stand-ins from those after step {stand_ins_from}. "
+            "With skip_nonfinite=True it has the true ones."
+        )
+    return lines + (batch_file.save(session, faults[0]) if faults and saves else [])
+
+
+def _failed(failure: Exception) -> str:
+    return f"The search for the cause has failed with {type(failure).__name__}: {failure}"
+
+
+def _samples_of(session: Session, fault: Fault) -> str:
+    place = f"batch {fault.batch.index} of epoch {session.progress.epoch} (step {fault.batch.step})"
+    place += f" on rank {_global_rank(session, fault.rank)}"
+    samples = fault.samples
+    whole = _named(range(fault.size), fault.indices)
+    if samples is None:
+        return f"At fault is {place}, whose samples cannot be run apart: {whole}."
+    if samples.healthy is None and fault.size > 1:
+        return (
+            f"At fault is {place}: {whole}. Every part of it that was tried fails, so the cause is more likely the "
+            "weights, a random draw or the code than one sample."
+        )
+    rough = ", or some of them" if samples.is_rough else ""
+    return f"At fault in {place}: {_named(samples.faulty, fault.indices)}{rough}."
+
+
+def _whole_batches(session: Session, records: list[BatchRecord]) -> list[str]:
+    """Those with a loss that is known to be bad, or else all."""
+    local = [(record.has_bad_loss, record.index, record.indices) for record in records if record.is_real]
+    by_rank = session.strategy.mesh.data.gather(local, TAG)
+    batches = [(*batch, _global_rank(session, rank)) for rank, batches in enumerate(by_rank) for batch in batches]
+    lines = [
+        f"Batch {index} of epoch {session.progress.epoch} on rank {rank} has "
+        + ("samples whose indices are unknown." if indices is None else f"{_named(range(len(indices)), indices)}.")
+        for _, index, indices, rank in [batch for batch in batches if batch[0]] or batches
+    ]
+    more = len(lines) - _MOST_BATCHES_LISTED
+    return lines[:_MOST_BATCHES_LISTED] + ([f"There are {more} more batches."] if more > 0 else [])
+
+
+def _named(rows: Sequence[int], indices: list[Any] | None) -> str:
+    names = [str(row if indices is None else indices[row]) for row in rows[:_MOST_LISTED]]
+    text = ", ".join(names) + (f" and {len(rows) - len(names)} more" if len(rows) > len(names) else "")
+    plural = "s" * (len(rows) > 1)
+    if indices is None:
+        return f"row{plural} {text} of the batch (the loader tells no indices)"
+    return f"sample{plural} {text} of the data set"
+
+
+def _global_rank(session: Session, data_rank: int) -> int:
+    """The first of the ranks that share a batch."""
+    return data_rank * session.strategy.mesh.tensor.size
