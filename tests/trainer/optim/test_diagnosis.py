@@ -9,8 +9,10 @@ from torch import nn
 from torch.utils.data import DataLoader, IterableDataset
 
 import fulmen as L
+from fulmen.optim import recent
 from support.matrix import EVERY, setups
 from support.models.faults import Regressor, Square, samples, shuffled
+from support.simulated_device import OnSimulatedDevice
 
 OVERFLOW = "The first layer whose output is not finite is 'blocks.1.1' (Square): inf."
 NO_GRADIENT = "The first gradient that is not arises in 'blocks.0.1' (Length), at SqrtBackward0."
@@ -137,6 +139,13 @@ def test_a_fault_from_a_random_draw_is_met_again_and_blamed_on_no_sample(setup):
     assert "arises in the code of training_step, after 'head' (Linear)" in reproduce(message, Draws())
 
 
+@one_device
+def test_a_sample_whose_finite_gradient_makes_the_next_batch_overflow_is_named(setup):
+    message = failure(setup, Regressor(), DataLoader(samples([17], 1e5), 10))
+    assert message.startswith("The loss of step 3 is not finite")
+    assert "a gradient above 1e+06 in batch 1 of epoch 0 (step 2) on rank 0, from sample 17 of" in message
+
+
 Ragged = namedtuple("Ragged", "rows targets")
 
 
@@ -187,3 +196,33 @@ def test_compiled_and_recomputed_layers_are_named(setup):
     assert OVERFLOW in failure(setup, torch.compile(Regressor(), backend="aot_eager"), DataLoader(samples([17]), 10))
     strategy = L.strategies.Strategy(activation_checkpointing_policy={nn.Sequential, Square})
     assert NO_GRADIENT in failure(setup, Regressor(), DataLoader(samples([17], 0), 10), strategy=strategy)
+
+
+def found_late(setup):
+    recent._MOST_BYTES = 0  # The batches must be loaded again.
+    loaders = (shuffled(samples([late_sample(setup.world)], value)) for value in (1e30, 0))
+    return [failure(setup, Regressor(), loader) for loader in loaders]
+
+
+@pytest.mark.parametrize(
+    "setup",
+    [
+        OnSimulatedDevice("auto", 1),
+        pytest.param(OnSimulatedDevice("offload", 1), marks=pytest.mark.thorough),
+        pytest.param(OnSimulatedDevice("fsdp", 2), marks=pytest.mark.thorough),
+    ],
+    ids=str,
+)
+def test_on_an_accelerator_the_fault_is_found_at_the_end_of_the_epoch(setup):
+    for message, layer in zip(setup.run(found_late)[0], (OVERFLOW, NO_GRADIENT), strict=True):
+        assert f"(step 5) on rank {setup.world - 1}: sample {late_sample(setup.world)} of" in message
+        assert layer in message
+        assert "stand-ins" in message
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@one_device
+def test_on_a_gpu(setup):
+    message = failure(setup, Regressor(0.1), shuffled(samples([17])), accelerator="cuda")
+    assert "sample 17 of" in message
+    assert OVERFLOW in reproduce(message, Regressor(0.1))

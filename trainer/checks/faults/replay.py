@@ -23,7 +23,7 @@ from fulmen.metrics.latest import LatestMetrics
 from fulmen.metrics.recorder import Metrics
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.tree import map_batch, move_to_device
-from fulmen.strategies.engine.scaler import all_finite
+from fulmen.strategies.engine.scaler import all_finite, stored_values
 from fulmen.strategies.engine.steppers.methods import intercepted
 
 if TYPE_CHECKING:
@@ -66,6 +66,8 @@ class Replayer:
         self._deadline = time.monotonic() + min(
             _MOST_SECONDS, timeout.total_seconds() / 4 if timeout else _MOST_SECONDS
         )
+        #: If set, a gradient with a larger element counts as not finite.
+        self.gradient_limit: float | None = None
         #: The same on every rank.
         self.has_time = True
 
@@ -120,7 +122,11 @@ class Replayer:
         return 1.0 if self._strategy.scaler is None else self._strategy.scaler.get_scale()
 
     def _look_at_gradients(self) -> None:
-        self._has_bad_gradient |= not all_finite(self._strategy.gradients(*self._strategy.optimizers))
+        gradients = [stored_values(gradient) for gradient in self._strategy.gradients(*self._strategy.optimizers)]
+        self._has_bad_gradient |= not all_finite(gradients)
+        if self.gradient_limit is not None:
+            largest = (float(gradient.abs().max()) for gradient in gradients if gradient.numel())
+            self._has_bad_gradient |= any(value > self.gradient_limit for value in largest)
 
     def _clear_gradients(self) -> None:
         for optimizer in self._strategy.optimizers:

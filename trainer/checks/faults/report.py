@@ -21,6 +21,7 @@ from fulmen.utilities import rank_zero_warn
 if TYPE_CHECKING:
     from fulmen.loops.parts import Session
 
+_HUGE_GRADIENT = 1e6
 _MOST_LISTED = 64
 _MOST_BATCHES_LISTED = 16
 #: Of skips in a row, only the first ones are replayed.
@@ -34,12 +35,15 @@ def add_diagnosis(session: Session, error: NonFiniteError, step: int) -> None:
     if session.trainer.is_global_zero:  # In case the process is killed meanwhile.
         logging.getLogger("fulmen").info("%s. Replaying to find the cause.", str(error).split(". ")[0])
     records = [record for record in session.guard.recent.records if record.step <= step]
+    lines: list[str] = []
     try:
         with with_finite_values(session.module, session.strategy, session.guard) as stand_ins_from:
-            lines = _diagnose(session, records, stand_ins_from, saves=True)
+            lines, has_named_samples = _diagnose(session, records, stand_ins_from, saves=True)
+        if not has_named_samples:
+            lines = _huge_gradients(session, [record for record in records if record.step < step]) + lines
         lines = session.strategy.mesh.world.broadcast(lines, 0, TAG)
     except Exception as failure:
-        lines = [_failed(failure)]
+        lines = [*lines, _failed(failure)]
     error.args = ("\n".join([str(error), *lines]),)
 
 
@@ -56,7 +60,7 @@ def warn_of_skip(session: Session, step: int, reason: str) -> None:
     if replays and guard.stops:
         backup = WeightBackup(strategy, torch.device("cpu"))
         try:
-            lines = _diagnose(session, records, None, saves=guard.total_skipped == 1)
+            lines, _ = _diagnose(session, records, None, saves=guard.total_skipped == 1)
         except Exception as failure:
             lines = [*_whole_batches(session, records), _failed(failure)]
         if backup.changed_names():
@@ -66,11 +70,14 @@ def warn_of_skip(session: Session, step: int, reason: str) -> None:
     rank_zero_warn("\n".join([f"Step {step} is skipped: {reason}.", *lines]))
 
 
-def _diagnose(session: Session, records: list[BatchRecord], stand_ins_from: int | None, saves: bool) -> list[str]:
+def _diagnose(
+    session: Session, records: list[BatchRecord], stand_ins_from: int | None, saves: bool
+) -> tuple[list[str], bool]:
+    """The lines of the message, and whether they set some samples apart from healthy ones."""
     if takes_iterator(session.module.training_step):
-        return ["A step that takes dataloader_iter cannot be replayed, so the samples and the layer are unknown."]
+        return ["A step that takes dataloader_iter cannot be replayed, so its samples and layer are unknown."], False
     if not records:
-        return ["Its batch is too long ago to be replayed. With a logger, the check comes at every logged step."]
+        return ["Its batch is too long ago to be replayed. With a logger, the check comes at every logged step."], False
     with replaying(session) as replayer:
         search = Search(session, replayer)
         try:
@@ -87,17 +94,39 @@ def _diagnose(session: Session, records: list[BatchRecord], stand_ins_from: int 
             f"An update had spoiled the weights, so the replay used stand-ins from those after step {stand_ins_from}. "
             "With skip_nonfinite=True it has the true ones."
         )
-    return lines + (batch_file.save(session, faults[0]) if faults and saves else [])
+    lines += batch_file.save(session, faults[0]) if faults and saves else []
+    return lines, any(fault.samples and fault.samples.healthy for fault in faults)
+
+
+def _huge_gradients(session: Session, records: list[BatchRecord]) -> list[str]:
+    """A sample may give finite gradients, but such large ones that every later batch overflows."""
+    if not records or takes_iterator(session.module.training_step):
+        return []
+    with (
+        with_finite_values(session.module, session.strategy, session.guard, always=True),
+        replaying(session) as replayer,
+    ):
+        replayer.gradient_limit = _HUGE_GRADIENT
+        faults = Search(session, replayer).find(records[-_MOST_BATCHES_LISTED:])
+    return [
+        f"The likely cause is earlier: a gradient above {_HUGE_GRADIENT:g} in {_place_of(session, fault)}, from "
+        f"{_named(fault.samples.faulty, fault.indices)}."
+        for fault in faults
+        if fault.samples and fault.samples.healthy
+    ]
 
 
 def _failed(failure: Exception) -> str:
     return f"The search for the cause has failed with {type(failure).__name__}: {failure}"
 
 
-def _samples_of(session: Session, fault: Fault) -> str:
+def _place_of(session: Session, fault: Fault) -> str:
     place = f"batch {fault.batch.index} of epoch {session.progress.epoch} (step {fault.batch.step})"
-    place += f" on rank {_global_rank(session, fault.rank)}"
-    samples = fault.samples
+    return f"{place} on rank {_global_rank(session, fault.rank)}"
+
+
+def _samples_of(session: Session, fault: Fault) -> str:
+    place, samples = _place_of(session, fault), fault.samples
     whole = _named(range(fault.size), fault.indices)
     if samples is None:
         return f"At fault is {place}, whose samples cannot be run apart: {whole}."

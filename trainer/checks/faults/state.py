@@ -53,16 +53,18 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def with_finite_values(module: nn.Module, strategy: Strategy, guard: NonFiniteGuard) -> Iterator[int | None]:
+def with_finite_values(
+    module: nn.Module, strategy: Strategy, guard: NonFiniteGuard, always: bool = False
+) -> Iterator[int | None]:
     """Inside, spoiled weights and buffers have stand-ins. Yields the step that the weights' are from, if any are.
 
-    Every rank must enter it.
+    With `always`, finite weights get them too. Every rank must enter it.
     """
     parameters, excerpts = guard.trained_parameters(), guard.excerpts
     known = {} if excerpts is None else excerpts.values
     parts = dict(zip(parameters, strategy.local_parts(parameters), strict=True))
     is_spoiled = any(_is_spoiled(part, known.get(parameter)) for parameter, part in parts.items())
-    is_spoiled = strategy.mesh.world.any(is_spoiled, "a replay")
+    is_spoiled = strategy.mesh.world.any(is_spoiled or always, "a replay")
     buffers = [buffer.data for buffer in module.buffers() if not is_lazy(buffer) and _is_plain(buffer)]
     originals: list[tuple[Tensor, Tensor]] = []
 
