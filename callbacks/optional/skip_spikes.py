@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from numbers import Real
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
@@ -39,7 +38,7 @@ class SkipSpikes(Callback):
     def __init__(self, window: int = 128, sigmas: float = 6.0, max_skips: int = 5) -> None:
         require_int("window", window, 4)
         require_int("max_skips", max_skips, 1)
-        if isinstance(sigmas, bool) or not isinstance(sigmas, Real) or not 0 < sigmas < math.inf:
+        if isinstance(sigmas, bool) or not isinstance(sigmas, int | float) or not 0 < sigmas < math.inf:
             raise ConfigurationError(f"sigmas={sigmas!r} is not valid. Give a positive number, such as 6.")
         self.window = window
         self.sigmas = sigmas

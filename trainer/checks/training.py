@@ -43,7 +43,8 @@ def check_automatic(trainer: Trainer) -> Iterator[Finding]:
 def check_joint_update(trainer: Trainer) -> Iterator[Finding]:
     """Several optimizers share one backward pass, and each parameter is stepped once."""
     manually = "set self.automatic_optimization = False, and step those that self.optimizers() returns"
-    names = {parameter: plain_name(name) for name, parameter in trainer.lightning_module.named_parameters()}
+    parameters = trainer.lightning_module.named_parameters()
+    names: dict[Tensor, str] = {parameter: plain_name(name) for name, parameter in parameters}
     holders: dict[Tensor, str] = {}
     for index, optimizer in enumerate(trainer.optimizers):
         label = f"optimizer {index} ({type(optimizer).__name__})"

@@ -54,7 +54,7 @@ def _content(session: Session, fault: Fault, weights: dict[str, Any] | None) -> 
         "version": _VERSION,
         "batch": _without_unsafe(safe_batch.value, safe_batch.unsafe),
         "conversions": safe_batch.conversions,
-        "batch_idx": batch.index,
+        "batch_idx": batch.batch_idx,
         "step": batch.step,
         "epoch": trainer.current_epoch,
         "indices": _safe(fault.indices),

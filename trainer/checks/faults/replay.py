@@ -37,7 +37,7 @@ class Batch(NamedTuple):
     """A batch as `training_step` got it, and what else that step depended on."""
 
     data: Any
-    index: int
+    batch_idx: int
     step: int
     random_state: dict[str, Tensor]
 
@@ -83,7 +83,7 @@ class Replayer:
         set_random_state(batch.random_state, strategy.device)
         try:
             with self._tracer.watching(session.module) if is_traced else nullcontext():
-                error = self._forward_and_backward(data, batch.index)
+                error = self._forward_and_backward(data, batch.batch_idx)
         finally:
             self._state.restore()
         is_bad = self._has_bad_gradient or self._tracer.trace.has_bad_loss

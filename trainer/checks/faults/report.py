@@ -121,7 +121,7 @@ def _failed(failure: Exception) -> str:
 
 
 def _place_of(session: Session, fault: Fault) -> str:
-    place = f"batch {fault.batch.index} of epoch {session.progress.epoch} (step {fault.batch.step})"
+    place = f"batch {fault.batch.batch_idx} of epoch {session.progress.epoch} (step {fault.batch.step})"
     return f"{place} on rank {_global_rank(session, fault.rank)}"
 
 
@@ -143,11 +143,11 @@ def _whole_batches(session: Session, records: list[BatchRecord]) -> list[str]:
     """Those with a loss that is known to be bad, or else all."""
     local = [(record.has_bad_loss, record.index, record.indices) for record in records if record.is_real]
     by_rank = session.strategy.mesh.data.gather(local, TAG)
-    batches = [(*batch, _global_rank(session, rank)) for rank, batches in enumerate(by_rank) for batch in batches]
+    batches = [(_global_rank(session, rank), batch) for rank, batches in enumerate(by_rank) for batch in batches]
     lines = [
         f"Batch {index} of epoch {session.progress.epoch} on rank {rank} has "
         + ("samples whose indices are unknown." if indices is None else f"{_named(range(len(indices)), indices)}.")
-        for _, index, indices, rank in [batch for batch in batches if batch[0]] or batches
+        for rank, (_, index, indices) in [(rank, batch) for rank, batch in batches if batch[0]] or batches
     ]
     more = len(lines) - _MOST_BATCHES_LISTED
     return lines[:_MOST_BATCHES_LISTED] + ([f"There are {more} more batches."] if more > 0 else [])

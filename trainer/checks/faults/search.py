@@ -60,7 +60,8 @@ class Search:
                     if len(faults) == _MOST_FAULTS:
                         self._note("More batches of this update fail.")
                         return faults
-                    faults += self._examine(*self._shared((batch, record.indices), rank), rank)
+                    suspect, indices = self._shared((batch, record.indices), rank)
+                    faults += self._examine(suspect, indices, rank)
             if faults:
                 return faults
         return []
