@@ -225,8 +225,10 @@ class NonFiniteGuard:
         self._excerpts_due = self._progress.logger_step + _STEPS_BETWEEN_EXCERPTS
 
     def _have_weights_moved(self) -> bool:
-        now = WeightExcerpts(self._strategy, self.trained_parameters(), self._progress.global_step)
-        return self.excerpts is not None and not self.excerpts.equals(now)
+        in_module = set(self._module.parameters())
+        weights = [parameter for parameter in self.trained_parameters() if parameter in in_module]
+        now = WeightExcerpts(self._strategy, weights, self._progress.global_step)
+        return self.excerpts is not None and now.differs_from(self.excerpts)
 
     def _is_update_finite(self, optimizer: Optimizer) -> bool:
         """On all ranks."""

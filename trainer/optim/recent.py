@@ -87,9 +87,9 @@ class WeightExcerpts:
         parts = zip(parameters, strategy.local_parts(parameters), strict=True)
         self.values = {parameter: _first_values(part) for parameter, part in parts if not part.is_sparse}
 
-    def equals(self, other: "WeightExcerpts") -> bool:
-        pairs = ((values, other.values.get(parameter)) for parameter, values in self.values.items())
-        return all(later is not None and torch.equal(values, later) for values, later in pairs)
+    def differs_from(self, earlier: "WeightExcerpts") -> bool:
+        common = self.values.keys() & earlier.values.keys()
+        return not all(torch.equal(self.values[parameter], earlier.values[parameter]) for parameter in common)
 
 
 def _first_values(part: Tensor) -> Tensor:

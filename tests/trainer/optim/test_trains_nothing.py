@@ -1,6 +1,5 @@
 """A fit whose optimizer trains nothing says why, and one that trains stays quiet."""
 
-import copy
 import warnings
 
 import pytest
@@ -23,12 +22,12 @@ class NoBackward(NoReturn):
         super().__init__(is_manual=True)
 
 
-class OfACopy(Regressor):
+class OfAnotherLayer(Regressor):
     def configure_optimizers(self):
-        return SGD(copy.deepcopy(self.head).parameters())
+        return SGD(torch.nn.Linear(8, 1).parameters())
 
 
-class SecondOfACopy(OfACopy):
+class SecondOfAnotherLayer(OfAnotherLayer):
     def configure_optimizers(self):
         return SGD(self.blocks.parameters()), super().configure_optimizers()
 
@@ -86,8 +85,8 @@ class OutsideTensor(Regressor):
 IDLE = {
     NoReturn: "training_step returned no loss",
     NoBackward: "no loss was given to manual_backward",
-    OfACopy: "optimizer 0 (SGD) holds other parameters than the module's",
-    SecondOfACopy: "optimizer 1 (SGD) holds other parameters than the module's",
+    OfAnotherLayer: "optimizer 0 (SGD) holds other parameters than the module's",
+    SecondOfAnotherLayer: "optimizer 1 (SGD) holds other parameters than the module's",
     OfAnUnusedLayer: "holds other parameters than those that get a gradient, such as 'blocks.1.0.weight'",
     Detached: "no parameter gets a gradient",
 }
@@ -105,7 +104,7 @@ def warnings_of(setup, kinds, steps=12):
 
 @setups(1, 2, strategies=["ddp", "zero2", "fsdp"], thorough=["ddp-2", "fsdp-2"])
 def test_a_run_that_trains_nothing_says_why_and_one_that_trains_is_quiet(setup):
-    idle = [kind for kind in IDLE if setup.world == 1 or not issubclass(kind, OfACopy)]
+    idle = list(IDLE)
     training = [SometimesNone, WarmsUp, Cascade, Unfreezes, *([Bare, OutsideTensor] if setup.world == 1 else [])]
     found = setup.run(warnings_of, [*idle, *training])[0]
     for kind, [warning] in zip(idle, found, strict=False):
