@@ -1,7 +1,6 @@
 """What PostHocEMA adds to a step of examples/gpt.py, and the memory that a reconstruction takes.
 
 python benchmarks/posthoc_ema.py
-python benchmarks/posthoc_ema.py --layers 6 --width 384 --steps 10
 
 Short fits with and without the callback take turns, and the figure is the median of the ratios within a round. Each
 fit writes a snapshot, which is far more often than the default, and its time includes waiting for that.
@@ -55,7 +54,11 @@ def fit(args, callbacks):
 
 def step_times(args):
     with tempfile.TemporaryDirectory() as folder:
-        contenders = {"Plain": list, "EMA": lambda: [EMA()], "PostHocEMA": lambda: [PostHocEMA(folder)]}
+        contenders = {
+            "Plain": list,
+            "EMA": lambda: [EMA()],
+            "PostHocEMA": lambda: [PostHocEMA(tempfile.mkdtemp(dir=folder))],
+        }
         seconds = {name: [] for name in contenders}
         for _ in range(args.rounds):
             for name in random.sample(list(contenders), len(contenders)):
