@@ -30,6 +30,7 @@ benchmark: $(VENV)/installed-peers
 	$(BIN)/python benchmarks/overheads.py
 	$(BIN)/python benchmarks/distributed.py --device $(DEVICE) --plot docs/images/strategies.png $(ARGS)
 	$(BIN)/python benchmarks/communication.py
+	$(BIN)/python benchmarks/tensor_parallel.py --device $(DEVICE)
 
 # It installs nothing, and uses the torch that PYTHON has.
 gpu-check:

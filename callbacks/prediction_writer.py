@@ -75,7 +75,7 @@ class BasePredictionWriter(Callback):
     def on_predict_batch_end(
         self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if trainer.is_filler_batch:
+        if trainer.is_filler_batch or trainer.strategy.mesh.tensor.rank > 0:  # Its first peer has the same batch.
             return
         indices = list(trainer.batch_indices or [])
         if self.interval.on_batch:
@@ -88,7 +88,7 @@ class BasePredictionWriter(Callback):
                 self.__indices[dataloader_idx].append(indices)
 
     def on_predict_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if self.interval.on_epoch:
+        if self.interval.on_epoch and trainer.strategy.mesh.tensor.rank == 0:
             self.__create_lists(trainer)
             indices = self.__indices
             predictions = self.__predictions if len(indices) > 1 else self.__predictions[0]

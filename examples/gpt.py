@@ -29,6 +29,7 @@ class Block(nn.Module):
 
     def __init__(self, width, dropout):
         super().__init__()
+        self.head_width = HEAD_WIDTH
         self.attention_norm = nn.LayerNorm(width)
         self.query_key_value = nn.Linear(width, 3 * width, bias=False)
         self.attention_output = nn.Linear(width, width)
@@ -38,7 +39,7 @@ class Block(nn.Module):
         self.dropout = nn.Dropout(dropout)
 
     def forward(self, x):
-        heads = self.query_key_value(self.attention_norm(x)).unflatten(-1, (-1, HEAD_WIDTH)).transpose(1, 2)
+        heads = self.query_key_value(self.attention_norm(x)).unflatten(-1, (-1, self.head_width)).transpose(1, 2)
         attended = F.scaled_dot_product_attention(*heads.chunk(3, dim=1), is_causal=True)
         x = x + self.dropout(self.attention_output(attended.transpose(1, 2).flatten(2)))
         return x + self.dropout(self.mlp(x))

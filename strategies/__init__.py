@@ -11,6 +11,7 @@ from fulmen.strategies.distributed import DistributedStrategy
 _LAZY = {
     "DeepSpeedStrategy": "fulmen.strategies.deepspeed.strategy",
     "FSDPStrategy": "fulmen.strategies.fsdp",
+    "ModelParallelStrategy": "fulmen.strategies.model_parallel",
     "OffloadStrategy": "fulmen.strategies.offload",
     "ShardedStrategy": "fulmen.strategies.sharded",
 }
@@ -18,6 +19,7 @@ _LAZY = {
 if TYPE_CHECKING:
     from fulmen.strategies.deepspeed.strategy import DeepSpeedStrategy
     from fulmen.strategies.fsdp import FSDPStrategy
+    from fulmen.strategies.model_parallel import ModelParallelStrategy
     from fulmen.strategies.offload import OffloadStrategy
     from fulmen.strategies.sharded import ShardedStrategy
 else:
@@ -28,6 +30,7 @@ __all__ = [
     "DeepSpeedStrategy",
     "DistributedStrategy",
     "FSDPStrategy",
+    "ModelParallelStrategy",
     "OffloadStrategy",
     "ShardedStrategy",
     "Strategy",

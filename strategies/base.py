@@ -92,6 +92,8 @@ class Strategy(Collectives, WeightAccess):
     needs_fillers = False
     #: Whether `build_optimizers` can do without the module's `configure_optimizers`.
     provides_optimizer = False
+    #: What a module sees as `self.device_mesh`.
+    named_mesh: Any = None
     #: The plugins that it was built with, and those together with the Trainer's.
     own_plugins = plugins = Plugins()
 

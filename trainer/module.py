@@ -52,6 +52,14 @@ class _RunningCall(Protocol):
     def is_placed(self) -> bool: ...
 
 
+class _MeshOfStrategy:
+    """Unlike a property, it lets a subclass keep something else under that name."""
+
+    def __get__(self, module: Any, _owner: type | None = None) -> Any:
+        trainer = getattr(module, "_trainer", None)
+        return None if trainer is None else trainer.strategy.named_mesh
+
+
 @with_members(
     "fulmen.compat.members.module:ModuleMembers",
     "fabric _device _dtype _current_fx_name _on_before_batch_transfer _apply_batch_transfer_handler _fabric",
@@ -66,8 +74,8 @@ class Module(ModuleHooks, HasHyperparameters):
     strict_loading: bool = True
     #: An input for `forward`, from which the summary learns the layers' shapes.
     example_input_array: Any = None
-    #: Lightning has one only under tensor parallelism.
-    device_mesh: Any = None
+    #: Under ModelParallelStrategy, torch's mesh with the axes "data_parallel" and "tensor_parallel". Otherwise None.
+    device_mesh: Any = _MeshOfStrategy()
 
     _trainer: Trainer | None = None
     _flags_before_toggle: dict[Tensor, bool] = {}

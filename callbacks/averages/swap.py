@@ -47,7 +47,7 @@ class Swap:
     def put_parameters(self, parameters: list[Tensor], averages: list[Tensor]) -> None:
         """`averages` are this rank's parts. Those of the weights' own type hold the live weights until `undo`."""
         layout = self._strategy.layout
-        if layout.state_partition().is_split:
+        if layout.state_partition().is_split or any(map(layout.is_split, parameters)):
             self._wait_for_all_ranks()
         self._parameters = parameters
         self._parts = self._strategy.local_parts(parameters)
@@ -80,7 +80,7 @@ class Swap:
 
     def _sync_split_weights(self) -> None:
         """No rank may change its shards while another still computes with them."""
-        if self._strategy.layout.blocks:
+        if self._strategy.layout.has_splits:
             self._strategy.sync_weights()
 
     def put_buffer(self, layer: nn.Module, attribute: str, average: Tensor) -> None:

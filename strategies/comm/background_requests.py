@@ -31,7 +31,7 @@ class BackgroundRequests(RequestChannel):
     def __init__(self, mesh: Mesh, device: torch.device) -> None:
         world = self._world = mesh.world
         super().__init__(Group(world.rank, world.size, Connections(dist.new_group(None, world.timeout, "gloo"))))
-        self.shard_group, _ = dist.new_subgroups(mesh.shard.size, timeout=world.timeout)
+        self.shard_group, _ = dist.new_subgroups_by_enumeration(mesh.sizes.groups("shard"), world.timeout)
         self._store = torch_private.default_store()
         #: The store has the number of the newest exchange that some rank has begun.
         self._key = f"fulmen/requests/{next(_channel_numbers)}"

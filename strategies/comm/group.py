@@ -135,11 +135,14 @@ class Group:
         """The same for a value that is nearly always empty. If it is on every rank, so is the result."""
         return [received for _, received in self.exchange_messages((tag, value))] if self.any(bool(value), tag) else []
 
-    def _meet(self, value: Any, tag: str, encoder: Callable[[Message], bytes]) -> list[Any]:
+    def announce_collective(self) -> None:
         if self.on_next_collective is not None:
             callback = self.on_next_collective
             self.on_next_collective = None
             callback()
+
+    def _meet(self, value: Any, tag: str, encoder: Callable[[Message], bytes]) -> list[Any]:
+        self.announce_collective()
         connections, server = self.connections, self.request_server
         connections.gather_count += 1
         has_departed = server is not None and server.before_exchange()
@@ -162,17 +165,21 @@ class Group:
             server.after_exchange(tag, bool(flags & Flag.DEPARTURE))
         return [value if rank == self.rank else received for rank, (_, (received, _)) in enumerate(messages)]
 
+    @property
+    def _flags(self) -> Connections:
+        return self.connections
+
     def raise_flag(self, flag: Flag) -> None:
         """Tell all ranks something at no cost: after the next `gather`, `has_seen` is true on all of them."""
-        self.connections.raised_flags |= flag
+        self._flags.raised_flags |= flag
 
     def has_seen(self, flag: Flag) -> bool:
-        return bool(self.connections.seen_flags & flag)
+        return bool(self._flags.seen_flags & flag)
 
     def lower_flag(self, flag: Flag) -> None:
         """Every rank must call this between the same two gathers."""
-        self.connections.raised_flags &= ~flag
-        self.connections.seen_flags &= ~flag
+        self._flags.raised_flags &= ~flag
+        self._flags.seen_flags &= ~flag
 
     def exchange_messages(self, message: Message) -> list[Message]:
         """Every rank's next message, whatever its tag."""

@@ -1,7 +1,11 @@
 """The processes of a run, arranged on named axes."""
 
 import math
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -9,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fulmen.strategies.comm.group import Connections, Group
+from fulmen.strategies.comm.messages import Message, encode
 
 Axis = Literal["replicate", "shard", "tensor"]
 
@@ -36,6 +41,12 @@ class MeshSizes(NamedTuple):
         data_rank, tensor = divmod(rank, self.tensor)
         replicate, shard = divmod(data_rank, self.shard)
         return {"replicate": replicate, "shard": shard, "tensor": tensor}
+
+    def groups(self, *axes: Axis) -> list[list[int]]:
+        """The world ranks, in groups whose members differ only on these axes."""
+        dims = [self._fields.index(axis) for axis in axes]
+        grid = _rank_grid(self).movedim(dims, list(range(-len(dims), 0)))
+        return grid.reshape(-1, math.prod(self[dim] for dim in dims)).tolist()
 
 
 @dataclass(frozen=True)
@@ -70,28 +81,62 @@ class Mesh:
 
 def build_mesh(world: Group, sizes: MeshSizes) -> Mesh:
     """Every rank must call this."""
-    grid = _rank_grid(sizes)
-    return Mesh(
-        world=world,
-        data=_subgroup(world, grid.movedim(2, 0).reshape(-1, sizes.data)),
-        replicate=_subgroup(world, grid.movedim(0, 2).reshape(-1, sizes.replicate)),
-        shard=_subgroup(world, grid.movedim(1, 2).reshape(-1, sizes.shard)),
-        tensor=_subgroup(world, grid.reshape(-1, sizes.tensor)),
-    )
+    data, tensor = _subgroup(world, sizes.groups("replicate", "shard")), _subgroup(world, sizes.groups("tensor"))
+    replicate, shard = _subgroup(world, sizes.groups("replicate")), _subgroup(world, sizes.groups("shard"))
+    if data.size > 1 and tensor.size > 1:
+        data = _DataGroup(data, tensor)
+        world = _WorldGroup(world, data)
+    return Mesh(world, data, replicate, shard, tensor)
+
+
+class _DataGroup(Group):
+    """Before each exchange, a rank meets its tensor peers. So it serves their requests, and carries their flags."""
+
+    def __init__(self, data: Group, peers: Group) -> None:
+        super().__init__(data.rank, data.size, data.connections)
+        self._peers = peers
+
+    def _meet(self, value: Any, tag: str, encoder: Callable[[Message], bytes]) -> list[Any]:
+        self.meet_peers(None, tag)
+        return super()._meet(value, tag, encoder)
+
+    def meet_peers(self, value: Any, tag: str) -> list[Any]:
+        self.announce_collective()
+        values, flags = zip(*self._peers.gather((value, self.connections.raised_flags), tag), strict=True)
+        self.connections.raised_flags = reduce(operator.or_, flags)
+        return list(values)
+
+
+class _WorldGroup(Group):
+    """An exchange goes along one axis and then the other, because a rank that waits must serve requests on both."""
+
+    def __init__(self, world: Group, data: _DataGroup) -> None:
+        super().__init__(world.rank, world.size, world.connections)
+        self._data = data
+
+    def _meet(self, value: Any, tag: str, encoder: Callable[[Message], bytes]) -> list[Any]:
+        return list(chain(*Group._meet(self._data, self._data.meet_peers(value, tag), tag, encode)))
+
+    @property
+    def _flags(self) -> Connections:
+        return self._data.connections
+
+    @property
+    def serves_requests(self) -> bool:
+        return not self._data.is_settled
 
 
 def _rank_grid(sizes: MeshSizes) -> Tensor:
     return torch.arange(sizes.world, device="cpu").view(tuple(sizes))
 
 
-def _subgroup(world: Group, members: Tensor) -> Group:
-    """This rank's group, when each row of `members` holds the world ranks of one group."""
-    size = members.shape[1]
+def _subgroup(world: Group, groups: list[list[int]]) -> Group:
+    """This rank's group among these."""
+    size = len(groups[0])
     if size == world.size:
         return world
     if size == 1:
         return Group()
-    groups: list[list[int]] = members.tolist()
     backend = world.connections.device_backend
 
     def connect() -> Connections:

@@ -22,8 +22,9 @@ class Deferred(NamedTuple):
 class StepExchange:
     """It says whether the ranks have used the same parameters, and can carry their batch weights too."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, ranks_per_batch: int = 1) -> None:
         self._group = group
+        self._ranks_per_batch = ranks_per_batch
         #: The reducer calls `finish` in every backward pass, so the weights need no exchange before it.
         self.can_defer = False
         #: The reducer rounds or compresses gradients in a way that depends on their size.
@@ -48,6 +49,6 @@ class StepExchange:
         numbers = *(self._deferred or Deferred(0.0)), hash(usage) & _HASH_MASK, is_unusual
         self._deferred = None
         weights, reads, steps, hashes, unusual = zip(*self._group.gather_numbers(numbers, _TAG), strict=True)
-        self.total = Deferred(sum(weights), any(reads), any(steps))
+        self.total = Deferred(sum(weights[:: self._ranks_per_batch]), any(reads), any(steps))
         self.was_usual = len(set(hashes)) == 1 and not any(unusual)
         return self.was_usual

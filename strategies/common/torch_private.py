@@ -337,6 +337,16 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def forward_hook_tables(module: nn.Module) -> list[dict[int, Any]]:
+    """Its hooks before and after `forward`, by their numbers; then the tables that hold those hooks' options."""
+    options = module._forward_pre_hooks_with_kwargs, module._forward_hooks_with_kwargs
+    return [module._forward_pre_hooks, module._forward_hooks, *options, module._forward_hooks_always_called]
+
+
+def assert_without_waiting(condition: Tensor, message: str) -> None:
+    torch._assert_async(condition, message)
+
+
 def offset_in_checkpoint(tensor: Tensor) -> int | None:
     """After `torch.load(map_location="meta")`: the byte of the file at which the tensor's storage starts."""
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", None) if tensor.layout is torch.strided else None

@@ -96,6 +96,8 @@ class Layout:
         self.blocks: dict[nn.Module, list[Tensor]] = {}
         #: Whole parameters that have one owner and whose gradients travel together.
         self.buckets: list[list[Tensor]] = []
+        #: The layers whose parameters torch's `fully_shard` replaces while they compute.
+        self.torch_sharded_layers: set[nn.Module] = set()
         #: The bytes of parameters that each data rank owns.
         self.owned_bytes = [0] * sizes.data
         self._splits: dict[Tensor, tuple[Split, ...]] = {}
@@ -110,6 +112,10 @@ class Layout:
         """Whether any parameter is split or owned."""
         return bool(self._splits or self._owners)
 
+    @property
+    def has_splits(self) -> bool:
+        return bool(self._splits)
+
     def is_split(self, parameter: Tensor) -> bool:
         return parameter in self._splits
 
@@ -120,8 +126,8 @@ class Layout:
     def state_partition(self, parameter: Tensor | None = None) -> Partition:
         """How state of the weight's shape, such as its average, is divided: also where the weight itself is whole."""
         splits = () if parameter is None else self._splits.get(parameter, ())
-        if self.sizes.shard > 1 and all(split.axis != "shard" for split in splits):
-            splits += (ROWS,)
+        if self.sizes.shard > 1 and not splits:
+            splits = (ROWS,)
         return Partition(splits, self.sizes, self.rank)
 
     def optimizer_partition(self, parameter: Tensor) -> Partition:
@@ -145,9 +151,9 @@ class Layout:
 
     # Writing
 
-    def split(self, parameters: Iterable[Tensor], split: Split) -> None:
+    def split(self, parameters: Iterable[Tensor], *splits: Split) -> None:
         for parameter in parameters:
-            self._splits[parameter] = (*self._splits.get(parameter, ()), split)
+            self._splits[parameter] = (*self._splits.get(parameter, ()), *splits)
 
     def split_block(self, block: nn.Module, parameters: list[Tensor]) -> None:
         self.blocks[block] = parameters
@@ -187,8 +193,8 @@ class Layout:
                         self.assign_owner([parameter])
 
     def make_whole(self) -> None:
-        """The blocks' parameters are whole again."""
-        for parameter in itertools.chain(*self.blocks.values()):
+        """The split parameters are whole again."""
+        for parameter in list(self._splits):
             self._former_splits[parameter] = self._splits.pop(parameter)
             self._owners.pop(parameter, None)
         self.blocks.clear()

@@ -45,7 +45,7 @@ class RunState:
     exchange: StepExchange = field(init=False)
 
     def __post_init__(self) -> None:
-        self.exchange = StepExchange(self.mesh.data)
+        self.exchange = StepExchange(self.mesh.world, self.mesh.tensor.size)
 
     @property
     def gradient_scale(self) -> float | Tensor:

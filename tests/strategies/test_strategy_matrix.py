@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fulmen as L
-from support.matrix import EVERY, Rows, Setup, assert_close, setups, weights
+from support.matrix import EVERY, TENSOR, Rows, Setup, assert_close, setups, weights
 
 BATCH, EPOCHS = 4, 2
 
@@ -146,12 +146,16 @@ def train_all(setup, cases):
 
 
 @setups(
-    1, 2, 3, strategies=EVERY, thorough=["zero1-2", "ddp-3", "zero2-3", "fsdp-2", "zero2_offload-3", "fsdp_offload-3"]
+    1,
+    2,
+    3,
+    strategies=EVERY + TENSOR,
+    thorough=["zero1-2", "ddp-3", "zero2-3", "fsdp-2", "zero2_offload-3", "fsdp_offload-3"],
 )
 @pytest.mark.parametrize("manual", [False, True], ids=["automatic", "manual"])
 def test_weights_metrics_and_predictions_equal_a_plain_loop(setup, manual):
     cases = [case for case in CASES if case.manual == manual]
-    if setup.world == 3 or setup.strategy.endswith("_offload"):  # these are slow, so they get the harder cases only
+    if setup.world == 3 or setup.strategy.endswith("_offload") or setup.strategy in TENSOR:  # slow: harder cases only
         clips = ["norm"] if setup.strategy.endswith("_offload") else ["norm", "value"]
         cases = [case for case in cases if case.samples == 25 and case.clip in clips]
     by_rank = setup.run(train_all, cases)

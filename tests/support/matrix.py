@@ -13,6 +13,8 @@ DISTRIBUTED = ["ddp", "zero1", "zero2", "fsdp"]
 SINGLE = ["auto", "offload", "disk"]
 #: On a CPU, offload to host memory changes little, so only the main comparisons ask for `EVERY` strategy.
 EVERY = [*SINGLE, *DISTRIBUTED, "zero2_offload", "fsdp_offload"]
+#: Tensor parallel. A setup's `world` counts the data ranks, and each of those is two processes.
+TENSOR = ["tensor", "tensor_sharded"]
 
 
 class Setup(NamedTuple):
@@ -33,12 +35,27 @@ class Setup(NamedTuple):
             "num_sanity_val_steps": 0,
             "max_epochs": 1,
         }
-        strategy = L.strategies.OffloadStrategy(".", resident_blocks=0) if self.strategy == "disk" else self.strategy
-        return L.Trainer(**{"accelerator": "cpu", "strategy": strategy, "devices": self.world, **quiet, **options})
+        return L.Trainer(**{**self.hardware(), **quiet, **options})
+
+    @property
+    def processes(self):
+        return self.world * (2 if self.strategy in TENSOR else 1)
+
+    def hardware(self):
+        strategy = self.strategy
+        if strategy == "disk":
+            strategy = L.strategies.OffloadStrategy(".", resident_blocks=0)
+        elif strategy in TENSOR:
+            from support.models.tensor_parallel import SplitsEveryLinear
+
+            strategy = SplitsEveryLinear(tensor_parallel_size=2, sharded=strategy == "tensor_sharded")
+        return {"accelerator": "cpu", "strategy": strategy, "devices": self.processes}
 
     def run(self, function, *args):
-        """What `function(self, *args)` returns on each rank."""
-        return [function(self, *args)] if self.world == 1 else run_ranks(self.world, function, self, *args)
+        """What `function(self, *args)` returns on each data rank."""
+        if self.processes == 1:
+            return [function(self, *args)]
+        return run_ranks(self.processes, function, self, *args)[:: self.processes // self.world]
 
 
 def setups(*worlds, strategies=None, thorough=()):
@@ -47,7 +64,7 @@ def setups(*worlds, strategies=None, thorough=()):
     `thorough` names the setups, such as "zero1-2", that only `make test-all` runs.
     """
     names = ["auto", "disk", *DISTRIBUTED] if strategies is None else dict.fromkeys(["auto", *strategies])
-    chosen = [Setup(name, world) for world in worlds for name in names if (name in SINGLE) == (world == 1)]
+    chosen = [Setup(name, world) for world in worlds for name in names if _runs_on(name, world)]
     assert set(thorough) <= set(map(str, chosen))
     if 2 in worlds and strategies is None and not thorough:
         # zero1 shares nearly all its code with zero2, and each strategy runs once.
@@ -55,8 +72,15 @@ def setups(*worlds, strategies=None, thorough=()):
     if 2 in worlds and strategies is None:
         # A third rank matters most where gradients or weights are sharded.
         thorough = [*thorough, "ddp-3", "zero1-3"]
+    thorough = [*thorough, "tensor-2", "tensor_sharded-2"]
     marked = [pytest.param(setup, marks=pytest.mark.thorough) if str(setup) in thorough else setup for setup in chosen]
     return pytest.mark.parametrize("setup", marked, ids=str)
+
+
+def _runs_on(name, world):
+    if name in TENSOR:  # on 2 processes, and on 2 x 2
+        return world == 2 or (world == 1 and name == "tensor")
+    return (name in SINGLE) == (world == 1)
 
 
 def weights(trainer):

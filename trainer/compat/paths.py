@@ -268,7 +268,7 @@ _STRATEGIES = {
     "strategies.launchers": absent("_MultiProcessingLauncher _SubprocessScriptLauncher", _LAUNCHERS)
     | absent("_XLALauncher", _HARDWARE),
     **empty("strategies.launchers", "launcher multiprocessing subprocess_script xla"),
-    "strategies.model_parallel": absent("ModelParallelStrategy", "Shard the weights with strategy='fsdp'."),
+    "strategies.model_parallel": at("fulmen.strategies", "ModelParallelStrategy"),
     "strategies.parallel": at("fulmen.strategies", "ParallelStrategy=DistributedStrategy"),
     "strategies.registry": {},
     "strategies.single_device": at("fulmen.compat.accelerators", "SingleDeviceStrategy"),

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fulmen.metrics.series import BY_FUNCTION, MetricKey
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
+from fulmen.strategies.common.torch_private import is_sharded
 
 _REDUCTIONS = ("mean", "avg", "sum", "max", "min")
 TRAINING_BATCH_HOOKS = {
@@ -73,6 +74,8 @@ def key_for(hook: str, name: str, loader: int | None, options: tuple[Any, ...]) 
 
 def as_scalar(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor) and value.numel() == 1:
+        if type(value) is not Tensor and is_sharded(value):  # a loss under torch's `loss_parallel`
+            value = value.full_tensor()  # type: ignore[attr-defined]
         value = value.detach().clone()  # It may be a parameter, or a total that is changed in place.
         return value.reshape(()) if value.dim() else value
     if isinstance(value, numbers.Real) or (not isinstance(value, Tensor) and getattr(value, "shape", None) == ()):

@@ -31,8 +31,8 @@ class Block(Protocol):
 
 def intercept_calls(module: nn.Module, parameters: list[Tensor], block: Block, undo: ExitStack) -> None:
     # Hooks, unlike a wrapper, leave a compiled `forward` compiled.
-    begin = _Hook(torch.compiler.disable(lambda _module, _args: block.begin_forward()))
-    end = _Hook(torch.compiler.disable(lambda _module, _args, output: block.end_forward(output)))
+    begin = Hook(torch.compiler.disable(lambda _module, _args: block.begin_forward()))
+    end = Hook(torch.compiler.disable(lambda _module, _args, output: block.end_forward(output)))
     undo.enter_context(module.register_forward_pre_hook(begin, prepend=True))
     undo.enter_context(module.register_forward_hook(end, always_call=True))
     split = set(parameters)
@@ -42,7 +42,9 @@ def intercept_calls(module: nn.Module, parameters: list[Tensor], block: Block, u
                 replace_method(layer, name, _Method(getattr(layer, name), block), undo)
 
 
-class _Hook:
+class Hook:
+    """A copy or a pickle of the module gets one that does nothing."""
+
     def __init__(self, function: Callable[..., Any] | None = None) -> None:
         self._function = function
 
@@ -50,7 +52,7 @@ class _Hook:
         return None if self._function is None else self._function(*args)
 
     def __reduce__(self) -> Any:
-        return _Hook, ()
+        return Hook, ()
 
 
 class _Method:

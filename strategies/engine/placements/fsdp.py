@@ -135,25 +135,21 @@ class FSDPPlacement(ReplicatedPlacement):
         from fulmen.strategies.engine.placements.whole_copies import WholeCopies
 
         run, sharded = self.run, self._sharded
-        modules = find_blocks(run.module, self._policy, "auto_wrap_policy")
-        if not modules:
-            rank_zero_warn("Full sharding found no repeated blocks, so the weights stay whole. Give auto_wrap_policy.")
-        if run.mesh.shard.size == 1 or not modules:
+        blocks = self._find_blocks()
+        if run.mesh.shard.size == 1 or not blocks:
             return
         options = self._options
         copies = sharded.copies = sharded.copies or WholeCopies(run.mesh, run.device)
         calls = sharded.backward_calls = sharded.backward_calls or BackwardCalls()
         names: dict[Tensor, str] = {parameter: plain_name(name) for name, parameter in run.module.named_parameters()}
         sharded_before, for_autocast = set(self._splits), _weights_for_autocast(run.module)
-        new = [
-            pair for pair in parameters_by_block(run.module, modules) if sharded_before.isdisjoint(pair[0].parameters())
-        ]
+        new = [pair for pair in blocks if sharded_before.isdisjoint(pair[0].parameters())]
         for group in group_small_blocks(dict(new), options.bucket_bytes):
             parameters = list(chain(*group.values()))
             self._load_from_disk(parameters)
             for module in group:
                 self.convert(module)
-            run.mesh.world.broadcast_tensors(parameters)
+            self._make_equal(parameters)
             by_name = {names[parameter]: parameter for parameter in parameters}
             weights = ShardedWeights(by_name, len(sharded.weights), copies, options.cpu_offload)
             for split, parameter in zip(weights.splits, parameters, strict=True):
@@ -166,6 +162,17 @@ class FSDPPlacement(ReplicatedPlacement):
                 self._add_to_run(block)
             sharded.module = run.module
             allocator.count_temporary(run.device, sum(parameter.nbytes for parameter in parameters))
+
+    def _find_blocks(self) -> list[tuple[nn.Module, list[Tensor]]]:
+        """Each block, with the parameters that it can shard."""
+        modules = find_blocks(self.run.module, self._policy, "auto_wrap_policy")
+        if not modules:
+            rank_zero_warn("Full sharding found no repeated blocks, so the weights stay whole. Give auto_wrap_policy.")
+        return list(parameters_by_block(self.run.module, modules))
+
+    def _make_equal(self, parameters: list[Tensor]) -> None:
+        """Before they are sharded."""
+        self.run.mesh.world.broadcast_tensors(parameters)
 
     def _add_to_run(self, block: FSDPBlock) -> None:
         self.run.layout.split_block(block.module, block.parameters)
@@ -198,13 +205,16 @@ class FSDPPlacement(ReplicatedPlacement):
         self._merge_writes(refreshes=False)
         for gradients in sharded.gradients:
             gradients.drop_gradients()
-        if sharded.is_too_large and sharded.blocks:
+        if not self._stays_split():
+            self._unshard_module()
+            super().close(failed)
+        elif sharded.blocks:
             background = sharded.background = BackgroundRequests(self.run.mesh, self.run.device)
             sharded.connect(self.run.mesh.data, background, background.shard_group, BufferPool(reuses=False))
             background.start()
-        else:
-            self._unshard_module()
-            super().close(failed)
+
+    def _stays_split(self) -> bool:
+        return self._sharded.is_too_large and bool(self._sharded.blocks)
 
     def _unshard_module(self) -> None:
         self.run.layout.make_whole()
@@ -323,12 +333,16 @@ class FSDPPlacement(ReplicatedPlacement):
 
     # Checkpoints
 
+    def _partition_of(self, value: Any) -> Partition:
+        """For a split entry of the module's state dict."""
+        return self._rows
+
     def module_state(self) -> dict[str, Any]:
         self._merge_writes()
         weights = super().module_state()
         for name, value in weights.items():
             if is_sharded(value):
-                weights[name] = self._rows.as_shard(local_tensor(value), value.shape)
+                weights[name] = self._partition_of(value).as_shard(local_tensor(value), value.shape)
         return weights
 
     def load_module_state(self, weights: dict[str, Any], strict: bool) -> None:
@@ -338,7 +352,7 @@ class FSDPPlacement(ReplicatedPlacement):
         for name, whole in weights.items():
             value: Any = present.get(plain_name(name))
             if is_sharded(value) and value.shape == whole.shape:
-                local_tensor(value).copy_(self._rows.local(whole))
+                local_tensor(value).copy_(self._partition_of(value).local(whole))
                 weights[name] = value
         super().load_module_state(weights, strict)
         self._merge_writes()

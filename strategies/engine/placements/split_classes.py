@@ -37,12 +37,17 @@ _ROUNDED_BY_AUTOCAST = (
 _CONVERSIONS = {"to", "cpu", "cuda", "float", "double", "half", "bfloat16"}
 
 
+def needs_no_values(function: Any) -> bool:
+    name = getattr(function, "__name__", "")
+    return name in _NEEDS_NO_VALUES or (name == "__get__" and function.__self__.__name__ not in _ATTRIBUTES_WITH_VALUES)
+
+
 def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Call `function` as if the split tensors among its arguments were ordinary, whole ones."""
     name = getattr(function, "__name__", "")
     if function in (torch.autograd.grad, torch.autograd.backward):
         return _differentiate(function, args, kwargs)
-    if name in _NEEDS_NO_VALUES or (name == "__get__" and function.__self__.__name__ not in _ATTRIBUTES_WITH_VALUES):  # type: ignore[attr-defined]
+    if needs_no_values(function):
         with torch_private.without_torch_function():
             return function(*args, **kwargs)
     tensors = leaves((args, kwargs), _Watched)
@@ -58,17 +63,17 @@ def _run(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, An
         for tensor in others:
             tensor.zero_()
         return args[0] if name == "zero_" else None
-    args, kwargs = _without_dtensors((tuple(args), kwargs))
+    args, kwargs = without_dtensors((tuple(args), kwargs))
     with splits[0].all_whole(tensors):
         if name == "data_ptr":  # a number keeps no memory alive
             splits[0].is_kept = True
         result = function(*args, **kwargs)
     if type(result) is Tensor and result.dim() == 0 and not name.endswith("_") and "out" not in kwargs:
-        return _with_methods(result)
+        return with_methods(result)
     return result
 
 
-def _without_dtensors(arguments: Any) -> Any:
+def without_dtensors(arguments: Any) -> Any:
     """Whole tensors in place of torch's own DTensors."""
     return tree_map(lambda value: type(value) is torch_dtensor.DTensor, torch_dtensor.DTensor.full_tensor, arguments)
 
@@ -77,10 +82,15 @@ def _changes_nothing(name: str, function: Callable[..., Any], args: Sequence[Any
     """As in `module.to(module.device)` and `module.load_state_dict(module.state_dict())`, which touch every weight."""
     if name == "copy_" and len(args) > 1:
         return isinstance(args[1], _AtRest) and SPLIT_OF[args[1]] is SPLIT_OF[args[0]]
-    if name in _CONVERSIONS and len(leaves((args, kwargs), _Watched)) == 1:
-        empty = args[0].new_empty([0] * args[0].dim())
-        return function(empty, *args[1:], **kwargs) is empty
-    return False
+    return converts_nothing(function, args, kwargs)
+
+
+def converts_nothing(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if getattr(function, "__name__", "") not in _CONVERSIONS:
+        return False
+    others, kwargs = map_leaves((tuple(args[1:]), kwargs), Tensor, lambda tensor: tensor.new_empty(0))
+    empty = args[0].new_empty([0] * args[0].dim())
+    return function(empty, *others, **kwargs) is empty
 
 
 def _differentiate(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -225,7 +235,7 @@ def rounded_class(plain_class: type, device_type: str, dtype: torch.dtype | None
     )
 
 
-def _with_methods(values: Tensor, **more: Any) -> Tensor:
+def with_methods(values: Tensor, **more: Any) -> Tensor:
     """The same values, for code that expects a DTensor, as in `weight.norm().full_tensor()`.
 
     It is a plain Tensor, because compiled code refuses a subclass. Its copies and pickles have none of the additions.
@@ -246,10 +256,10 @@ def _alias_of(tensor: Any) -> Tensor:
         return values
 
     def copy_(other: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return values.copy_(_without_dtensors(other), *args, **kwargs)
+        return values.copy_(without_dtensors(other), *args, **kwargs)
 
     layout = {"device_mesh": split.source.device_mesh, "placements": split.source.placements}
-    return _with_methods(values, to_local=split.local, copy_=copy_, **layout)
+    return with_methods(values, to_local=split.local, copy_=copy_, **layout)
 
 
 @torch.compiler.disable

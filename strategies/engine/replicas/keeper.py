@@ -81,7 +81,7 @@ class MergedReplicas(Replicas):
 
     def __init__(self, run: RunState) -> None:
         self._run = run
-        self._group = run.mesh.data
+        self._group = run.mesh.world
         self._repeats = RepeatedWrites(run.device)
         self._record = WriteRecord(run, self._repeats)
         self._notices = notices.Notices(run.module)

@@ -84,6 +84,8 @@ class WriteWatch:
         self._registries = []
         seen: set[Tensor] = set()
         for prefix, layer in self._module.named_modules():
+            if layer in self._layout.torch_sharded_layers:
+                continue
             self._registries += torch_private.registries(layer)
             buffers = torch_private.own_persistent_buffers(layer)
             for key, tensor in (*layer.named_parameters(recurse=False), *buffers.items()):

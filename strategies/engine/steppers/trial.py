@@ -5,8 +5,8 @@ import inspect
 import io
 import warnings
 from collections import deque
-from collections.abc import Collection
-from contextlib import redirect_stdout
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -40,14 +40,7 @@ def find_behaviour(optimizer: Optimizer, device: torch.device) -> Behaviour:
     if is_known or not parameters_of(optimizer):
         return Behaviour()
     is_vouched_for = getattr(optimizer, "treats_tensors_alone", False) is True
-    with (
-        rng.isolated(device),
-        warnings.catch_warnings(),
-        redirect_stdout(io.StringIO()),
-        torch.inference_mode(False),
-        torch.enable_grad(),
-    ):
-        warnings.simplefilter("ignore")
+    with _trying(device):
         try:
             whole = _StandIn(optimizer, device)
             draws = whole.take_steps()
@@ -58,6 +51,35 @@ def find_behaviour(optimizer: Optimizer, device: torch.device) -> Behaviour:
         except Exception as error:  # it is the user's code, on tensors that it was not built for
             return Behaviour(None if is_vouched_for else f"could not be tried on a small copy ({error!r:.120})")
     return Behaviour(reason) if reason and not is_vouched_for else Behaviour(None, has_plain_state, writers, repeatable)
+
+
+def treats_elements_alone(optimizer: Optimizer, device: torch.device) -> bool:
+    """Whether it can step a slice: another gradient for one element changes no other element's steps."""
+    behaviour = find_behaviour(optimizer, device)
+    if behaviour.needs_whole_model or not behaviour.has_plain_state:
+        return False
+    with _trying(device):
+        try:
+            stand_ins = _StandIn(optimizer, device), _StandIn(optimizer, device, outlier=-30.0)
+            for stand_in in stand_ins:
+                stand_in.take_steps()
+        except Exception:  # it is the user's code, on tensors that it was not built for
+            return False
+    usual, changed = ([weight.detach().flatten()[1:] for weight in stand_in.weights] for stand_in in stand_ins)
+    return _is_same(usual, changed)
+
+
+@contextmanager
+def _trying(device: torch.device) -> Iterator[None]:
+    with (
+        rng.isolated(device),
+        warnings.catch_warnings(),
+        redirect_stdout(io.StringIO()),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+    ):
+        warnings.simplefilter("ignore")
+        yield
 
 
 def _reason_in_contents(whole: "_StandIn") -> str | None:
@@ -99,12 +121,16 @@ class _StandIn:
     It acts as one process does, or as the owner of the weights at the positions `owned`.
     """
 
-    def __init__(self, optimizer: Optimizer, device: torch.device, owned: list[int] | None = None) -> None:
+    def __init__(
+        self, optimizer: Optimizer, device: torch.device, owned: list[int] | None = None, outlier: float = 1.0
+    ) -> None:
+        #: The first element of each gradient is multiplied by it.
+        self._outlier = outlier
         self._generator = torch.Generator().manual_seed(0)
         self._device = device
         originals = parameters_of(optimizer)
-        self._weights: list[Tensor] = [nn.Parameter(self._noise(parameter, 0.02)) for parameter in originals]
-        self.optimizer = _small_copy(optimizer, dict(zip(originals, self._weights, strict=True)), device)
+        self.weights: list[Tensor] = [nn.Parameter(self._noise(parameter, 0.02)) for parameter in originals]
+        self.optimizer = _small_copy(optimizer, dict(zip(originals, self.weights, strict=True)), device)
         #: What each method that is meant for the user has returned.
         self.results: dict[Method, Any] = {}
         #: The positions of the weights that anyone steps.
@@ -119,13 +145,13 @@ class _StandIn:
         self._is_whole = owned is None
         self._stepped = self.sample if owned is None else owned
         stepped = set(self._stepped)
-        self._left_out = {weight: None for position, weight in enumerate(self._weights) if position not in stepped}
+        self._left_out = {weight: None for position, weight in enumerate(self.weights) if position not in stepped}
         contents = self.contents()
         for position in set(self.sample) - stepped:
-            contents.drop_state(self._weights[position])
+            contents.drop_state(self.weights[position])
 
     def contents(self) -> OptimizerContents:
-        return OptimizerContents(self.optimizer, self._weights)
+        return OptimizerContents(self.optimizer, self.weights)
 
     def take_steps(self) -> bool:
         """Returns whether anything was drawn."""
@@ -136,7 +162,9 @@ class _StandIn:
                 if callable(getattr(inner, "train", None)):  # a schedule-free optimizer steps only in this mode
                     inner.train()
             for scale in _GRADIENT_SCALES:
-                noise = {position: self._noise(self._weights[position], scale) for position in self.sample}
+                noise = {position: self._noise(self.weights[position], scale) for position in self.sample}
+                for gradient in noise.values():
+                    gradient.view(-1)[:1] *= self._outlier
                 closure = partial(self._set_gradients, {position: noise[position] for position in self._stepped})
                 closure()
                 # An owner has no closure, so one that is called at another point, or again, makes a difference.
@@ -165,7 +193,7 @@ class _StandIn:
                     result = type(error)
             if not is_helper:
                 self.results[method] = result
-            if not _is_same(before, self._weights):
+            if not _is_same(before, self.weights):
                 wrote.add(method)
         return tuple(sorted(wrote))
 
@@ -176,17 +204,17 @@ class _StandIn:
         call()
         before = self._move_weights()
         call()
-        return _is_same(before, self._weights)
+        return _is_same(before, self.weights)
 
     def _move_weights(self) -> list[Tensor]:
         """So that no two sets of weights are equal by chance. Returns copies of the new ones."""
         for position in self.sample:
-            self._weights[position].data.add_(self._noise(self._weights[position], 0.02))
-        return [weight.detach().clone() for weight in self._weights]
+            self.weights[position].data.add_(self._noise(self.weights[position], 0.02))
+        return [weight.detach().clone() for weight in self.weights]
 
     def outcome(self, positions: list[int]) -> list[Any]:
         """These weights, their state, and all that belongs to no weight."""
-        contents, weights = self.contents(), [self._weights[position] for position in positions]
+        contents, weights = self.contents(), [self.weights[position] for position in positions]
         shared = {
             path: value for path, value in contents.other_values().items() if isinstance(value, Tensor | float | int)
         }
@@ -206,7 +234,7 @@ class _StandIn:
     @torch.no_grad()
     def _set_gradients(self, noise: dict[int, Tensor]) -> Tensor:
         for position, values in noise.items():
-            self._weights[position].grad = values + self._weights[position]
+            self.weights[position].grad = values + self.weights[position]
         return torch.ones((), device=self._device)
 
 

@@ -18,8 +18,6 @@ OTHER_VENDORS = {"BitsandbytesPrecision", "TransformerEnginePrecision", "LitLogg
 SERVING = {"ServableModule", "ServableModuleValidator"}
 INTERNALS = {"Collective", "SingleDeviceCollective", "TorchCollective", "_runif_reasons"}
 INTERNALS |= {"_MultiProcessingLauncher", "_SubprocessScriptLauncher", "LayerSync"}
-#: Tensor parallelism is a strategy of its own, which Fulmen does not have yet.
-NOT_YET = {"ModelParallelStrategy"}
 
 WALK = """
 import importlib, json
@@ -65,7 +63,7 @@ def test_every_exported_name_imports_and_only_these_raise(start):
     Path("names.json").write_text(json.dumps(names))
     start("-m", "fulmen", "run", "-c", WALK).finish()
     raising = set(json.loads(Path("raising.json").read_text()))
-    assert raising == OTHER_HARDWARE | OTHER_VENDORS | SERVING | INTERNALS | NOT_YET
+    assert raising == OTHER_HARDWARE | OTHER_VENDORS | SERVING | INTERNALS
 
 
 def test_every_module_and_class_of_lightning_imports_under_fulmen():

@@ -73,7 +73,8 @@ class StrategyMembers:
 
     @property
     def distributed_sampler_kwargs(self: Any) -> dict[str, int]:
-        return {"num_replicas": self.world_size, "rank": self.global_rank}
+        peers = self._mesh_sizes(self.world_size).tensor
+        return {"num_replicas": self.world_size // peers, "rank": self.global_rank // peers}
 
     # The plugins
 

@@ -1,0 +1,1 @@
+"""The parts of ModelParallelStrategy: several ranks compute one batch, each with a part of the split layers."""

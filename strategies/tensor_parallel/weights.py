@@ -1,0 +1,382 @@
+"""A weight of which each tensor peer holds a part, and which is whole for whoever uses it.
+
+The user's Parameter stays in the module and in the optimizer, but has no memory. A second Parameter, the *part*, has
+this rank's values. The split layer computes with the part, and the data-parallel engine treats that as an ordinary
+weight. Any other use of the Parameter or of its gradient works on a gathered copy, and writes go back to the parts.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
+
+from fulmen.strategies.comm.mesh import Mesh
+from fulmen.strategies.comm.requests import RequestChannel
+from fulmen.strategies.common import torch_private
+from fulmen.strategies.common.checksum import checksum
+from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.tree import leaves, map_leaves
+from fulmen.strategies.engine.layout import Partition, Split
+from fulmen.strategies.engine.placements import split_classes
+from fulmen.strategies.engine.shards import local_tensor
+from fulmen.strategies.tensor_parallel.logits import gather
+
+#: The number of a weight, and whether its gradient is meant.
+Key = tuple[int, bool]
+_MERGE = "the merging of writes to split weights"
+
+
+@dataclass
+class _Copy:
+    values: Tensor
+    #: That of the values when they last matched the parts.
+    checksum: int | None
+    #: The other ranks may not have made the same write.
+    is_unmerged: bool = False
+
+
+class SplitWeights:
+    """Those of one module, and this rank's whole copies of them."""
+
+    def __init__(self, mesh: Mesh, device_mesh: DeviceMesh, device: torch.device, kept_in: Any) -> None:
+        self.mesh, self.device_mesh, self.device = mesh, device_mesh, device
+        #: All that a later run needs, to go on with the module as it is.
+        self.kept_in = kept_in
+        self.weights: list[SplitWeight] = []
+        self.copies: dict[Key, _Copy] = {}
+        #: During a run, one rank can ask for a weight alone.
+        self._requests: RequestChannel | None = None
+        #: One of the module's steps is running, and so all peers are at the same place.
+        self.in_step = False
+
+    def connect(self, mesh: Mesh) -> None:
+        self.mesh = mesh
+        self._requests = RequestChannel(mesh.tensor)
+        self._requests.handlers["whole"] = self._gather
+
+    def disconnect(self) -> None:
+        if self._requests is not None:
+            self._requests.close()
+            self._requests = None
+
+    def require_peers(self, use: str) -> None:
+        """A rank that comes alone gets an error here, and does not wait for good."""
+        try:
+            self.mesh.tensor.gather(None, use)
+        except RuntimeError as error:  # The others are somewhere else, or have ended.
+            raise ConfigurationError(
+                f"Only some of the ranks came to {use}, which needs all that hold a part of it. Run that code on every "
+                "rank, and keep only the printing or saving for rank 0; or load a checkpoint into a new module."
+            ) from error
+
+    def whole(self, key: Key) -> Tensor:
+        if key not in self.copies:
+            self.write_back(keeps_used=True)
+            fetched: list[Tensor] = []
+            if self._requests is None:
+                self.require_peers(f"a use of {self.weights[key[0]].name}")
+                fetched.append(self._gather(key))
+            else:
+                self._requests.request(("whole", key), lambda: fetched.append(self._gather(key)))
+            self.copies[key] = _Copy(fetched[0], checksum(fetched[0]))
+        return self.copies[key].values
+
+    def _gather(self, key: Key) -> Tensor:
+        weight = self.weights[key[0]]
+        with torch_private.plain_computation():
+            part = weight.held(is_gradient=key[1])
+            return weight.gather(torch.zeros_like(weight.part) if part is None else part.detach())
+
+    def assign(self, key: Key, values: Tensor) -> None:
+        """As `weight.data = values`: views of the old values keep them."""
+        self.copies[key] = _Copy(values.detach().to(self.device), None)
+        self.write_back(keeps_used=True)
+
+    def write_back(self, keeps_used: bool = False) -> None:
+        """Give this rank's parts what was written to its copies, and free those. This does not ask the peers."""
+        for key, copy in list(self.copies.items()):
+            if (present := checksum(copy.values)) != copy.checksum:
+                self.weights[key[0]].write(copy.values, is_gradient=key[1])
+                copy.checksum, copy.is_unmerged = present, not key[1]
+            if not (copy.is_unmerged or (keeps_used and torch_private.tensors_sharing_memory(copy.values) > 1)):
+                del self.copies[key]
+
+    def forget_copies(self) -> None:
+        """The parts are about to change."""
+        self.write_back()
+        self.copies.clear()
+
+    def merge_writes(self) -> None:
+        """Where the ranks have written differently, the first of them counts. Every rank must call this."""
+        self.write_back()
+        world = self.mesh.world
+        by_rank = world.gather_if_any({key: copy.checksum for key, copy in self.copies.items()}, _MERGE)
+        for key in sorted(set().union(*by_rank)):
+            checksums, weight = [written.get(key) for written in by_rank], self.weights[key[0]]
+            if len(set(checksums)) > 1:
+                writer = next(rank for rank, written in enumerate(by_rank) if key in written)
+                values = self.copies[key].values if writer == world.rank else weight.part.new_empty(weight.shape)
+                world.broadcast_tensors([values], writer)
+                weight.write(values, is_gradient=False)
+        self.copies.clear()
+
+
+class SplitWeight:
+    """Takes over `parameter`, which must have its whole shape, until `restore`."""
+
+    def __init__(self, parameter: Tensor, part: nn.Parameter, dim: int, name: str, owner: SplitWeights) -> None:
+        self.parameter, self.part, self.dim, self.name, self.owner = parameter, part, dim, name, owner
+        self.shape = parameter.shape
+        self.number = len(owner.weights)
+        self.partition = Partition((Split("tensor", dim),), owner.mesh.sizes, owner.mesh.world.rank)
+        self._plain_class = type(parameter)
+        #: Code that goes round torch's operations to read it gets NaN, and not a plausible number.
+        self._placeholder = part.new_full((), float("nan")).expand(self.shape)
+        self._state_entries: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
+        self._passes_hooks = False
+        owner.weights.append(self)
+        if torch_private.has_hooks_after_accumulation(parameter):
+            raise ConfigurationError(f"{name} is split, so register its post-accumulate hook in on_train_start.")
+        if torch_private.gradient_hooks([parameter]):
+            self.pass_hooks()
+        parameter.grad = None
+        parameter.data = self._placeholder
+        self._show(parameter, self._plain_class, is_gradient=False)
+
+    def _show(self, tensor: Tensor, plain_class: type, is_gradient: bool) -> Any:
+        vars(tensor)["_split"] = _Role(self, is_gradient)
+        split_classes.set_class(tensor, _class_of_split(plain_class))
+        return tensor
+
+    def restore(self, values: Tensor) -> None:
+        """Make the Parameter an ordinary one again, with these whole values."""
+        requires_grad = self.part.requires_grad
+        for tensor in (self.parameter, *self._state_entries.values()):
+            split_classes.set_class(tensor, self._plain_class if tensor is self.parameter else Tensor)
+            del vars(tensor)["_split"]
+            tensor.data = values
+        self.parameter.requires_grad_(requires_grad)
+
+    def held(self, is_gradient: bool) -> Tensor | None:
+        return self.part.grad if is_gradient else self.part
+
+    def gather(self, part: Tensor) -> Tensor:
+        return gather(part.to(self.owner.device), self.dim, self.shape, self.owner.device_mesh).clone()
+
+    def write(self, whole: Tensor, is_gradient: bool) -> None:
+        if (held := self.held(is_gradient)) is not None:
+            with torch_private.plain_computation():
+                held.data.copy_(self.partition.local(whole))
+
+    def stand_in(self, is_gradient: bool) -> Tensor:
+        """What the gradient, or an entry of a state dict, is for the user."""
+        tensor = self._show(self._placeholder.detach(), Tensor, is_gradient)
+        if not is_gradient:
+            self._state_entries[id(tensor)] = tensor
+        return tensor
+
+    def pass_hooks(self) -> None:
+        """The Parameter's hooks get the whole gradient."""
+
+        def run_hooks(part: Tensor) -> Tensor | None:
+            if not (hooks := torch_private.gradient_hooks([self.parameter])):
+                return None
+            whole = self.gather(part)
+            for hook in hooks:
+                whole = whole if (changed := hook(whole)) is None else changed
+            return self.partition.local(whole).contiguous()
+
+        if not self._passes_hooks:
+            self._passes_hooks = True
+            self.part.register_hook(run_hooks)
+
+
+class _Role(NamedTuple):
+    weight: SplitWeight
+    is_gradient: bool
+
+    @property
+    def key(self) -> Key:
+        return self.weight.number, self.is_gradient
+
+
+class _AsWhole(torch.autograd.Function):
+    """Every peer computes the same gradient for a whole copy, and keeps its part of it."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, whole: Tensor, partition: Partition) -> Tensor:
+        ctx.partition = partition
+        return whole.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return ctx.partition.local(gradient), None, None
+
+
+def weight_of(tensor: Any) -> SplitWeight | None:
+    return tensor._split.weight if isinstance(tensor, _Split) else None
+
+
+class _Split:
+    """The class that a split weight and its gradient have."""
+
+    __slots__ = ()
+    _split: _Role
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _run(function, args, kwargs or {})
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that code which asks `isinstance(weight, DTensor)` learns that it is split."""
+        return DTensor
+
+    @property
+    def _is_parameter(self) -> bool:
+        return self is self._split.weight.parameter
+
+    def _whole(self) -> Tensor:
+        weight = self._split.weight
+        whole = weight.owner.whole(self._split.key)
+        if self.requires_grad and torch.is_grad_enabled():
+            return _AsWhole.apply(weight.part, whole, weight.partition)
+        return whole.detach()
+
+    @property
+    def requires_grad(self) -> bool:
+        return self._is_parameter and self._split.weight.part.requires_grad
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        if self._is_parameter:
+            self._split.weight.part.requires_grad_(value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        self.requires_grad = requires_grad
+        return self
+
+    @property
+    def grad(self) -> Tensor | None:
+        weight = self._split.weight
+        return weight.stand_in(is_gradient=True) if self._is_parameter and weight.part.grad is not None else None
+
+    @grad.setter
+    def grad(self, gradient: Any) -> None:
+        weight = self._split.weight
+        if isinstance(gradient, _Split) and gradient._split.key == (weight.number, True):
+            return
+        with torch.no_grad():
+            part = None if gradient is None else weight.partition.local(gradient).clone()
+        weight.owner.copies.pop((weight.number, True), None)
+        weight.part.grad = part
+
+    @property
+    def data(self) -> Tensor:
+        whole = self._split.weight.owner.whole(self._split.key)
+        return split_classes.with_methods(whole.detach(), to_local=self.to_local)
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        weight = self._split.weight
+        if values is self:
+            return
+        if (values.shape, values.dtype) != (weight.shape, weight.part.dtype):
+            raise ConfigurationError(
+                f"{weight.name} is split as {list(weight.shape)} {weight.part.dtype}, and cannot become "
+                f"{list(values.shape)} {values.dtype}. Do that before the run."
+            )
+        weight.owner.assign(self._split.key, values)
+
+    def detach(self) -> Tensor:
+        if torch_private.caller_name() == "_save_to_state_dict":  # which must not gather the whole model
+            return self._split.weight.stand_in(is_gradient=False)
+        return self.data
+
+    def register_hook(self, hook: Callable[..., Any]) -> Any:
+        self._split.weight.pass_hooks()
+        with torch_private.without_torch_function():
+            return super().register_hook(hook)  # type: ignore[misc]
+
+    def register_post_accumulate_grad_hook(self, hook: Callable[..., Any]) -> Any:
+        return self._split.weight.part.register_post_accumulate_grad_hook(lambda _part: hook(self))
+
+    def _as_ordinary(self) -> Tensor:
+        values = self._split.weight.owner.whole(self._split.key).clone()
+        return nn.Parameter(values, self.requires_grad) if self._is_parameter else values
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._as_ordinary().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        return self._as_ordinary()
+
+    def __repr__(self) -> str:
+        return f"{self._split.weight.name} {list(self._split.weight.shape)}, split along {self._split.weight.dim}"
+
+    # The methods of a DTensor that read it
+
+    def to_local(self, **_: Any) -> Tensor:
+        weight = self._split.weight
+        weight.owner.write_back()
+        return local_tensor(weight.held(self._split.is_gradient)).detach()
+
+    def full_tensor(self, **_: Any) -> Tensor:
+        return self._whole().clone()
+
+    @property
+    def device_mesh(self) -> DeviceMesh:
+        return self._split.weight.owner.device_mesh
+
+    @property
+    def placements(self) -> Any:
+        return (Shard(self._split.weight.dim),)
+
+
+@cache
+def _class_of_split(plain_class: type) -> type:
+    return type("SplitWeight", (_Split, plain_class), {})
+
+
+@torch.compiler.disable
+def _run(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call `function` as if the split tensors among its arguments were ordinary, whole ones."""
+    if split_classes.needs_no_values(function):
+        with torch_private.without_torch_function():
+            return function(*args, **kwargs)
+    if function in (torch.autograd.grad, torch.autograd.backward):
+        return _differentiate(function, args, kwargs)
+    name, tensors = getattr(function, "__name__", ""), leaves((args, kwargs), _Split)
+    if not tensors:
+        raise ConfigurationError(f"{name} got split weights in an unusual container. Pass them in a plain list.")
+    is_method = bool(args) and args[0] is tensors[0]
+    if is_method and name == "copy_" and isinstance(args[1], _Split) and args[1]._split == args[0]._split:
+        return args[0]
+    if is_method and split_classes.converts_nothing(function, args, kwargs):
+        return args[0]
+    if name in ("zero_", "_foreach_zero_") and all(tensor._split.is_gradient for tensor in tensors):
+        function(*map_leaves(tuple(args), _Split, _Split.to_local))
+        return args[0] if is_method else None
+    whole_args, kwargs = split_classes.without_dtensors(map_leaves((tuple(args), kwargs), _Split, _Split._whole))
+    result = function(*whole_args, **kwargs)
+    if is_method and result is whole_args[0] and name.endswith("_"):
+        return args[0]
+    return split_classes.with_methods(result) if type(result) is Tensor and result.dim() == 0 else result
+
+
+def _differentiate(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    """The parts are what autograd knows."""
+    inputs = args[1] if function is torch.autograd.grad else ()
+    args, kwargs = map_leaves((tuple(args), kwargs), _Split, lambda tensor: tensor._split.weight.part)
+    gradients = function(*args, **kwargs)
+    if gradients is None:
+        return None
+    pairs = zip(map(weight_of, inputs), gradients, strict=True)
+    return tuple(found if weight is None or found is None else weight.gather(found) for weight, found in pairs)
