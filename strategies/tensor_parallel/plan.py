@@ -40,7 +40,12 @@ def resolve_plan(module: nn.Module, plan: Plan | None, size: int) -> Styles:
         found.sort(key=lambda style: isinstance(style, _SPLITTING))
         _check_layer(name, layers[name], found)
     _check_sizes(layers, styles, size)
-    split_dims(module, styles)
+    shapes = {plain_name(name): value.shape for name, value in module.named_parameters(remove_duplicate=False)}
+    for name, dim in split_dims(module, styles).items():
+        if (size - 1) * math.ceil(shapes[name][dim] / size) >= shapes[name][dim]:
+            raise ConfigurationError(
+                f"{name} {list(shapes[name])} is too small to give each of {size} ranks a part. Leave it whole."
+            )
     return styles
 
 

@@ -32,6 +32,7 @@ def test_a_layout_has_the_columns_and_rows_of_each_peer():
         ({"head": "columnwise"}, 2, "Did you mean 'colwise'"),
         ({"blocks.0": "colwise"}, 2, "a Block.*such as 'blocks.0.up'"),
         (PLAN | {"blocks.0.*p": "rowwise"}, 2, "Several of the plan's patterns split blocks.0.up"),
+        ({"head": "colwise_gather_output"}, 5, r"head.weight \[7, 4\] is too small to give each of 5"),
         (PLAN, 3, r"does not divide the 8 output features of blocks.0.up.*\[1, 2, 4, 8\]"),
     ],
 )

@@ -21,6 +21,7 @@ class SplitsEveryLinear(L.strategies.ModelParallelStrategy):
         return {
             name[prefix:]: "rowwise_split_input" if layer.in_features % 2 == 0 else "colwise_gather_output"
             for name, layer in names.items()
+            if layer.in_features % 2 == 0 or layer.out_features > 1
         }
 
     @plan.setter
