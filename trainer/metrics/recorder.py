@@ -95,10 +95,9 @@ class Metrics:
         if key.on_epoch and key.metric_path is None:
             accumulator.add(value, weight)
         if key.on_step:
-            if self.update_number is None or key.hook != "training_step":
-                accumulator.last_step = (value, weight, self.batch_number)
-            else:
-                accumulator.join_step(value, weight, self.update_number)
+            accumulator.last_step = (value, weight, self.batch_number)
+            if self.update_number is not None and key.hook == "training_step":
+                accumulator.join_last_step(self.update_number)
             # One evaluation batch's value is no score of the model, so callbacks do not get to monitor it.
             is_training = key.hook in TRAINING_BATCH_HOOKS
             self.latest.put(key, accumulator.step_names, _as_float(value, key), is_training)
@@ -197,16 +196,11 @@ class Metrics:
         """This rank's newest per-step values. This waits for the device."""
         row = {}
         for accumulator in self._accumulators.values():
-            if accumulator.last_step is None:
-                continue
-            number = accumulator.last_step[2]
-            if only_batch is None or number == only_batch:
+            if accumulator.last_step is not None and only_batch in (None, accumulator.last_step[2]):
                 key = accumulator.key
                 if key.reduction == BY_FUNCTION:  # It is for the epoch's values.
                     key = key._replace(reduction="mean")
-                steps = (*accumulator.joined_steps, accumulator.last_step)
-                sums = (WeightedSum.of(float(value), float(weight), key.reduction) for value, weight, _ in steps)
-                row[key] = number, merge(sums, key.reduction)
+                row[key] = accumulator.last_step[2], accumulator.step_sum(key.reduction)
         return row
 
     def _keys(self) -> list[MetricKey]:

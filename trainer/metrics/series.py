@@ -92,7 +92,7 @@ class MetricAccumulator:
     step_names: tuple[str, ...]
     #: The newest per-step value, its weight and the number of the batch that logged it.
     last_step: tuple[Tensor, Any, int] | None = None
-    #: The earlier ones that count together with it.
+    #: If a per-step value is that of a whole update: all that the newest update has logged, under its number.
     joined_steps: list[tuple[Tensor, Any, int]] = field(default_factory=list)
     #: The values and weights that have not been added up yet.
     _pending: list[tuple[Tensor, Any]] = field(default_factory=list)
@@ -104,13 +104,18 @@ class MetricAccumulator:
         if len(self._pending) >= _MAX_PENDING:
             self._reduce_pending()
 
-    def join_step(self, value: Tensor, weight: Any, number: int) -> None:
-        """Set `last_step`, and keep the earlier values that have the same `number`."""
-        if self.last_step is not None and self.last_step[2] == number:
-            self.joined_steps.append(self.last_step)
-        else:
+    def join_last_step(self, update: int) -> None:
+        """Have `last_step` count together with the earlier values of this update."""
+        if self.joined_steps and self.joined_steps[-1][2] != update:
             self.joined_steps.clear()
-        self.last_step = (value, weight, number)
+        if self.last_step is not None:
+            self.last_step = (*self.last_step[:2], update)
+            self.joined_steps.append(self.last_step)
+
+    def step_sum(self, reduction: str) -> WeightedSum:
+        """The newest per-step value, which must exist. This waits for the device."""
+        steps = filter(None, self.joined_steps or [self.last_step])
+        return merge((WeightedSum.of(float(value), float(weight), reduction) for value, weight, _ in steps), reduction)
 
     def weighted_sum(self) -> WeightedSum | None:
         """Everything added so far. This waits for the device."""
