@@ -131,6 +131,7 @@ def work(rank, size, measure, args, store):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(size), FULMEN_STORE=str(store))
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
+    torch.manual_seed(0)
     line = measure(size, args)
     if rank == 0:
         print(line, flush=True)

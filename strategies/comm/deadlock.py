@@ -89,7 +89,7 @@ def top_frames(thread: int) -> list[FrameType]:
 
 def describe_wait(top_frame: FrameType) -> str:
     """Where a blocked thread is, as the end of a sentence."""
-    call = "a torch.distributed collective"
+    call = "a split layer, for its tensor peers" if _waits_for_dtensor(top_frame) else "a torch.distributed collective"
     for frame, _ in traceback.walk_stack(top_frame):
         if frame.f_code is Group._meet.__code__:
             return f"for all ranks at {frame.f_locals['tag']}"
@@ -123,12 +123,19 @@ def _blocked_at(frame: FrameType, collectives: dict[str, int], group: Group) -> 
         process_group = frame.f_locals.get("group")
     elif frame.f_globals.get("__name__") == "torch.autograd.graph" and group.connections.awaited_in_backward:
         process_group = group.connections.awaited_in_backward
+    elif group.connections.awaited_by_dtensors and _waits_for_dtensor(frame):
+        process_group = group.connections.awaited_by_dtensors
     elif linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0).partition("#")[0].strip().endswith(".wait()"):
         process_group = None  # The handle of an `async_op` does not tell its group.
     else:
         return None
     name = getattr(process_group or dist.group.WORLD, "group_name", None)
     return None if name is None else (name, collectives.get(name, 0))
+
+
+def _waits_for_dtensor(top_frame: FrameType) -> bool:
+    callers = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(top_frame)][:2]
+    return "torch.distributed._functional_collectives" in callers
 
 
 def _has_cycle(waits: list[_Wait]) -> bool:

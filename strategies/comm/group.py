@@ -52,6 +52,8 @@ class Connections:
     seen_flags: int = 0
     #: The process group for which the running backward pass is about to wait, where Python cannot see it.
     awaited_in_backward: Any = None
+    #: The one on which DTensors communicate, which a rank's stack does not show either.
+    awaited_by_dtensors: Any = None
     recent_works: deque[Any] = field(default_factory=lambda: deque(maxlen=4))
     _derived: dict[Any, Any] = field(default_factory=dict)
 

@@ -94,42 +94,52 @@ class StyleHook(Hook):
 def lend_dtensors(slots: list[Slot], weights: SplitWeights, undo: ExitStack) -> None:
     for layer in dict.fromkeys(slot.layer for slot in slots):
         lender = _Lender([slot for slot in slots if slot.layer is layer], weights)
-        begin, end = (StyleHook(torch.compiler.disable(hook)) for hook in (lender.begin, lender.end))
-        undo.enter_context(layer.register_forward_pre_hook(begin))
-        undo.enter_context(layer.register_forward_hook(end, prepend=True, always_call=True))
+        undo.enter_context(layer.register_forward_pre_hook(StyleHook(lender.prepare), prepend=True))
+        undo.enter_context(layer.register_forward_pre_hook(StyleHook(lender.begin)))
+        undo.enter_context(layer.register_forward_hook(StyleHook(lender.end), prepend=True, always_call=True))
 
 
 class _Lender:
-    """An attribute of the layer hides the Parameter of that name."""
+    """An attribute of the layer hides the Parameter of that name.
+
+    A compiled graph must not break while a DTensor is alive, so `begin` and `end` are simple enough to trace.
+    """
 
     def __init__(self, slots: list[Slot], weights: SplitWeights) -> None:
-        self._slots = slots
+        self._slots = [(slot, weight_of(slot.tensor)) for slot in slots]
         self._weights = weights
+        for slot, weight in self._slots:
+            if weight is not None and getattr(slot.placement, "dim", None) != weight.dim:
+                raise ConfigurationError(f"{weight.name} is tied, and the plan places it in two ways. Leave one out.")
 
-    def begin(self, layer: nn.Module, _args: Any) -> None:
+    def prepare(self, layer: nn.Module, _args: Any) -> None:
+        if self._weights.copies or not self._weights.in_step or not torch.compiler.is_compiling():
+            self._prepare(layer)
+
+    @torch.compiler.disable
+    def _prepare(self, layer: nn.Module) -> None:
         weights = self._weights
         if not (weights.in_step or torch_private.is_in_backward()):
             weights.require_peers(f"a call of a split {type(layer).__name__}")
-        if weights.copies:
-            weights.write_back(keeps_used=True)
-        vars(layer).update({slot.name: self._as_expected(slot) for slot in self._slots})
+        weights.write_back(keeps_used=True)
+        for slot, weight in self._slots:
+            if weight is not None and slot.tensor is not weight.parameter:
+                raise ConfigurationError(
+                    f"{weight.name} is split, and something has taken its place, as pruning and functional_call do. "
+                    "Write to the present weight, as with `copy_`, or leave the layer out of the plan."
+                )
 
-    def _as_expected(self, slot: Slot) -> Tensor:
-        tensor, mesh = slot.tensor, self._weights.device_mesh
-        if (weight := weight_of(tensor)) is not None:
-            if slot.placement is None or getattr(slot.placement, "dim", None) != weight.dim:
-                raise ConfigurationError(f"{weight.name} is tied, and the plan places it in two ways. Leave one out.")
-            # A sharded part that is used outside its block is fetched by this view.
-            part = weight.part.view_as(weight.part) if torch_private.is_sharded(weight.part) else weight.part
-            return as_dtensor(part, weight.dim, weight.shape, mesh)
-        if slot.placement is not None and slot.placement.is_shard():
-            raise ConfigurationError(
-                f"The {slot.name} of a split {type(slot.layer).__name__} has been replaced during the run. Write to "
-                "the present one, as with `copy_`, or leave the layer out of the plan."
-            )
-        whole = DTensor.from_local(tensor, mesh, [Replicate()])
-        return whole.to_local(grad_placements=[Partial()]) if slot.placement is None else whole
+    def begin(self, layer: nn.Module, _args: Any) -> None:
+        mesh = self._weights.device_mesh
+        for slot, weight in self._slots:
+            if weight is not None:
+                # The view fetches a sharded part that is used outside its block.
+                lent: Tensor = as_dtensor(weight.part.view_as(weight.part), weight.dim, weight.shape, mesh)
+            else:
+                whole = DTensor.from_local(slot.tensor, mesh, [Replicate()])
+                lent = whole.to_local(grad_placements=[Partial()]) if slot.placement is None else whole
+            object.__setattr__(layer, slot.name, lent)
 
     def end(self, layer: nn.Module, _args: Any, _output: Any) -> None:
-        for slot in self._slots:
-            vars(layer).pop(slot.name, None)
+        for slot, _ in self._slots:
+            layer.__dict__.pop(slot.name, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -50,7 +51,7 @@ class SplitLogits(Tensor):
         logits = args[0] if args and isinstance(args[0], SplitLogits) else None
         if logits is not None and getattr(getattr(function, "__self__", None), "__name__", "") in _OF_THE_PART:
             return function(logits.part, *args[1:])
-        if needs_no_values(function) and "hook" not in function.__name__:
+        if function is Tensor.stride or (needs_no_values(function) and "hook" not in function.__name__):
             with torch_private.without_torch_function():
                 return function(*args, **kwargs)
         if logits is not None and logits.gathered is None:  # The whole ones may have been written to.
@@ -67,7 +68,7 @@ def gather(part: Tensor, dim: int, shape: torch.Size, mesh: DeviceMesh) -> Tenso
 
 
 def as_dtensor(part: Tensor, dim: int, shape: torch.Size, mesh: DeviceMesh) -> DTensor:
-    strides = [shape[index + 1 :].numel() for index in range(len(shape))]
+    strides = [math.prod(shape[index + 1 :]) for index in range(len(shape))]
     return DTensor.from_local(part, mesh, [Shard(dim % len(shape))], shape=shape, stride=tuple(strides))
 
 

@@ -42,7 +42,7 @@ class Peers:
             raise ConfigurationError(
                 "The ranks that compute one batch together have loaded different batches. Split data by "
                 "trainer.strategy.mesh.data.rank and .size, not by the global rank; a plain DataLoader is split for "
-                "you. Draw augmentations from the global generators of torch, NumPy or Python, or from a seeded one."
+                "you. Call seed_everything before you make or split data at random, and seed any generator of your own."
             )
 
     def share_draws(self, tag: str) -> bool:

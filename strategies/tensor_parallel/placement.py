@@ -71,6 +71,7 @@ class TensorParallelPlacement(FSDPPlacement):
 
     def place(self) -> None:
         self._weights.connect(self.run.mesh)
+        self.run.mesh.world.connections.awaited_by_dtensors = self._device_mesh.get_group()
         self.run.cleanup.callback(self._weights.disconnect)
         super().place()
         self.peers.share_draws("the start of the run")

@@ -39,7 +39,7 @@ def watch_first_calls(layers: dict[str, nn.Module], styles: Styles, device: torc
     }
     for name in kinds.values():
         if not hasattr(layers[name], "training_step"):  # whose `forward` may log
-            hook = Hook(torch.compiler.disable(_Probe(name, device)))
+            hook = Hook(_Probe(name, device).check_once)
             undo.enter_context(layers[name].register_forward_pre_hook(hook, with_kwargs=True))
 
 
@@ -91,9 +91,12 @@ class _Probe:
         self._device = device
         self._checked_modes: set[bool] = set()
 
-    def __call__(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if module.training in self._checked_modes:
-            return
+    def check_once(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        if module.training not in self._checked_modes:
+            self._check(module, args, kwargs)
+
+    @torch.compiler.disable
+    def _check(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._checked_modes |= {module.training, False}
         if self._agrees(module, (args, kwargs), module.training):
             return

@@ -43,9 +43,11 @@ class VocabularyColwise(ColwiseParallel):
 
     def _apply(self, module: nn.Module, device_mesh: DeviceMesh) -> nn.Module:
         def keep_split(_module: nn.Module, _args: Any, output: DTensor) -> Tensor:
+            if torch.compiler.is_compiling():  # which cannot trace that class
+                return output.full_tensor()
             return SplitLogits.of(output.to_local(), output.shape[-1], device_mesh)
 
-        super()._apply(module, device_mesh).register_forward_hook(torch.compiler.disable(keep_split))
+        super()._apply(module, device_mesh).register_forward_hook(keep_split)
         return module
 
 

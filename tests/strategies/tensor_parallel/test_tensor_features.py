@@ -19,7 +19,7 @@ import fulmen as L
 from fulmen.strategies import ModelParallelStrategy
 from support.matrix import Setup, assert_close, weights
 from support.models.tensor_parallel import CLIP, PLAN, Net, loader, plain_loop, sgd
-from support.ranks import run_ranks
+from support.ranks import RankFailure, run_ranks
 
 CASES = []
 case = CASES.append
@@ -332,6 +332,19 @@ def lightnings_form_with_torchs_loss_parallel(mesh):
 
 
 @case
+def a_compiled_model(mesh):
+    class Compiled(Net):
+        def configure_model(self):
+            for index, block in enumerate(self.blocks):
+                self.blocks[index] = torch.compile(block, backend="aot_eager")
+
+    mesh.compare(Compiled)
+    trainer = mesh.trainer(mesh.strategy(plan=PLAN | {"head": "vocabulary_colwise"}))
+    trainer.fit(torch.compile(Net(), backend="aot_eager"), loader())
+    assert_close(weights(trainer), dict(plain_loop(Net(), loader(), mesh.data)))
+
+
+@case
 def a_large_module_stays_split(mesh):
     def make():
         with torch.device("meta"):
@@ -358,6 +371,7 @@ ALL = [function.__name__ for function in CASES]
 #: After an error the ranks do not go on.
 ALONE = ["a_layer_with_weights_between_the_split_ones"]
 SLOW = ["a_large_module_stays_split", "optimizers_with_early_state_and_other_packages", "mixed_precision"]
+SLOW += ["a_compiled_model"]
 QUICK = [name for name in ALL if name not in ALONE + SLOW]
 thorough = pytest.mark.thorough
 
@@ -418,3 +432,19 @@ def test_what_would_differ_from_one_device_is_an_error(kind, words):
     message, step = run_ranks(2, fails, kind)[0]
     assert words in message
     assert step == 0 or "capture" in kind
+
+
+def reads_alone_before_a_split_layer():
+    class Reads(Net):
+        def training_step(self, batch, batch_idx):
+            if self.global_rank == 0 and batch_idx == 1:
+                self.blocks[0].up.weight.norm()
+            return self.loss(batch)
+
+    Mesh(1, False).trainer().fit(Reads(), loader())
+
+
+@thorough
+def test_a_peer_that_waits_in_a_layer_for_one_that_asks_for_a_weight_ends_the_run():
+    with pytest.raises(RankFailure, match="Exit codes"):
+        run_ranks(2, reads_alone_before_a_split_layer, timeout=60)
