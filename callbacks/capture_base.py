@@ -24,6 +24,8 @@ from fulmen.callbacks.rows.masks import read_mask
 from fulmen.callbacks.rows.pairs import AMBIGUOUS_AXIS
 from fulmen.callbacks.rows.step_rows import Rules, StepRows, matches
 from fulmen.callbacks.rows.writer import Batch
+from fulmen.strategies.comm.group import Group
+from fulmen.strategies.common.checksum import checksum
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_choice, require_int, suggest
 from fulmen.strategies.common.torch_private import is_sharded
 from fulmen.strategies.common.tree import map_batch
@@ -50,6 +52,9 @@ class Capture(Callback):
     top_k: int | None = None
     stop_early = False
     _is_axis_given = _is_split = False
+    #: During a step, the ranks that compute it together; and the names whose values they have compared.
+    _peers: Group | None = None
+    _compared: frozenset[str] = frozenset()
     _step: StepRows | None = None
 
     def __init__(
@@ -231,7 +236,8 @@ class Capture(Callback):
         self.skips_step = None if trainer.training else skips_step
         if not is_stored and not trainer.is_filler_batch:
             self._step = StepRows(captured, running.rules, size, inputs)
-            self._is_split = trainer.strategy.mesh.tensor.size > 1
+            self._peers = trainer.strategy.mesh.tensor
+            self._is_split = self._peers.size > 1
             if mask is not None:
                 self._step.set_mask(mask)
             self._register_hooks(pl_module, captured)
@@ -292,7 +298,7 @@ class Capture(Callback):
     def _remove_hooks(self) -> None:
         self._hooks.close()
         self._calls.clear()
-        self._step = None
+        self._step = self._peers = None
 
     # Values
 
@@ -304,6 +310,9 @@ class Capture(Callback):
         assert self._step is not None
         self._calls[name] += 1
         value = self._whole(value)
+        if self._is_split and self._peers is not None and name not in self._compared:
+            self._compared |= {name}
+            _require_equal(name, value, self._peers)
         if self.transform is not None:
             devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
             # A transform that draws random numbers must not take them from training.
@@ -317,6 +326,16 @@ class Capture(Callback):
         if not self._is_split:
             return value
         return map_batch(value, torch.Tensor, lambda part: whole_tensor(part.detach()) if is_sharded(part) else part)
+
+
+def _require_equal(name: str, value: Any, peers: Group) -> None:
+    sums: list[int] = []
+    map_batch(value, torch.Tensor, lambda tensor: sums.append(checksum(tensor)))
+    if any(other != sums for other in peers.gather(sums, "a capture")):
+        raise ConfigurationError(
+            f"{name!r} differs between the ranks that compute one batch, because each has only a part of it. Capture a "
+            "layer whose output is whole, such as the block, or capture under another strategy."
+        )
 
 
 def require(setting: str, value: Any, is_valid: bool, wanted: str) -> None:
