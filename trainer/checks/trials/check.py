@@ -151,6 +151,7 @@ def _observe(trials: Trials, report: Report) -> Observer | None:
     if observer.parameters.trains or not observer.parameters.findings:
         report.add(Finding("warning", message, "") for message in messages)
     report.add(observer.parameters.findings, "Every trainable parameter is in an optimizer and gets a gradient.")
+    report.add(observer.unlogged)
     if observer.duplicates is not None:
         report.add(observer.duplicates, "No two ranks or workers yield the same data.")
     if not observer.parameters.trains:

@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import sys
 import weakref
 from collections import deque
 from collections.abc import Iterator
@@ -54,7 +55,8 @@ class Copier:
         if id(value) not in self._copies:
             self._originals.append(value)
             is_data = is_data or isinstance(value, Dataset | DataLoader | DataModule)
-            self._copies[id(value)] = self._copy_new(value, is_data and not isinstance(value, nn.Module))
+            clone = self._copy_new(value, is_data and not isinstance(value, nn.Module))
+            self._copies[id(value)] = self._copies[id(clone)] = clone  # A copy is never copied again.
         return self._copies[id(value)]
 
     def fill(self, clone: Any, is_data: bool = False, skipped: tuple[str, ...] = ()) -> None:
@@ -124,7 +126,7 @@ class Copier:
             return wrapper
         if function.__globals__.get("__name__", "").startswith("torch._dynamo") and hasattr(function, "__wrapped__"):
             return self.copy(function.__wrapped__)
-        if not (function.__closure__ or function.__defaults__):
+        if not (function.__closure__ or function.__defaults__) or _has_global_name(function):
             return function
         cells = function.__closure__ or ()
         unseen = [cell for cell in cells if id(cell) not in self._copies]  # Several functions may share a variable.
@@ -181,6 +183,11 @@ class Copier:
 
 def _is_from(kind: type, packages: tuple[str, ...]) -> bool:
     return any(f"{kind.__module__}.".startswith(f"{package}.") for package in packages)
+
+
+def _has_global_name(function: FunctionType) -> bool:
+    """A copy of such a function could not be pickled, as for a loader's workers."""
+    return getattr(sys.modules.get(function.__module__), function.__qualname__, None) is function
 
 
 def _array_bytes(value: Any) -> int:

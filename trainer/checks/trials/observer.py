@@ -20,6 +20,7 @@ from fulmen.checks.trials.resuming import NextUpdate, attribute_digests
 from fulmen.checks.trials.trial import Probe, Stop
 from fulmen.data.iterable import RankBatch
 from fulmen.loops.parts import Session
+from fulmen.strategies.common.errors import suggest
 from fulmen.strategies.common.memory import size_text
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ class Observer(Probe):
         self.parameters = ParameterUse(originals)
         self.recording = Recording()
         self.duplicates: list[Finding] | None = None
+        self.unlogged: list[Finding] = []
         #: The attributes when training began, and the update that followed the save.
         self.first_attributes: dict[str, str] = {}
         self.next_update: NextUpdate | None = None
@@ -53,7 +55,7 @@ class Observer(Probe):
         self.accumulation = 1
         #: The epoch has been ended early, and the next has not begun.
         self.is_between_epochs = False
-        self._batches = self._epochs = self._global_step = 0
+        self._batches = self._epochs = self._first_epoch = self._global_step = 0
         self._saves_at = math.inf
 
     def batches(self, load: Callable[[], Iterator[RankBatch]]) -> Iterator[RankBatch]:
@@ -71,7 +73,7 @@ class Observer(Probe):
 
     def _begin(self) -> None:
         session, trainer = self.session, self.session.trainer
-        self._global_step = trainer.global_step
+        self._global_step, self._first_epoch = trainer.global_step, session.progress.epoch
         self.parameters.begin(session)
         self.recording.begin(session)
         self.first_attributes = attribute_digests(session)
@@ -117,17 +119,23 @@ class Observer(Probe):
             self.next_update.end(session)
         if self.updates == _FIRST_EPOCH:
             self.recording.close()
-            self._end_epoch()
+            if not self._is_last_epoch():
+                self._end_epoch()
         if self.updates == self._saves_at:
             self._save()
         elif self.updates > self._saves_at and (self.updates >= _MOST_UPDATES or self.parameters.all_train(session)):
-            raise Stop
+            if self._is_last_epoch():
+                self._end_epoch()
+            if not (self._is_last_epoch() and session.progress.is_last_batch):  # Then the fit ends by itself.
+                raise Stop
+
+    def _is_last_epoch(self) -> bool:
+        return 0 <= (self.session.trainer.max_epochs or 0) <= self.session.progress.epoch + 1
 
     def _end_epoch(self) -> None:
         """So that the hooks of an epoch's end, and a validation, run too."""
         session, progress = self.session, self.session.progress
-        is_last = 0 <= (session.trainer.max_epochs or 0) <= progress.epoch + 1
-        if self._ends_epoch and self._epochs == 1 and not (is_last or progress.is_last_batch):
+        if self._ends_epoch and self._epochs == 1 and not progress.is_last_batch:
             self.is_between_epochs = progress.is_last_batch = True
             progress.validation_due = session.data.is_validation_epoch()
             session.schedulers.step("epoch")
@@ -148,6 +156,18 @@ class Observer(Probe):
         if self._batches:
             self.parameters.finish(self.session)
             self.duplicates = find_duplicates(self.session)
+            self.unlogged = list(self._find_unlogged_monitors())
+
+    def _find_unlogged_monitors(self) -> Iterator[Finding]:
+        """The callbacks that would raise at the end of an epoch take no part in a trial."""
+        trainer, progress = self.session.trainer, self.session.progress
+        if progress.epoch == self._first_epoch or (self.session.data.validates and not progress.validations):
+            return
+        names = {*trainer.logged_names, *trainer.callback_metrics, "step", "epoch"}
+        for callback in (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks):
+            if callback.monitor is not None and callback.monitor not in names:
+                message = f"{type(callback).__name__} monitors {callback.monitor!r}, which one short epoch did not log."
+                yield Finding("warning", message, suggest(callback.monitor, names))
 
 
 @dataclasses.dataclass(eq=False)

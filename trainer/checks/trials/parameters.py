@@ -17,6 +17,9 @@ from fulmen.strategies.common.tree import leaves
 from fulmen.strategies.common.user_code import overrides
 from fulmen.strategies.engine.shards import Shard
 
+_FROM_THE_MODULE = "Build it from self.parameters() in configure_optimizers, and replace no layer afterwards."
+TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
+
 
 class ParameterUse:
     """Parameters go by their names. `finish` sets `findings`, from what all ranks have seen."""
@@ -25,6 +28,9 @@ class ParameterUse:
         self._originals = originals
         self._first_weights: dict[str, Tensor] = {}
         self._with_gradient: set[str] = set()
+        self._active_optimizers: set[int] = set()
+        #: Tensors that have had a gradient and are no parameters of the module, by the attribute that holds them.
+        self._unregistered: dict[str, Tensor] = {}
         #: What the steps have returned: "none", "constant" for a loss without a graph, or "loss".
         self._returned: set[str] = set()
         self.batches = 0
@@ -51,6 +57,10 @@ class ParameterUse:
     def note_gradients(self, session: Session) -> None:
         named = session.module.named_parameters()
         self._with_gradient |= {name for name, parameter in named if parameter.grad is not None}
+        for number, optimizer in enumerate(session.trainer.optimizers):
+            if any(parameter.grad is not None for parameter in parameters_of(optimizer)):
+                self._active_optimizers.add(number)
+        self._unregistered.update(_unregistered(session.module))
 
     def all_train(self, session: Session) -> bool:
         self._with_gradient = _union(session, self._with_gradient)
@@ -60,8 +70,10 @@ class ParameterUse:
     def finish(self, session: Session) -> None:
         last, first = weight_samples(session), self._first_weights
         changed = {name for name in last.keys() & first.keys() if not torch.equal(last[name], first[name])}
+        changed |= (last.keys() - first.keys()) & self._with_gradient if not first else set()  # All were lazy.
         self._with_gradient = _union(session, self._with_gradient)
         self._returned = _union(session, self._returned)
+        self._active_optimizers = _union(session, self._active_optimizers)
         self.findings = list(self._judge(session, _union(session, changed)))
 
     def _judge(self, session: Session, changed: set[str]) -> Iterator[Finding]:
@@ -70,13 +82,18 @@ class ParameterUse:
             return
         held = [name for name, parameter in module.named_parameters() if parameter in optimized]
         batches = f"the first {counted(self.batches, 'batch')}"
-        unregistered = {name: weight for name, weight in _unregistered(module) if weight.grad is not None}
+        unregistered = self._unregistered
         trained = [name for name in held if name in self._with_gradient or name in changed]
-        self.trains = bool(trained) or any(parameter.grad is not None for parameter in optimized)
+        self.trains = bool(trained or self._active_optimizers)
         self.first_trained = next(iter(trained), self.first_trained)
         if not self.trains:
             yield from self._explain_no_training(session, bool(held), batches)
             return
+        for number, optimizer in enumerate(session.trainer.optimizers):
+            weights = set(parameters_of(optimizer))
+            if weights and number not in self._active_optimizers and weights.isdisjoint(module.parameters()):
+                message = f"Optimizer {number}, a {type(optimizer).__name__}, trains nothing: it holds other parameters"
+                yield Finding("error", f"{message} than the module's.", _FROM_THE_MODULE)
         if module.automatic_optimization and "constant" in self._returned:
             message = "In some steps the loss depends on no trainable parameter, so the backward pass would raise."
             yield Finding("error", message, "Return None to skip such a batch.")
@@ -131,7 +148,7 @@ class ParameterUse:
                 "error",
                 "Nothing is trained: the optimizer holds other parameters than those of the module that get a "
                 f"gradient{f', which are {listed(sorted(self._with_gradient))}' if self._with_gradient else ''}.",
-                "Build it from self.parameters() in configure_optimizers, and replace no layer afterwards.",
+                _FROM_THE_MODULE,
             )
         if has_no_loss or holds_others:
             return
@@ -167,7 +184,7 @@ def _trainable(session: Session) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in session.module.named_parameters() if parameter.requires_grad}
 
 
-def _union(session: Session, names: set[str]) -> set[str]:
+def _union(session: Session, names: set[Any]) -> set[Any]:
     return set().union(*session.strategy.mesh.world.gather(names, "a trial's parameters"))
 
 
@@ -175,7 +192,7 @@ def _unregistered(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Layers in a plain list or dict, and tensors that require gradients without being parameters."""
     registered = set(module.parameters())
     for path, layer in module.named_modules():
-        for attribute in sorted(vars(layer).keys() - vars(nn.Module()).keys()):
+        for attribute in sorted(vars(layer).keys() - TORCH_ATTRIBUTES):
             value, name = vars(layer)[attribute], f"{path}.{attribute}".lstrip(".")
             hidden = [weight for inner in leaves(value, nn.Module) for weight in inner.parameters()]
             tensors = [tensor for tensor in (*hidden, *leaves(value, Tensor)) if tensor not in registered]

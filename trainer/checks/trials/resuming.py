@@ -9,7 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fulmen.checks.findings import Finding
-from fulmen.checks.trials.parameters import loss_in, weight_samples
+from fulmen.checks.trials.parameters import TORCH_ATTRIBUTES, loss_in, weight_samples
 from fulmen.checks.trials.report import listed
 from fulmen.checks.trials.values import digest, on_host, size_of
 from fulmen.data.iterable import RankBatch
@@ -18,7 +18,6 @@ from fulmen.strategies.common import rng
 from fulmen.strategies.common.tree import leaves
 from fulmen.strategies.common.user_code import is_user_code
 
-_TORCH_ATTRIBUTES = frozenset(vars(nn.Module()))
 _REMEDY = (
     "In a module, make it a buffer with register_buffer, derive it from self.global_step, or save it in "
     "on_save_checkpoint. Give a callback or a DataModule state_dict and load_state_dict."
@@ -82,7 +81,7 @@ def attribute_digests(session: Session) -> dict[str, str]:
         buffers = dict(owner.named_buffers(recurse=False)) if isinstance(owner, nn.Module) else {}
         for name, value in {**vars(owner), **buffers}.items():
             is_known = any(id(part) in known for kind in (nn.Module, Tensor) for part in leaves(value, kind))
-            if name not in _TORCH_ATTRIBUTES and not is_known and not _is_clock_time(value):
+            if name not in TORCH_ATTRIBUTES and not is_known and not _is_clock_time(value):
                 digests[f"{prefix}.{name}"] = digest(value, depth=3)
     return digests
 

@@ -50,6 +50,8 @@ class _Still(Strategy):
         self.losses.append(loss)
 
     def optimizer_step(self, optimizer: torch.optim.Optimizer, **options: Any) -> bool:
+        if closure := options.get("closure"):
+            closure()
         return False
 
 
@@ -237,7 +239,7 @@ def _place(item: Dependence) -> str:
     name, line, _ = item.key
     if name == "forward":
         return line
-    return f"{name.strip('_')} at {line}" + (f", in {item.operation.layer}," if item.operation.layer else "")
+    return f"{name.strip('_')} at {line}" + (f" in {item.operation.layer}" if item.operation.layer else "")
 
 
 def _in_doubt(finding: Finding) -> Finding:

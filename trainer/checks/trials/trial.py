@@ -7,10 +7,11 @@ import dataclasses
 import gc
 import math
 import os
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,7 @@ from fulmen.loops.call import DEFAULT_EPOCHS, CallArguments, attach
 from fulmen.loops.fit import fit_loop
 from fulmen.loops.parts import Session
 from fulmen.loops.session import open_session
+from fulmen.optim.nonfinite import NonFiniteError
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm.group import Group, OutOfStepError
 from fulmen.strategies.comm.watchdog import watching
@@ -44,6 +46,7 @@ if TYPE_CHECKING:
     from fulmen.trainer import Trainer
 
 _VALIDATION_BATCHES = 2
+_FEW_WEIGHTS = 4_000_000
 #: Of the built-in callbacks, only these take part in training. The others report, save, search or stop.
 _TRAINING_CALLBACKS = (
     *("EMA", "WeightAveraging", "StochasticWeightAveraging", "BaseFinetuning", "ModelPruning"),
@@ -113,6 +116,7 @@ class Trials:
         self.static_findings: list[Finding] = []
         self.warnings: list[str] = []
         self._random_state = rng.capture(connected.device)
+        self._needs_collection = False
 
     def run(self, make_probe: Callable[[], Any], **call_changes: Any) -> tuple[Any, Failure | None]:
         """The probe after its trial, and the failure of any rank."""
@@ -122,7 +126,8 @@ class Trials:
                 failure = self._run_once(probe, dataclasses.replace(self.call, is_trial=True, **call_changes))
             self.warnings = [str(warning.message) for warning in caught if warning.category is UserWarning]
             vars(probe).pop("session", None)
-            gc.collect()  # The next trial needs the memory.
+            if self._needs_collection:
+                gc.collect()
             if failure is None or failure.writer is None:
                 return probe, failure
             self.writers[failure.writer] = str(failure)
@@ -147,6 +152,9 @@ class Trials:
                     agreed.append(_agree(world, _describe(error, trainer)))
         finally:
             copier.close()
+            # The next trial needs the memory. For a small module, collecting would take most of the time.
+            weights = (weight for weight in call.module.parameters() if not nn.parameter.is_lazy(weight))
+            self._needs_collection = sum(weight.numel() for weight in weights) > _FEW_WEIGHTS
             world.connections.raised_flags = world.connections.seen_flags = 0
         return agreed[0]
 
@@ -155,7 +163,6 @@ class Trials:
         call.datamodule = copier.copy(call.datamodule or self.trainer.datamodule)
         call.loaders = copier.copy(call.loaders, is_data=True)
         call.compiler = lambda step: partial(probe.step, step) if step == call.module.training_step else step
-        trainer.callbacks = [copier.copy(item) if _takes_part(item) else copy.copy(item) for item in trainer.callbacks]
         trainer.strategy = copy_strategy(self.trainer.strategy)
         copier.fill(trainer.strategy, skipped=_RUN_STATE)
         if copier.shared_iterators:
@@ -166,6 +173,8 @@ class Trials:
         static: list[Finding] = []
         attach(trainer, call, static.extend)
         self.static_findings = self.static_findings or static
+        # Only now, since `configure_callbacks` may return objects that outlive the trial.
+        trainer.callbacks = [copier.copy(item) if _takes_part(item) else copy.copy(item) for item in trainer.callbacks]
         self._guard_hooks(trainer)
         trainer.callbacks.insert(0, probe)
 
@@ -176,6 +185,8 @@ class Trials:
         for number, owner in enumerate(owners):
             base: type = Callback if number else ModuleHooks
             is_muted = number > 0 and (not _takes_part(owner) or any(number == key[0] for key in self.writers))
+            if is_muted and overrides(owner, "state_dict", Callback):
+                vars(owner).update(state_dict=lambda: {}, load_state_dict=_do_nothing, _while_saving=nullcontext)
             for name in hook_names(base):
                 is_event = name.startswith("on_") or (number > 0 and name in STAGE_HOOKS)
                 if not is_event or not overrides(owner, name, base):
@@ -265,7 +276,11 @@ def _describe(error: BaseException, trainer: Trainer) -> Failure:
         is_among = str(error) in map(str, refusals)
         return Failure(refusals if is_among else [Finding("error", str(error), ""), *refusals])
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users_frame(frame)]
-    text = f"{type(error).__name__}: {error}".strip().removesuffix(".")
+    text = f"{type(error).__name__}: {error}".strip()
+    if isinstance(error, NonFiniteError):  # The rest is about files, which are removed with the trial.
+        text = re.sub(r"\n[^\n]*To reproduce it:\n[^\n]*", "", text)
+        return Failure([Finding("error", text, "fit stops there too, and keeps the batch in a file.")])
+    text = text.removesuffix(".")
     if frames:
         place = f"{os.path.basename(frames[-1][0].f_code.co_filename)}:{frames[-1][1]}"
         text = f"{frames[0][0].f_code.co_name} raised, at {place}, {text}"
