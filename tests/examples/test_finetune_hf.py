@@ -93,3 +93,14 @@ def test_it_says_what_is_wrong_with_a_text(pretrained, content, message):
     Path("text.txt").write_bytes(content)
     with pytest.raises(SystemExit, match=message):
         finetune({"out": []})
+
+
+@pytest.mark.thorough
+def test_check_finds_nothing(pretrained, monkeypatch):
+    def check(trainer, *args):
+        raise SystemExit(trainer.check(*args))
+
+    monkeypatch.setattr("fulmen.Trainer.fit", check)
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_path(EXAMPLE)["main"](["--model=tiny", "--text=text.txt", "--context=8", "--strategy=offload"])
+    assert not ending.value.code.findings and not ending.value.code.not_checked

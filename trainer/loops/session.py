@@ -280,7 +280,7 @@ def _training(session: Session) -> Iterator[None]:
     session.guard.start(trainer.skip_nonfinite, [partial(judge, trainer) for judge in judges])
     lifecycle.is_training = True
     with signals.listening(), _saving_in_background(session) if trainer.save_in_background else nullcontext():
-        with _explaining_faults(session):
+        with explaining_faults(session):
             yield
         exit_if_signalled(trainer, lifecycle.saver)
     trainer.resume_state = resume.with_all_ranks(resume.capture_at_end(session), session.strategy.mesh.data)
@@ -288,7 +288,7 @@ def _training(session: Session) -> Iterator[None]:
 
 
 @contextmanager
-def _explaining_faults(session: Session) -> Iterator[None]:
+def explaining_faults(session: Session) -> Iterator[None]:
     try:
         yield
     except NonFiniteError as error:

@@ -1,6 +1,7 @@
 """`Trainer.check` on one process: it names each planted mistake, raises no false alarm, and leaves no trace."""
 
 import contextlib
+import copy
 import random
 import tempfile
 import threading
@@ -100,6 +101,7 @@ def test_all_findings_come_at_once():
 @pytest.mark.parametrize("options", [{}, {"precision": "bf16-mixed"}, {"accumulate_grad_batches": 3}], ids=str)
 @pytest.mark.parametrize("kind", [Ordinary, mistakes.Mixup, mistakes.Contrastive])
 def test_no_false_alarm(kind, options):
+    torch.manual_seed(0)
     report = check(kind(), **options)
     assert report.ok and not report.not_checked, report
     assert kind is not Ordinary or not report.findings, report
@@ -134,11 +136,17 @@ def test_check_leaves_no_trace_and_fit_after_it_is_the_same(tmp_path, monkeypatc
         L.seed_everything(0, verbose=False)
         model, diary = Awkward(), Diary(tmp_path / "diary.txt")
         train = DataLoader(Noisy(), batch_size=8, shuffle=True, generator=torch.Generator().manual_seed(1))
-        callbacks = [diary, L.callbacks.EMA(), L.callbacks.ModelCheckpoint("saved", every_n_train_steps=1)]
+        callbacks = [
+            diary,
+            L.callbacks.SkipSpikes(),
+            L.callbacks.EMA(),
+            L.callbacks.ModelCheckpoint("saved", every_n_train_steps=1),
+        ]
         logger = L.loggers.CSVLogger("logs")
         trainer = L.Trainer(max_epochs=2, callbacks=callbacks, logger=logger, log_every_n_steps=1, accelerator="cpu")
         if checks:
             attributes = [dict(vars(owner)) for owner in (model, trainer, *callbacks)]
+            states = copy.deepcopy([callback.state_dict() for callback in callbacks])
             capsys.readouterr()
             report = trainer.check(model, train, loader(16))
             assert capsys.readouterr().out == f"{report}\n"
@@ -146,6 +154,7 @@ def test_check_leaves_no_trace_and_fit_after_it_is_the_same(tmp_path, monkeypatc
             assert "Diary, since it would write to" in str(report) and "Awkward.on_train_epoch_end" in str(report)
             assert list(tmp_path.iterdir()) == []
             assert attributes == [vars(owner) for owner in (model, trainer, *callbacks)]
+            assert [callback.state_dict() for callback in callbacks] == states
             assert model.outputs == [] and all(parameter.grad is None for parameter in model.parameters())
         trainer.fit(model, train, loader(16))
         return model.state_dict(), (diary.batches, model.outputs, random.random(), np.random.rand(), logger.version)
@@ -213,6 +222,17 @@ def test_an_optimizer_from_outside_is_not_stepped():
     assert report.ok and "from a variable outside it" in report.not_checked[0]
 
 
+def test_a_layer_from_outside_keeps_no_gradient():
+    class Outside(Ordinary):
+        def forward(self, x):
+            return model.head(self.features(x))
+
+    model = Outside()
+    report = check(model)
+    assert report.ok and "through a variable outside it" in report.not_checked[0]
+    assert model.head.weight.grad is None
+
+
 def test_a_failure_at_the_end_of_an_epoch_is_found():
     class Late(Validated):
         def on_train_epoch_end(self):
@@ -220,6 +240,64 @@ def test_a_failure_at_the_end_of_an_epoch_is_found():
 
     report = ONE.trainer(max_epochs=3).check(Late(), loader(800), loader(16), verbose=False)
     assert "on_train_epoch_end raised" in str(report.findings[0]) and "val_los" in str(report.findings[0])
+
+
+def test_a_monitor_that_is_never_logged_is_named():
+    trainer = ONE.trainer(callbacks=[L.callbacks.EarlyStopping("val_los")])
+    [finding] = trainer.check(Validated(), loader(800), loader(16), verbose=False).findings
+    assert "EarlyStopping monitors 'val_los'" in finding.message and "'val_loss'" in finding.remedy
+
+
+def test_a_loss_that_is_not_finite_is_named_with_its_sample():
+    data = loader()
+    data.dataset.tensors[0][11] = torch.inf
+    model = Ordinary().eval()
+    [finding] = check(model, data).errors
+    assert "sample 11" in finding.message and "fulmen-check-" not in finding.message
+
+
+def test_a_mean_over_weights_needs_num_items_where_batches_are_averaged():
+    class Weighted(Ordinary):
+        counts = False
+
+        def training_step(self, batch, batch_idx):
+            (x, y), weights = batch, torch.tensor([1.0, 2.5, 7.0])
+            loss = nn.functional.cross_entropy(self(x), y, weights)
+            return {"loss": loss, "num_items": weights[y].sum()} if self.counts else loss
+
+    torch.manual_seed(0)
+    model = Weighted()
+    assert not check(model).findings
+    assert "num_items" in check(model, accumulate_grad_batches=2).warnings[0].remedy
+    model.counts = True
+    assert not check(model, accumulate_grad_batches=2).findings
+
+
+def test_each_of_several_optimizers_must_train():
+    class Two(Ordinary):
+        def configure_optimizers(self):
+            second = self.head if self.holds_head else nn.Linear(6, 3)
+            return torch.optim.Adam(self.blocks.parameters()), torch.optim.SGD(second.parameters(), lr=0.1)
+
+    model = Two()
+    model.holds_head = True
+    report = Setup("offload", 1).trainer().check(model, loader(), verbose=False)
+    assert not report.findings and not report.not_checked, report
+    model.holds_head = False
+    assert "Optimizer 1 (SGD) trains nothing" in check(model).errors[0].message
+
+
+def test_layers_that_wait_for_their_turn_are_no_error():
+    class Staged(Ordinary):
+        def features(self, x):
+            features = super().features(x)
+            return features if self.global_step >= self.start else features.detach()
+
+    model = Staged()
+    model.start = 8
+    assert not check(model).findings
+    model.start = 1000
+    assert [finding.level for finding in check(model).findings] == ["warning"]
 
 
 def test_it_checks_a_resume_from_a_checkpoint():

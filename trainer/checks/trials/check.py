@@ -142,14 +142,11 @@ def _observe(trials: Trials, report: Report) -> Observer | None:
         remedy = "Unless that is only because the epoch was short, fit will fail at the end of its first epoch."
         report.add([Finding("warning", f"When an epoch was ended after {observer.updates} updates, {failure}", remedy)])
         observer, failure = trials.run(partial(make_observer, ends_epoch=False))
-    messages = [message for on_rank in world.gather(trials.warnings, "a trial's warnings") for message in on_rank]
-    if failure is not None or not observer.parameters.batches:
+    for messages in world.gather(trials.warnings, "a trial's warnings"):
         report.add(Finding("warning", message, "") for message in messages)
+    if failure is not None or not observer.parameters.batches:
         _add_failure(trials, report, failure or "the Trainer's limits leave no batch to train on.", _ALL_TRIALS)
         return None
-    # `fit` warns of a run that trains nothing, which is an error here.
-    if observer.parameters.trains or not observer.parameters.findings:
-        report.add(Finding("warning", message, "") for message in messages)
     report.add(observer.parameters.findings, "Every trainable parameter is in an optimizer and gets a gradient.")
     report.add(observer.unlogged)
     if observer.duplicates is not None:

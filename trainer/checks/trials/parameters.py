@@ -26,6 +26,7 @@ class ParameterUse:
 
     def __init__(self, originals: set[Tensor]) -> None:
         self._originals = originals
+        self._untouched = [parameter for parameter in originals if parameter.grad is None]
         self._first_weights: dict[str, Tensor] = {}
         self._with_gradient: set[str] = set()
         self._active_optimizers: set[int] = set()
@@ -55,6 +56,10 @@ class ParameterUse:
         return None if is_constant and module.automatic_optimization else outputs
 
     def note_gradients(self, session: Session) -> None:
+        if any(parameter.grad is not None for parameter in self._untouched):
+            for parameter in self._untouched:
+                parameter.grad = None
+            raise CannotCheck("the step reaches the module's layers through a variable outside it. Use self.")
         named = session.module.named_parameters()
         self._with_gradient |= {name for name, parameter in named if parameter.grad is not None}
         for number, optimizer in enumerate(session.trainer.optimizers):
@@ -92,7 +97,7 @@ class ParameterUse:
         for number, optimizer in enumerate(session.trainer.optimizers):
             weights = set(parameters_of(optimizer))
             if weights and number not in self._active_optimizers and weights.isdisjoint(module.parameters()):
-                message = f"Optimizer {number}, a {type(optimizer).__name__}, trains nothing: it holds other parameters"
+                message = f"Optimizer {number} ({type(optimizer).__name__}) trains nothing: it holds other parameters"
                 yield Finding("error", f"{message} than the module's.", _FROM_THE_MODULE)
         if module.automatic_optimization and "constant" in self._returned:
             message = "In some steps the loss depends on no trainable parameter, so the backward pass would raise."

@@ -16,7 +16,6 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import nn
 
 from fulmen import callbacks
@@ -32,8 +31,10 @@ from fulmen.hooks import ModuleHooks
 from fulmen.loggers.null import NullLogger
 from fulmen.loops.call import DEFAULT_EPOCHS, CallArguments, attach
 from fulmen.loops.fit import fit_loop
+from fulmen.loops.out_of_memory import is_out_of_memory
 from fulmen.loops.parts import Session
-from fulmen.loops.session import open_session
+from fulmen.loops.session import explaining_faults, open_session
+from fulmen.optim.idle import TrainsNothingWarning
 from fulmen.optim.nonfinite import NonFiniteError
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm.group import Group, OutOfStepError
@@ -50,7 +51,7 @@ _FEW_WEIGHTS = 4_000_000
 #: Of the built-in callbacks, only these take part in training. The others report, save, search or stop.
 _TRAINING_CALLBACKS = (
     *("EMA", "WeightAveraging", "StochasticWeightAveraging", "BaseFinetuning", "ModelPruning"),
-    *("GradientAccumulationScheduler", "LambdaCallback"),
+    *("GradientAccumulationScheduler", "LambdaCallback", "SkipSpikes"),
 )
 _RUN_STATE = ("mesh", "cleanup", "_run", "_parts", "plugins", "own_plugins", "_configured_with")
 
@@ -124,7 +125,8 @@ class Trials:
             probe = make_probe()
             with warnings.catch_warnings(record=True) as caught:
                 failure = self._run_once(probe, dataclasses.replace(self.call, is_trial=True, **call_changes))
-            self.warnings = [str(warning.message) for warning in caught if warning.category is UserWarning]
+            shown = (warning for warning in caught if warning.category is not TrainsNothingWarning)  # An error here.
+            self.warnings = [str(warning.message) for warning in shown if issubclass(warning.category, UserWarning)]
             vars(probe).pop("session", None)
             if self._needs_collection:
                 gc.collect()
@@ -159,9 +161,12 @@ class Trials:
         return agreed[0]
 
     def _prepare(self, trainer: Trainer, call: CallArguments, probe: Probe, copier: Copier) -> None:
-        call.module = copier.copy(call.module)
-        call.datamodule = copier.copy(call.datamodule or self.trainer.datamodule)
-        call.loaders = copier.copy(call.loaders, is_data=True)
+        try:
+            call.module = copier.copy(call.module)
+            call.datamodule = copier.copy(call.datamodule or self.trainer.datamodule)
+            call.loaders = copier.copy(call.loaders, is_data=True)
+        except Exception as error:
+            raise CannotCheck(f"the module could not be copied: {type(error).__name__}: {error}") from error
         call.compiler = lambda step: partial(probe.step, step) if step == call.module.training_step else step
         trainer.strategy = copy_strategy(self.trainer.strategy)
         copier.fill(trainer.strategy, skipped=_RUN_STATE)
@@ -240,7 +245,7 @@ def _fit(session: Session, probe: Probe) -> Failure | None:
     probe.session = session
     vars(session.data)["training_batches"] = partial(probe.batches, session.data.training_batches)
     try:
-        with suppress(Stop):
+        with suppress(Stop), explaining_faults(session):
             fit_loop(session)
         session.data.leave_batch()
         probe.finish()
@@ -284,8 +289,9 @@ def _describe(error: BaseException, trainer: Trainer) -> Failure:
     if frames:
         place = f"{os.path.basename(frames[-1][0].f_code.co_filename)}:{frames[-1][1]}"
         text = f"{frames[0][0].f_code.co_name} raised, at {place}, {text}"
-    is_full = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    remedy = "trainer.plan shows what fits." if is_full else "fit would fail there too, with the whole traceback."
+    remedy = (
+        "trainer.plan shows what fits." if is_out_of_memory(error) else "fit would fail there too, with a traceback."
+    )
     return Failure([Finding("error", f"{text}.", remedy)], is_echo=isinstance(error, OutOfStepError))
 
 
