@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from functools import cache, partial
 
 from fulmen.planner.arguments import trainer_arguments, update_size
-from fulmen.planner.candidates import Candidate, find_candidates
+from fulmen.planner.candidates import Candidate, find_candidates, table_rows
 from fulmen.planner.footprint import Footprint
 from fulmen.planner.report import Budget, Option
+from fulmen.planner.tensor_parallel import has_plan
 from fulmen.planner.trace import StepTracer
 from fulmen.strategies.common.memory import size_text
 from fulmen.strategies.registry import STRATEGIES
@@ -63,7 +64,7 @@ class Advisor:
     def advise(self) -> tuple[Candidate | None, list[Option], str]:
         """The best candidate as it is, all options beginning with that one, and the text that gives them."""
         assert self._budget is not None
-        budget, best = size_text(self._budget.total), self.cheapest(self._candidates)
+        budget, best = size_text(self._budget.total), self.cheapest(table_rows(self._candidates).values())
         lines, chosen = [str(self._budget)], []
         if best is None:
             smallest = min(self._candidates, key=lambda candidate: self.row(candidate).peak)
@@ -79,6 +80,8 @@ class Advisor:
                 f"The cheapest that fits in {budget} is" if candidate is best else f"With {self._changes(candidate)},"
             )
             lines += [f"{opening} {self._outcome(candidate)}", f"    {option.arguments}"]
+        if best is None and not has_plan(self._tracer.strategy, self._tracer.workload.module):
+            lines.append("To have tensor parallel tried too, give the Trainer a ModelParallelStrategy with a plan.")
         if not chosen:
             lines.append("Use smaller blocks, tensors and samples, 16-bit weights, or devices with more memory.")
         if not self._tracer.is_traced:
@@ -109,9 +112,18 @@ class Advisor:
         return found
 
     def _on_the_same_devices(self, candidates: list[Candidate]) -> list[Candidate]:
-        recomputing = self.recomputing(candidates)
-        found = [self.cheapest(recomputing), self._with_largest_batch(candidates)]
-        return list(filter(None, found if any(found) else [self._with_largest_batch(recomputing)]))
+        # The ranks of a row with tensor peers have a larger share of the global batch, so other batch sizes divide it.
+        whole = [candidate for candidate in candidates if candidate.tensor_ranks == 1]
+        split = [candidate for candidate in candidates if candidate.tensor_ranks > 1]
+        found = [self.cheapest(self.recomputing(whole)), self._with_largest_batch(whole), self.cheapest(split)]
+        if any(found):
+            return list(filter(None, found))
+        together = (
+            self.cheapest(self.recomputing(split))
+            or self._with_largest_batch(self.recomputing(whole) or whole)
+            or self._with_largest_batch(self.recomputing(split) or split)
+        )
+        return [together] if together else []
 
     def _without_offload(self, ranks: int) -> list[Candidate]:
         candidates = self._candidates if ranks == self._ranks else find_candidates(self._tracer, ranks)
@@ -154,6 +166,8 @@ class Advisor:
 
     def _changes(self, candidate: Candidate) -> str:
         changes = [f"{candidate.ranks} devices"] if candidate.ranks > self._ranks else []
+        if candidate.tensor_ranks > 1:
+            changes.append(f"tensor_parallel_size={candidate.tensor_ranks}")
         if candidate.recomputes:
             changes.append("activation_checkpointing_policy='auto'")
         if candidate.batch_size:

@@ -43,7 +43,7 @@ class UpdateSize:
 
 def update_size(trainer: Trainer, batch_size: int, ranks: int, is_manual: bool) -> UpdateSize:
     batch_size = max(batch_size, 1)
-    samples = batch_size * trainer.accumulate_grad_batches * max(1, Candidate(trainer.strategy, ranks).data_ranks)
+    samples = batch_size * trainer.accumulate_grad_batches * Candidate(trainer.strategy, ranks).data_ranks
     given = trainer.global_batch_size
     return UpdateSize(batch_size, given or samples, accumulates=not is_manual, is_dealt_out=given is not None)
 
@@ -86,7 +86,8 @@ def _parameters(kind: type) -> dict[str, inspect.Parameter]:
 def _settings(strategy: Strategy) -> dict[str, Any]:
     """The arguments of its constructor, as far as it keeps them. The Trainer gives the device and the timeout."""
     kept = {**vars(strategy), "state_dict_type": "sharded" if strategy.saves_folders else "full"}
-    kept.pop("device")
+    kept["save_distributed_checkpoint"] = kept.pop("saves_folders", False)
+    del kept["device"]
     if "_configured_with" in kept:
         kept["timeout"] = kept["_configured_with"][1]
     if strategy.offloading is not None:
@@ -105,4 +106,6 @@ def _as_code(value: Any) -> str:
         return "[" + ", ".join(map(_as_code, value)) + "]"
     if isinstance(value, timedelta):
         return repr(value).removeprefix("datetime.")
+    if type(value).__repr__ is object.__repr__ and not callable(value):
+        return f"{type(value).__name__}(...)"
     return getattr(value, "__name__", None) or repr(value)

@@ -75,8 +75,10 @@ def _choose(trainer: Trainer, call: CallArguments, group: Group, on_cpu: bool) -
         raise ConfigurationError(f"{setting} cannot be kept. {causes[0][-1]} Leave it out, and give a strategy.")
 
     allowed = [candidate for candidate in candidates if candidate.ranks == ranks and not candidate.has_masters]
-    for distance in range(3):
-        tier = [candidate for candidate in allowed if _distance(candidate) == distance]
+    if trainer.global_batch_size is None:  # Tensor peers share a batch, so the updates would be other ones.
+        allowed = [candidate for candidate in allowed if candidate.tensor_ranks == 1]
+    for slowness in sorted(set(map(_slowness, allowed))):
+        tier = [candidate for candidate in allowed if _slowness(candidate) == slowness]
         for options in (tier, advisor.recomputing(tier)):
             if chosen := _agree(advisor, options, group):
                 peak = max(group.gather(advisor.row(chosen).peak, _TAG))
@@ -90,10 +92,10 @@ def _choose(trainer: Trainer, call: CallArguments, group: Group, on_cpu: bool) -
     )
 
 
-def _distance(candidate: Candidate) -> int:
-    """Where state rests: 0 is the device, 1 is host memory, and 2 is the disk."""
+def _slowness(candidate: Candidate) -> tuple[bool, bool, bool]:
+    """Whether it uses the disk, host memory, and tensor parallel."""
     offloading = candidate.strategy.offloading
-    return candidate.offloads + (offloading is not None and offloading.folder is not None)
+    return offloading is not None and offloading.folder is not None, candidate.offloads, candidate.tensor_ranks > 1
 
 
 def _agree(advisor: Advisor, options: list[Candidate], group: Group) -> Candidate | None:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from fulmen.planner.footprint import Footprint
 from fulmen.planner.simulate import simulate
 from fulmen.planner.simulate_offload import OffloadSimulator
+from fulmen.planner.tensor_parallel import find_strategies, is_tensor_parallel, peers_of
 from fulmen.planner.trace import StepTracer
 from fulmen.planner.workload import Trace
 from fulmen.strategies import OffloadStrategy, ShardedStrategy, Strategy
@@ -43,11 +44,11 @@ class Candidate(NamedTuple):
 
     @property
     def tensor_ranks(self) -> int:
-        return self.strategy._mesh_sizes(self.ranks).tensor
+        return peers_of(self.strategy)
 
     @property
     def data_ranks(self) -> int:
-        return self.ranks // self.tensor_ranks
+        return max(1, self.ranks // self.tensor_ranks)
 
     def with_its_policy(self, current: Strategy) -> Strategy:
         """The strategy as it was planned, when the Trainer has the `current` one."""
@@ -75,9 +76,10 @@ def find_candidates(tracer: StepTracer, ranks: int, folder: str = ".") -> list[C
 
     Offload to disk would use `folder`. Planning writes nothing there.
     """
+    split = find_strategies(tracer.strategy, tracer.workload, ranks, tracer.notes)
     candidates = [
         Candidate(strategy, ranks if strategy.is_distributed else 1)
-        for strategy in _strategies_beside(tracer.strategy, folder)
+        for strategy in (*_strategies_beside(tracer.strategy, folder), *split)
         if ranks > 1 or not strategy.is_distributed
     ]
     try:
@@ -88,6 +90,14 @@ def find_candidates(tracer: StepTracer, ranks: int, folder: str = ".") -> list[C
         tracer.notes.append(f"The sharded strategies are left out. {error}")
         return [candidate for candidate in candidates if candidate.strategy.sharding is None]
     return candidates
+
+
+def table_rows(candidates: list[Candidate]) -> dict[str, Candidate]:
+    """The first of each label. The others have other sizes of tensor parallel."""
+    rows: dict[str, Candidate] = {}
+    for candidate in candidates:
+        rows.setdefault(candidate.strategy.label, candidate)
+    return rows
 
 
 def _require_shardable(optimizers: list[Optimizer]) -> None:
@@ -107,6 +117,6 @@ def _strategies_beside(current: Strategy, folder: str) -> list[Strategy]:
         ]
     strategies += [OffloadStrategy(), OffloadStrategy(to=Path(folder))]
     by_label = {strategy.label: strategy for strategy in strategies}
-    if current.label:
+    if current.label and not is_tensor_parallel(current):
         by_label[current.label] = current
     return list(by_label.values())

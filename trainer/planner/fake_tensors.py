@@ -207,7 +207,11 @@ class Meter:
         self._cast_bytes = 0
         self._peak = 0
         self._peak_without_casts = 0
-        self._counted: weakref.WeakSet[Any] = weakref.WeakSet()
+        #: By storage: the bytes that it counts with, and whether it is a 16-bit copy of a weight.
+        self._counted: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
+        #: Under tensor parallel: the storages of which a rank holds one of `peers` parts.
+        self._split: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.peers = 1
 
     def count(self, operands: list[Tensor], results: list[Tensor], is_cast: bool = False) -> None:
         """Count the results that have new memory. `is_cast` says that they are 16-bit copies of weights."""
@@ -216,9 +220,18 @@ class Meter:
             storage = storage_of(tensor)
             is_new = id(storage) not in existing and storage not in self._counted
             if is_new and tensor.device.type == self._device_type:
-                self._counted.add(storage)
-                self._change(storage.nbytes(), is_cast)
-                weakref.finalize(storage, self._change, -storage.nbytes(), is_cast).atexit = False
+                entry = self._counted[storage] = [0, is_cast]
+                self.set_split(tensor, self.peers > 1 and any(map(self.is_split, operands)))
+                weakref.finalize(storage, self._resize, entry, 0).atexit = False
+
+    def is_split(self, tensor: Tensor) -> bool:
+        return storage_of(tensor) in self._split
+
+    def set_split(self, tensor: Tensor, is_split: bool) -> None:
+        storage = storage_of(tensor)
+        (self._split.add if is_split else self._split.discard)(storage)
+        if storage in self._counted:
+            self._resize(self._counted[storage], storage.nbytes() // (self.peers if is_split else 1))
 
     def read(self) -> Reading:
         """Each reading starts the peaks anew."""
@@ -226,7 +239,9 @@ class Meter:
         self._peak = self._peak_without_casts = 0
         return reading
 
-    def _change(self, nbytes: int, is_cast: bool) -> None:
+    def _resize(self, entry: list[Any], size: int) -> None:
+        nbytes, is_cast = size - entry[0], entry[1]
+        entry[0] = size
         self._bytes += nbytes
         if is_cast:
             self._cast_bytes += nbytes

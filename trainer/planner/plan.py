@@ -13,12 +13,14 @@ from fulmen.checks.findings import enforce
 from fulmen.datamodule import DataModule
 from fulmen.module import Module
 from fulmen.planner.advice import MOST_DEVICES, Advisor
-from fulmen.planner.candidates import find_candidates
+from fulmen.planner.candidates import find_candidates, table_rows
 from fulmen.planner.report import Plan, read_budget
+from fulmen.planner.tensor_parallel import has_plan, is_tensor_parallel
 from fulmen.planner.trace import StepTracer
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError, require_choice, require_int
 from fulmen.strategies.common.torch_private import unwrap_compiled
+from fulmen.strategies.common.user_code import names_in
 from fulmen.trainer import Trainer
 
 
@@ -59,12 +61,16 @@ def make_plan(
         accumulate = trainer.accumulate_grad_batches
         if trainer.global_batch_size is not None:
             accumulate = math.ceil(trainer.global_batch_size / (advisor.update.batch_size * ranks))
-        rows = {
-            candidate.strategy.label: advisor.footprint(candidate, accumulate=accumulate) for candidate in candidates
-        }
+        shown = table_rows(candidates)
+        rows = {label: advisor.footprint(candidate, accumulate=accumulate) for label, candidate in shown.items()}
         best, options, advice = (None, [], "") if limit is None else advisor.advise()
 
     notes = list(dict.fromkeys(tracer.notes))
+    notes += [
+        f"{label} has tensor_parallel_size={candidate.tensor_ranks}: so many ranks work on each batch."
+        for label, candidate in shown.items()
+        if candidate.tensor_ranks > 1
+    ]
     if not trainer.strategy.label:
         notes.append(f"What {type(trainer.strategy).__name__} holds is not known, so it has no row.")
     if device_type != device.type:
@@ -103,13 +109,22 @@ def _device_type(accelerator: str | None, device: torch.device) -> str:
     return "cuda" if accelerator == "gpu" else accelerator
 
 
+def _uses_mesh(module: Module) -> bool:
+    return "device_mesh" in names_in(getattr(module.configure_model, "__code__", None))
+
+
 def make_tracer(
     trainer: Trainer, module: Module, batch: Any, datamodule: DataModule | None, ranks: int, on_cpu: bool
 ) -> StepTracer:
     """Told of several ranks, the user's hooks may call torch.distributed, as a DistributedSampler does."""
     try:
         return StepTracer(trainer, module, batch, datamodule, ranks, on_cpu)
-    except (ValueError, RuntimeError) as error:
+    except Exception as error:
+        if is_tensor_parallel(trainer.strategy) and not has_plan(trainer.strategy, module) and _uses_mesh(module):
+            raise ConfigurationError(
+                "The planner starts no processes, so configure_model has no device_mesh to split layers over. To plan, "
+                "build the layers whole, and give the ModelParallelStrategy a plan."
+            ) from error
         if ranks == 1 or "process group" not in str(error):
             raise
     tracer = StepTracer(trainer, module, batch, datamodule, 1, on_cpu)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from fulmen.planner.fake_tensors import Meter, WithoutValues, storage_of
+from fulmen.planner.tensor_parallel import SplitActivations, peers_of
 from fulmen.planner.workload import Event, EventKind, Trace
 from fulmen.strategies.base import Strategy
 from fulmen.strategies.comm.cluster import World
@@ -101,9 +102,12 @@ class Recorder(Strategy):
             if strategy.offloading is not None:
                 self._imitate_offload(strategy.offloading, by_storage, trace, cleanup)
             elif self.variant(strategy) == "recomputes_casts":
-                layout = strategy.layout_for(self.module, self.optimizers, ranks=2)  # more ranks split the same blocks
+                # More ranks split the same blocks.
+                layout = strategy.layout_for(self.module, self.optimizers, ranks=2 * peers_of(strategy))
                 split = filter(layout.is_split, by_storage.values())
                 cleanup.enter_context(recompute_weight_casts(set(split).__contains__))
+            if peers_of(strategy) > 1:
+                SplitActivations(strategy, self.module, self._meter, trace, cleanup)
             if policy:
                 blocks.recompute_activations(self.module, policy, cleanup)
             for parameter in by_storage.values():

@@ -19,7 +19,7 @@ from fulmen.strategies.base import Strategy
 from fulmen.strategies.comm.group import BUCKET_BYTES
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.torch_private import persistent_buffers
-from fulmen.strategies.engine.layout import Layout, Partition
+from fulmen.strategies.engine.layout import ROWS, Layout, Partition
 from fulmen.strategies.engine.options import ShardingOptions
 
 #: One bucket of gradients travels while the next one fills.
@@ -69,18 +69,25 @@ class MemorySimulator:
         self._rank = rank
         self._workload = workload
         self._trace = trace
-        self._sharding = strategy.sharding or _NOT_SHARDED
-        self._uses_ddp = strategy.is_distributed and strategy.sharding is None
-        self._has_bucket_views = not workload.manual and strategy.ddp_options.get("gradient_as_bucket_view", False)
+        has_peers = layout.sizes.tensor > 1
+        sharding = None if has_peers and layout.sizes.data == 1 else strategy.sharding
+        self._sharding = sharding or _NOT_SHARDED
+        self._uses_ddp = strategy.is_distributed and sharding is None and not (has_peers and layout.sizes.data == 1)
+        has_views = strategy.ddp_options.get("gradient_as_bucket_view", has_peers)
+        self._has_bucket_views = self._uses_ddp and not workload.manual and has_views
         self._broadcasts_buffers = strategy.broadcast_buffers
         self._moves_to_host = self._sharding.cpu_offload and not workload.on_cpu
 
         self._blocks = {block: self._split_bucket(block, parameters) for block, parameters in layout.blocks.items()}
+        in_blocks = {parameter for parameters in layout.blocks.values() for parameter in parameters}
+        for parameter in workload.module.parameters():  # Sharded tensor parallel gathers a part outside them alone.
+            if ROWS in layout.partition(parameter).splits and parameter not in in_blocks:
+                self._blocks[alone] = self._split_bucket(alone := nn.Module(), [parameter])
         self._buckets = [*self._blocks.values(), *map(self._owned_bucket, layout.buckets)]
         self._bucket_of = {parameter: bucket for bucket in self._buckets for parameter in bucket.parameters}
         #: The parameters that get a gradient in some step.
         self._trained: set[Tensor] = trace.subjects("gradient")
-        self._trainable_bytes = total_bytes(
+        self._trainable_bytes = self._part_bytes(
             parameter for parameter in workload.module.parameters() if parameter.requires_grad
         )
 
@@ -117,6 +124,7 @@ class MemorySimulator:
         for event in micro_batch.events:
             self._memory.set_activations(event.activations.current, event.activations.peak)
             self._apply(event)
+        self._send(self._trace.exchanged_bytes, self._layout.sizes.tensor)
         if self._broadcasts_buffers:
             self._send(total_bytes(persistent_buffers(self._workload.module)))
 
@@ -166,6 +174,16 @@ class MemorySimulator:
 
     def _local_bytes(self, tensor: Tensor) -> int:
         return _local_numel(self._layout.partition(tensor), tensor) * tensor.element_size()
+
+    def _part_bytes(self, parameters: Iterable[Tensor]) -> int:
+        """Of these weights, as far as a tensor peer computes with them."""
+        layout = self._layout
+        if layout.sizes.tensor == 1:
+            return total_bytes(parameters)
+        return sum(
+            parameter.nbytes // (layout.sizes.tensor if {*layout.partition(parameter).splits} - {ROWS} else 1)
+            for parameter in parameters
+        )
 
     def _master_bytes(self, parameter: Tensor) -> int:
         """The copy of a whole weight that its owner steps in its place: in float32, or on the host."""
@@ -247,7 +265,7 @@ class MemorySimulator:
                     self._reshard(other)
         self._gathered.add(bucket)
         self._memory.allocate("buffers", bucket.nbytes)
-        matrices = total_bytes(weight for weight in bucket.parameters if weight.dim() > 1 and weight.itemsize == 4)
+        matrices = self._part_bytes(weight for weight in bucket.parameters if weight.dim() > 1 and weight.itemsize == 4)
         self._send_among_shards(bucket.nbytes - (matrices // 2 if self._workload.is_mixed else 0))
 
     def _reshard(self, bucket: _Bucket) -> None:
@@ -272,7 +290,7 @@ class MemorySimulator:
             self._add_to_bucket_view(parameter)
         elif parameter not in self._has_gradient:
             self._has_gradient.add(parameter)
-            self._memory.keep_gradient("gradients", parameter.nbytes)
+            self._memory.keep_gradient("gradients", self._part_bytes([parameter]))
 
     def _add_to_bucket(self, parameter: Tensor, bucket: _Bucket) -> None:
         self._gather_block_of(parameter)
@@ -287,14 +305,14 @@ class MemorySimulator:
         """Under DDP a gradient accumulates beside its bucket, and the update's last backward pass moves it in."""
         if not self._ends_update and parameter not in self._has_gradient:
             self._has_gradient.add(parameter)
-            self._memory.keep_gradient("buffers", parameter.nbytes)
+            self._memory.keep_gradient("buffers", self._part_bytes([parameter]))
         elif self._ends_update and parameter in self._has_gradient:
             self._has_gradient.remove(parameter)
-            self._memory.free("buffers", parameter.nbytes)
+            self._memory.free("buffers", self._part_bytes([parameter]))
 
     def _end_backward(self) -> None:
         if self._uses_ddp and self._workload.manual:  # without buckets, after each backward pass
-            nbytes = total_bytes(self._reached)
+            nbytes = self._part_bytes(self._reached)
             self._memory.allocate_briefly(min(nbytes, BUCKET_BYTES))
             self._send(2 * nbytes)
         elif self._uses_ddp and self._reached and self._ends_update:
@@ -318,7 +336,7 @@ class MemorySimulator:
             return
         self._has_gradient.remove(parameter)
         if parameter not in self._bucket_of:  # a bucket is freed when the next step starts
-            self._memory.free("gradients", parameter.nbytes)
+            self._memory.free("gradients", self._part_bytes([parameter]))
 
     def _free_cleared_buckets(self) -> None:
         for bucket in list(self._buckets_with_gradients):

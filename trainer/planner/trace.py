@@ -12,6 +12,7 @@ from fulmen.module import Module
 from fulmen.planner.dry_run import DryRun
 from fulmen.planner.fake_tensors import WithoutValues, innermost_user_line
 from fulmen.planner.recorder import Variant
+from fulmen.planner.tensor_parallel import peers_of
 from fulmen.planner.workload import Trace, Workload
 from fulmen.strategies import Strategy
 from fulmen.strategies.common.blocks import Policy
@@ -51,8 +52,8 @@ class StepTracer:
         #: False once it is clear that the step cannot be run.
         self.is_traced = True
         self.notes: list[str] = []
-        #: By the strategy's variant, by whether blocks are recomputed, and by the number of samples if they are fewer.
-        self._traces: dict[tuple[Variant, bool, int | None], Trace | None] = {}
+        #: By the strategy's variant and tensor peers, whether blocks are recomputed, and the samples if they are fewer.
+        self._traces: dict[tuple[Variant, int, bool, int | None], Trace | None] = {}
         self._later_steps = list(_LATER_STEPS)
         if self._dry_run.batch is None:
             self._give_up("there is no batch. Pass one, or a loader or a DataModule.")
@@ -69,7 +70,7 @@ class StepTracer:
 
         None if it fails with those changes. A step that fails without them gets an assumed trace.
         """
-        key = self._recorder.variant(strategy), recomputes, samples
+        key = self._recorder.variant(strategy), peers_of(strategy), recomputes, samples
         is_changed = recomputes or samples is not None
         if key not in self._traces and self.is_traced:
             policy = "auto" if recomputes else self.strategy.activation_checkpointing_policy

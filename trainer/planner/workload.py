@@ -43,6 +43,8 @@ class Trace:
     offloaded_bytes: int = 0
     #: The most bytes of 16-bit copies of weights.
     cast_bytes: int = 0
+    #: The most bytes that a step passes once around the ring of tensor peers.
+    exchanged_bytes: int = 0
 
     def subjects(self, *kinds: EventKind) -> set[Any]:
         return {event.subject for events in self.steps for event in events if event.kind in kinds}
@@ -52,6 +54,7 @@ class Trace:
             self.steps + other.steps,
             max(self.offloaded_bytes, other.offloaded_bytes),
             max(self.cast_bytes, other.cast_bytes),
+            max(self.exchanged_bytes, other.exchanged_bytes),
         )
 
     def updates(self, accumulate: int) -> list[list[MicroBatch]]:

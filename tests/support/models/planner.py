@@ -97,3 +97,24 @@ class TakingTurns(Wide):
 
     def forward(self, x):
         return self.layers[2:](x) if self.global_step % 2 else self.layers[:2](x)
+
+
+MLP_PLAN = {"blocks.*.0": "colwise", "blocks.*.2": "rowwise"}
+
+
+class Expanding(Net):
+    """Most of its activations are inside the blocks, where `MLP_PLAN` splits them."""
+
+    def __init__(self):
+        super().__init__()
+        block = lambda: nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, 64))  # noqa: E731
+        self.blocks = nn.Sequential(*(block() for _ in range(4)))
+
+    def forward(self, x):
+        return self.blocks(x)
+
+    def batch(self):
+        return [torch.randn(256, 64), torch.randint(64, (256,))]
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)

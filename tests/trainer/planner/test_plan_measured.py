@@ -13,7 +13,7 @@ import fulmen as L
 from fulmen.callbacks import EMA
 from fulmen.strategies import DDPStrategy, FSDPStrategy, OffloadStrategy, ShardedStrategy
 from support.matrix import Setup
-from support.models.planner import GPT, Convolutions, TakingTurns, TwoOptimizers, Wide
+from support.models.planner import GPT, MLP_PLAN, Convolutions, Expanding, TakingTurns, TwoOptimizers, Wide
 from support.proc import from_proc, needs_io_counts
 from support.ranks import run_ranks
 
@@ -177,3 +177,25 @@ def test_the_traffic_of_an_update_of_three_batches():
     plan = Setup("auto", 1).trainer(accumulate_grad_batches=3).plan(model, model.batch(), devices=2, verbose=False)
     sent = {name: (first[name] + second[name]) / 2 for name in strategies}
     assert {name: plan[name].traffic for name in strategies} == pytest.approx(sent, rel=0.02)
+
+
+def tensor_parallel(**options):
+    return partial(L.strategies.ModelParallelStrategy, tensor_parallel_size=2, check_plan=False, **options)
+
+
+@pytest.mark.thorough
+def test_tensor_parallel():
+    of_gpt = {"embed": "embedding_rowwise", "head": "vocabulary_colwise", "blocks.*.up": "colwise"}
+    of_gpt |= {"blocks.*.down": "rowwise"}
+    cases = [(Expanding, tensor_parallel(plan=MLP_PLAN), options) for options in ({}, {"accumulate_grad_batches": 2})]
+    assert_within_a_tenth([*cases, (GPT, tensor_parallel(plan=of_gpt), {})])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("sharded", [False, True])
+def test_tensor_parallel_on_two_by_two(sharded):
+    strategy, model = tensor_parallel(plan=MLP_PLAN, sharded=sharded), Expanding()
+    plan = trainer_for(strategy, 4, {}).plan(model, model.batch(), verbose=False)
+    measured = max(run_ranks(4, measure, Expanding, strategy, 4, {}))
+    print(f"{plan[plan.current].peak / 2**20:7.2f} {measured / 2**20:7.2f} {plan.current}")
+    assert plan[plan.current].peak == pytest.approx(measured, rel=0.1)
