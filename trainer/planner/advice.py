@@ -64,10 +64,11 @@ class Advisor:
     def advise(self) -> tuple[Candidate | None, list[Option], str]:
         """The best candidate as it is, all options beginning with that one, and the text that gives them."""
         assert self._budget is not None
-        budget, best = size_text(self._budget.total), self.cheapest(table_rows(self._candidates).values())
+        shown = table_rows(self._candidates).values()
+        budget, best = size_text(self._budget.total), self.cheapest(shown)
         lines, chosen = [str(self._budget)], []
         if best is None:
-            smallest = min(self._candidates, key=lambda candidate: self.row(candidate).peak)
+            smallest = min(shown, key=lambda candidate: self.row(candidate).peak)
             label, peak = smallest.strategy.label, self.row(smallest).peak
             lines.append(f"Nothing fits in {budget}. The smallest is {label}, with {size_text(peak)}.")
         else:
@@ -112,7 +113,6 @@ class Advisor:
         return found
 
     def _on_the_same_devices(self, candidates: list[Candidate]) -> list[Candidate]:
-        # The ranks of a row with tensor peers have a larger share of the global batch, so other batch sizes divide it.
         whole = [candidate for candidate in candidates if candidate.tensor_ranks == 1]
         split = [candidate for candidate in candidates if candidate.tensor_ranks > 1]
         found = [self.cheapest(self.recomputing(whole)), self._with_largest_batch(whole), self.cheapest(split)]

@@ -41,7 +41,7 @@ def has_plan(current: Strategy, module: nn.Module) -> bool:
 
 
 def find_strategies(current: Strategy, workload: Workload, ranks: int, notes: list[str]) -> list[Strategy]:
-    """With each size that would work on `ranks`, replicated and sharded. The `current` size or the smallest is first."""
+    """With each size that works on `ranks`, replicated and sharded. The `current` size or the smallest is first."""
     if ranks == 1 or not has_plan(current, workload.module):
         return []
     if unfit := [optimizer for optimizer in workload.optimizers if not is_elementwise(optimizer)]:

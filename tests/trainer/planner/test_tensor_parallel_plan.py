@@ -39,7 +39,8 @@ def test_with_sharding_and_on_other_numbers_of_devices():
 
 def test_a_larger_size_is_advised_with_arguments_that_keep_the_global_batch():
     result = plan(ModelParallelStrategy(tensor_parallel_size=2, plan=MLP_PLAN), 4, budget="2.2MiB", accelerator="cpu")
-    (option,) = [option for option in result.options if "tensor_parallel_size=4" in option.arguments]
+    assert "The smallest is tensor_parallel_sharded, with 2.8 MiB" in result.advice
+    option = next(option for option in result.options if "tensor_parallel_size=4" in option.arguments)
     settings = eval(f"dict({option.arguments})", {"L": L})
     assert (settings["strategy"].plan, settings["accumulate_grad_batches"]) == (MLP_PLAN, 2)
 
