@@ -18,6 +18,7 @@ class RunClock:
         self.counts_steps = False
         #: The batches of an epoch. For a loader without a length, those of the last one.
         self._epoch_length = math.inf
+        self._batches = 0
         #: The time and the count of steps or batches, when that count first moved and when it last did.
         self._first: tuple[float, int] | None = None
         self._last = (0.0, 0)
@@ -33,6 +34,7 @@ class RunClock:
             self._last = 0.0, self._count(trainer)
 
     def end_batch(self, trainer: Trainer) -> None:
+        self._batches += 1
         count = self._count(trainer)
         if count != self._last[1]:
             self._last = time.monotonic(), count
@@ -56,7 +58,7 @@ class RunClock:
         return seconds if seconds < math.inf else None
 
     def _count(self, trainer: Trainer) -> int:
-        return trainer.global_step if self.counts_steps else trainer.progress.total_batches
+        return trainer.global_step if self.counts_steps else self._batches
 
     def _batches_left(self, trainer: Trainer) -> float:
         epochs = _epochs_left(trainer)

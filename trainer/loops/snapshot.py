@@ -66,8 +66,8 @@ def build(
     if not keeps_frozen:
         if not frozen.base_of(module):  # Nothing has run yet.
             frozen.remember_base(module, checkpoint["state_dict"], strategy.mesh.world)
-        if left_out := frozen.leave_out(module, checkpoint["state_dict"], strategy.mesh.world):
-            checkpoint["fulmen"]["frozen"] = left_out
+        if fingerprints := frozen.leave_out(module, checkpoint["state_dict"], strategy.mesh.world):
+            checkpoint["fulmen"]["frozen"] = fingerprints
     if not weights_only:
         _add_training_state(trainer, checkpoint)
     for owner, prefix in ((module, ""), (datamodule, "datamodule_")):

@@ -82,7 +82,8 @@ class MemorySimulator:
         in_blocks = {parameter for parameters in layout.blocks.values() for parameter in parameters}
         for parameter in workload.module.parameters():  # Sharded tensor parallel gathers a part outside them alone.
             if ROWS in layout.partition(parameter).splits and parameter not in in_blocks:
-                self._blocks[alone] = self._split_bucket(alone := nn.Module(), [parameter])
+                alone = nn.Module()
+                self._blocks[alone] = self._split_bucket(alone, [parameter])
         self._buckets = [*self._blocks.values(), *map(self._owned_bucket, layout.buckets)]
         self._bucket_of = {parameter: bucket for bucket in self._buckets for parameter in bucket.parameters}
         #: The parameters that get a gradient in some step.
