@@ -276,3 +276,20 @@ def test_fabric():
     use_fabric("auto", 1)
     assert left_out("fabric.ckpt").keys() == FROZEN and L.load_checkpoint("fabric.ckpt")["teacher"] == {}
     Adapted.load_from_checkpoint("fabric.ckpt")
+
+
+def under_tensor_parallel(setup):
+    plan = {"blocks.*.0": "colwise_gather_output"}  # 7 rows, which two ranks split unevenly
+    strategy = L.strategies.ModelParallelStrategy(tensor_parallel_size=2, plan=plan)
+    fit(setup, Adapted(), "split.ckpt", "adapter.ckpt", max_epochs=2, strategy=strategy)
+    with pytest.raises(CheckpointError, match=r"'blocks.1.0.weight' has other values \(1 of 8"):
+        setup.trainer(strategy=strategy).validate(with_changed_weight(), loader(), ckpt_path="split.ckpt")
+
+
+@pytest.mark.thorough
+def test_a_base_that_tensor_peers_split():
+    fit(ONE, Adapted())
+    Setup("auto", 2).run(under_tensor_parallel)
+    assert left_out("split.ckpt") == left_out()
+    fit(ONE, unbroken := Adapted(), max_epochs=2)
+    assert_close(Adapted.load_from_checkpoint("split.ckpt").state_dict(), unbroken.state_dict())
