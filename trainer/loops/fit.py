@@ -153,6 +153,7 @@ def begin_batch(session: Session, forward: TrainingForward, batch: RankBatch, en
         skip_rest_of_epoch(session, forward, batch)
         return False
     session.data.count_as_done(batch)
+    session.data.seed("step", progress.epoch, batch.index)
     session.guard.recent.add(progress.global_step + 1, batch, loaded, trainer.accumulate_grad_batches)
     return True
 

@@ -30,7 +30,6 @@ class TrainingForward:
     def __init__(self, session: Session) -> None:
         module, strategy = session.module, session.strategy
         self._trainer = session.trainer
-        self._data = session.data
         self._strategy = strategy
         self._group = strategy.mesh.data
         self.training_step = session.step_function("training_step")
@@ -59,7 +58,6 @@ class TrainingForward:
 
     def begin(self, batch: RankBatch) -> bool:
         """Whether this rank runs `training_step`. A collate function may give None for a batch that it cannot load."""
-        self._data.seed("step", self._trainer.progress.epoch, batch.index)
         if self._group.size > 1:
             self._strategy.weight_replicas.begin_step()
             self._strategy.is_filler_batch = batch.is_filler

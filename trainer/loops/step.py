@@ -51,6 +51,7 @@ def closure_step(session: Session, forward: TrainingForward, batch: RankBatch) -
         if all_outputs and has_earlier_batches:
             raise ConfigurationError("The optimizer evaluates the loss repeatedly. Use accumulate_grad_batches=1.")
         rewind()
+        session.data.seed("step", session.progress.epoch, batch.index)  # `optimizer_step` may have drawn since.
         if session.hooks.may_write_after_forward:  # That covers `optimizer_step`, which runs before this too.
             session.strategy.sync_weights()
         all_outputs.append(automatic_step(session, forward, batch, ends_update=True, in_closure=True))

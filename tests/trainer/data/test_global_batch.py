@@ -12,7 +12,7 @@ import fulmen as L
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.utilities import CombinedLoader
 from support.any_size import Noisy, noise
-from support.matrix import EVERY, Rows, Setup, assert_close, setups, weights
+from support.matrix import EVERY, TENSOR, Rows, Setup, assert_close, setups, weights
 from support.nodes import DATA, Regression
 
 ONE = Setup("auto", 1)
@@ -139,6 +139,12 @@ def fit_all_kinds(setup):
 def test_every_strategy_and_size_gives_the_same_run(setup):
     for by_rank, expected in zip(zip(*setup.run(fit_all_kinds), strict=True), fit_all_kinds(ONE), strict=True):
         assert_same_run(by_rank, expected)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("strategy", TENSOR)
+def test_tensor_parallel_gives_the_same_run(strategy):
+    assert_same_run(Setup(strategy, 2).run(fit_noisy), fit_noisy(ONE))
 
 
 def test_batches_epochs_and_seeds_each_have_their_own_draws():
@@ -346,6 +352,19 @@ def test_the_tuner_finds_the_same_curve_at_any_size_and_leaves_the_run_alone():
 def test_the_tuner_refuses_to_choose_the_batch_size():
     with pytest.raises(ConfigurationError, match="the batch size is part of the run"):
         fit_noisy(ONE, callbacks=[L.callbacks.BatchSizeFinder(batch_arg_name="workers")])
+
+
+def test_a_fault_is_replayed_with_the_draws_of_its_step():
+    drawn = []
+
+    class Fails(Regression):
+        def training_step(self, batch, batch_idx):
+            drawn.append(torch.rand(()).item())
+            return self.loss(batch) * (torch.nan if batch_idx == 2 else 1)
+
+    with pytest.raises(FloatingPointError):
+        ONE.trainer(global_batch_size=2).fit(Fails(), LOADER)
+    assert drawn.count(drawn[2]) > 1
 
 
 def test_batch_norm_gets_a_warning():
