@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 import fulmen as L
 from fulmen.callbacks import EMA, ModelCheckpoint, PostHocEMA, reconstruct_ema, sweep_ema
 from support.gpus import OnGPUs, needs_cuda
-from support.matrix import EVERY, Setup, assert_close, setups, weights
+from support.matrix import EVERY, TENSOR, Setup, assert_close, setups, weights
 from support.models.posthoc import BATCH, NETWORKS, Cascade, X, plain_loop, power_mean, relative_error, tracked
 from support.ranks import run_ranks
 from support.simulated_device import OnSimulatedDevice
@@ -52,7 +52,10 @@ def train_resume_and_sweep(setup):
     return reconstructed, held, sweep.table + fresh.table, trainer.validate(model, validation, verbose=False)
 
 
-@setups(1, 2, strategies=EVERY, thorough=["offload-1", "ddp-2", "zero1-2", "zero2_offload-2", "fsdp_offload-2"])
+SLOW = ["offload-1", "tensor-1", "ddp-2", "zero1-2", "zero2_offload-2", "fsdp_offload-2"]
+
+
+@setups(1, 2, strategies=[*EVERY, *TENSOR], thorough=SLOW)
 def test_a_width_that_was_never_tracked_across_a_resume(setup):
     history = plain_loop(Cascade(), STEPS)
     expected = tracked(history, WIDTH)
@@ -66,7 +69,7 @@ def test_a_width_that_was_never_tracked_across_a_resume(setup):
 
     last = max(Path("snapshots").glob("run-0002-*/a-step-*"))
     sizes = [sum(map(torch.numel, load_file(file).values())) for file in last.glob("*.safetensors")]
-    assert len(sizes) == (1 if setup.strategy == "ddp" else setup.world)  # No rank has written the whole of it.
+    assert len(sizes) == {"ddp": 1, "tensor": 2}.get(setup.strategy, setup.processes)  # Each part is written once.
 
 
 def on_a_device(setup):
