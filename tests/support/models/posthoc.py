@@ -24,7 +24,7 @@ class Cascade(L.Module):
         super().__init__()
         self.save_hyperparameters()
         torch.manual_seed(seed)
-        self.a, self.b, self.head = network(), network(), nn.Linear(3, 1)
+        self.a, self.b, self.head = network(), network(), nn.Linear(3, 4)
         self.a.gain = nn.Parameter(torch.ones(()))
         self.a[1][0].bias.requires_grad_(False)
         self.b.register_buffer("offset", torch.arange(3))
