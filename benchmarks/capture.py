@@ -101,7 +101,7 @@ def teach(folder, vocabulary, count, accelerator):
     texts = [(text[:-1], text[1:]) for text in texts]
     callback = SaveLogits(folder, top_k=TOP_K, mask=1, dtype=torch.float16)
     trainer = L.Trainer(accelerator=accelerator, devices=1, callbacks=[callback], **QUIET)
-    teacher = Student(range(vocabulary), layers=0, width=32, dropout=0.0, max_steps=1)
+    teacher = Student("x" * vocabulary, layers=0, width=32, dropout=0.0, max_steps=1)
     trainer.predict(teacher, DataLoader(texts, STUDENT_BATCH, collate_fn=pad), return_predictions=False)
     return texts
 
@@ -131,7 +131,7 @@ def time_student(vocabulary, steps, accelerator):
         seconds = {name: [] for name in loaders}
         for name in ("alone", "taught", "taught", "alone") * 2:
             clock = Clock()
-            model = Student(range(vocabulary), layers=3, width=96, dropout=0.0, max_steps=steps)
+            model = Student("x" * vocabulary, layers=3, width=96, dropout=0.0, max_steps=steps)
             L.Trainer(accelerator=accelerator, devices=1, max_epochs=1, callbacks=[clock], **QUIET).fit(
                 model, loaders[name]
             )

@@ -2,18 +2,22 @@
 
 import json
 import math
+import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fulmen.callbacks.rows.checksums import DamagedCaptureError, damaged, tensor_checksum
 from fulmen.callbacks.rows.passes import StoredBatch
 from fulmen.callbacks.rows.writer import tensor_key
+
+_FINGERPRINT = struct.Struct("<4i")
 
 
 @contextmanager
@@ -68,24 +72,52 @@ class RowReader:
             place = self._places[number, name, is_extra] = Place(offset, values.dtype, tuple(values.shape))
         return place
 
-    def read(
-        self, number: int, name: str, start: int = 0, stop: int | None = None, is_extra: bool = False, axes: int = 1
-    ) -> Tensor:
-        """The tensor's entries from `start` to `stop`, along its first `axes` as if they were one."""
-        offset, dtype, whole = self.place(number, name, is_extra)
-        length, shape = math.prod(whole[:axes]), whole[axes:]
-        count, row_bytes = (length if stop is None else stop) - start, math.prod(shape) * dtype.itemsize
-        if not count * row_bytes:
-            return torch.empty(count, *shape, dtype=dtype, device="cpu")
-        data, path = bytearray(count * row_bytes), self.batches[number].path
-        with open(path, "rb", buffering=0) as file:
-            file.seek(offset + start * row_bytes)
-            if file.readinto(data) != len(data):
-                raise damaged(path, "it is cut short")
-        return torch.frombuffer(data, dtype=dtype).view(count, *shape)
+    def open(self, number: int) -> "OpenBatch":
+        return OpenBatch(self, number)
 
-    def fingerprints(self, number: int, row: int) -> list[list[int]]:
-        return self.read(number, "fingerprints", row, row + 1, is_extra=True).tolist()[0]
+
+class OpenBatch:
+    """A context with the batch's chunk open. A student reads every sample through it, so it avoids small tensors."""
+
+    def __init__(self, reader: RowReader, number: int) -> None:
+        self._reader = reader
+        self._number = number
+        self.batch = reader.batches[number]
+        self._file: Any = None
+
+    def __enter__(self) -> "OpenBatch":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def read(self, name: str, start: int, stop: int, axes: int = 1) -> Tensor:
+        """A column's entries from `start` to `stop`, along its first `axes` as if they were one."""
+        offset, dtype, whole = self._reader.place(self._number, name)
+        shape = whole[axes:]
+        row_bytes = math.prod(shape) * dtype.itemsize
+        if not (size := (stop - start) * row_bytes):
+            return torch.empty(stop - start, *shape, dtype=dtype, device="cpu")
+        values = torch.frombuffer(self._bytes(offset + start * row_bytes, size), dtype=dtype)
+        return values.view(-1, *shape) if shape else values
+
+    def runs(self, name: str) -> np.ndarray:
+        offset, dtype, (count, _) = self._reader.place(self._number, name, True)
+        return np.frombuffer(self._bytes(offset, count * 3 * dtype.itemsize), f"<i{dtype.itemsize}").reshape(count, 3)
+
+    def fingerprints(self, row: int) -> list[tuple[int, ...]]:
+        offset, _, (_, inputs, _) = self._reader.place(self._number, "fingerprints", True)
+        size = inputs * _FINGERPRINT.size
+        return list(_FINGERPRINT.iter_unpack(self._bytes(offset + row * size, size)))
+
+    def _bytes(self, offset: int, size: int) -> bytearray:
+        self._file = self._file or open(self.batch.path, "rb", buffering=0)  # noqa: SIM115
+        data = bytearray(size)
+        self._file.seek(offset)
+        if self._file.readinto(data) != size:
+            raise damaged(self.batch.path, "it is cut short")
+        return data
 
 
 @lru_cache(maxsize=8)

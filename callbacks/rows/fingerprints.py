@@ -212,14 +212,13 @@ def offsets_in(fingerprint: Sequence[int], words: np.ndarray) -> list[int]:
     gap = length - len(words)
     if gap < 0:
         return []
-    weights = _weights(length.bit_length())[:length]
-    if not gap:
-        return [0] if np.dot(mixed(words), weights) == expected else []
+    weights, values = _weights(length.bit_length()), mixed(words)
     offsets = []
-    for offset, padding in ((0, last), (gap, first)):
-        row = np.full(length, padding, np.int32)
-        row[offset : offset + len(words)] = words
-        if np.dot(mixed(row), weights) == expected:
+    for offset, padding in ((0, last), (gap, first)) if gap else ((0, 0),):
+        total = int(values.dot(weights[offset : offset + len(words)]))
+        if padding:
+            total += mixed(padding) * int(weights[:gap].sum() if offset else weights[len(words) : length].sum())
+        if (total - expected) % 2**32 == 0:
             offsets.append(offset)
     return offsets
 
@@ -237,7 +236,7 @@ class Match(NamedTuple):
         return len(self.words) // self.input.unit
 
 
-def match(sample: Any, inputs: Sequence[StoredInput], fingerprints: list[list[int]]) -> Match | None:
+def match(sample: Any, inputs: Sequence[StoredInput], fingerprints: Sequence[Sequence[int]]) -> Match | None:
     """None unless `sample` has the first input, and each other one that it has is the same too."""
     found: dict[Keys, Match | None] = {}
     for part, fingerprint in zip(inputs, fingerprints, strict=True):

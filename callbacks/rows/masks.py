@@ -73,10 +73,9 @@ def _is_real(mask: Tensor, is_labels: bool) -> Tensor:
     return mask >= 0 if is_labels or (mask >> 1).any() else mask != 0  # Only labels have more values than 0 and 1.
 
 
-def token_starts(runs: Tensor, rows: int) -> np.ndarray:
+def token_starts(runs: np.ndarray, rows: int) -> np.ndarray:
     """Where each row's tokens begin among all tokens of a batch, and at the end their number."""
-    values = runs.numpy()
-    return np.concatenate([[0], np.bincount(values[:, 0], values[:, 2], rows).cumsum()]).astype(np.int64)
+    return np.concatenate([[0], np.bincount(runs[:, 0], runs[:, 2], rows).cumsum()]).astype(np.int64)
 
 
 def row_tokens(runs: np.ndarray, row: int) -> tuple[int, np.ndarray]:

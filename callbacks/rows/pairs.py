@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from fulmen.callbacks.rows.chunks import RowReader
+from fulmen.callbacks.rows.chunks import OpenBatch, RowReader
 from fulmen.callbacks.rows.fingerprints import Match, match
 from fulmen.callbacks.rows.masks import row_tokens
 from fulmen.callbacks.rows.table import RowTable
@@ -76,8 +76,9 @@ class Pairs(Dataset[tuple[Any, Record]]):
         with rng.isolated():
             for index in range(checked):
                 number, row = self._table.locate_one(index)
-                found = self._match(index, self.dataset[index], number, row)
-                self._positions(index, number, row, found)
+                with self._reader.open(number) as stored:
+                    found = self._match(index, self.dataset[index], stored, row)
+                    self._positions(index, stored, row, found)
                 gaps.add(found.row_length - found.length)
         if gaps == {1} and checked > 1 and not self._table.batches[0].layout.runs:  # No batch is padded like that.
             raise self._refusal(0, "it is one token shorter than the captured input, as all others are")
@@ -91,14 +92,15 @@ class Pairs(Dataset[tuple[Any, Record]]):
         index = range(len(self))[operator.index(index)]
         sample, record = self.dataset[index], Record()
         number, row = self._table.locate_one(index)
-        found = record.input = self._match(index, sample, number, row) if self._verifies else None
-        tokens, runs = self._positions(index, number, row, found), self._table.batches[number].layout.runs
-        for name, key in self._keys.items():
-            if name in runs:
-                start, positions = tokens[runs[name]]
-                record[key] = self._reader.read(number, name, start, start + len(positions))
-            else:
-                record[key] = self._reader.read(number, name, row, row + 1)[0]
+        with self._reader.open(number) as stored:
+            found = record.input = self._match(index, sample, stored, row) if self._verifies else None
+            tokens, runs = self._positions(index, stored, row, found), stored.batch.layout.runs
+            for name, key in self._keys.items():
+                if name in runs:
+                    start, positions = tokens[runs[name]]
+                    record[key] = stored.read(name, start, start + len(positions))
+                else:
+                    record[key] = stored.read(name, row, row + 1)[0]
         if runs:
             first = next(iter(tokens))
             record.token_keys = tuple(key for name, key in self._keys.items() if runs.get(name) == first)
@@ -110,27 +112,27 @@ class Pairs(Dataset[tuple[Any, Record]]):
             record["indices"] = record["indices"].long()
         return sample, record
 
-    def _match(self, index: int, sample: Any, number: int, row: int) -> Match:
+    def _match(self, index: int, sample: Any, stored: OpenBatch, row: int) -> Match:
         if self._collate_fn is not None:
             with rng.isolated():
                 sample = self._collate_fn([sample])
-        found = match(sample, self._table.batches[number].layout.inputs, self._reader.fingerprints(number, row))
+        found = match(sample, stored.batch.layout.inputs, stored.fingerprints(row))
         if found is None:
             raise self._refusal(index, "that sample is not the input from which its row was computed")
         return found
 
-    def _positions(self, index: int, number: int, row: int, found: Match | None) -> dict[str, tuple[int, np.ndarray]]:
+    def _positions(
+        self, index: int, stored: OpenBatch, row: int, found: Match | None
+    ) -> dict[str, tuple[int, np.ndarray]]:
         """For each of the batch's lists of runs: the row's first token, and its tokens' positions in the sample."""
-        names = dict.fromkeys(self._table.batches[number].layout.runs.values())
-        tokens = {name: row_tokens(self._reader.read(number, name, is_extra=True).numpy(), row) for name in names}
+        names = dict.fromkeys(stored.batch.layout.runs.values())
+        tokens = {name: row_tokens(stored.runs(name), row) for name in names}
         if not tokens or found is None or self._shorter_by is None:
             return tokens
         name, (start, positions) = next(iter(tokens.items()))
         for offset in found.offsets:
-            if (
-                not len(positions)
-                or -self._shorter_by <= positions[0] - offset <= positions[-1] - offset < found.length
-            ):
+            lowest, end = offset - self._shorter_by, offset + found.length
+            if not len(positions) or (positions[0] >= lowest and positions[-1] < end):
                 return {**tokens, name: (start, positions - offset)}
         raise self._refusal(index, "its row has tokens beyond that sample's ends, which the mask counted as real")
 

@@ -41,7 +41,7 @@ class _TokenRows:
 
     def __init__(self, tokens: Tensor, runs: Tensor, rows: int) -> None:
         self._tokens = tokens
-        self._starts = token_starts(runs, rows)
+        self._starts = token_starts(runs.numpy(), rows)
 
     def __getitem__(self, row: int) -> Tensor:
         return self._tokens[self._starts[row] : self._starts[row + 1]]

@@ -61,19 +61,21 @@ def top_k_distillation_loss(logits: Tensor, records: Mapping[str, Tensor], tempe
     if others:
         teacher = torch.cat([teacher, _teacher_outside(teacher, records)[..., None]], -1)
         student = _TopAndOutside.apply(logits, indices)
-        # n equal logits with the log-sum-exp s have, at the temperature t, the log-sum-exp (s + (t - 1) log n) / t.
-        correction = torch.zeros_like(teacher[(0,) * (teacher.ndim - 1)] if teacher.numel() else teacher)
-        correction[..., -1] = (temperature - 1) * math.log(others)
-        teacher, student = teacher + correction, student + correction
     else:
         student = logits.gather(-1, indices).to(wide)
     if mask is not None:
         teacher, student = (torch.where(mask[..., None], part, 0) for part in (teacher, student))
-    log_p, log_q = (teacher / temperature).log_softmax(-1), (student / temperature).log_softmax(-1)
+    # n equal logits with the log-sum-exp s have, at the temperature t, the log-sum-exp s / t + (1 - 1 / t) log n.
+    correction = teacher.new_zeros(teacher.shape[-1], 1)
+    correction[-1:].fill_((1 - 1 / temperature) * math.log(others or 1))
+    # With the few classes along the first axis, a softmax is several times as fast on a CPU.
+    log_p, log_q = (
+        torch.add(correction, part.reshape(-1, len(correction)).T, alpha=1 / temperature).contiguous().log_softmax(0)
+        for part in (teacher, student)
+    )
     p = log_p.exp()
     total = (p * torch.where(p == 0, 0, log_p - log_q)).sum()
-    count = max(1, math.prod(teacher.shape[:-1])) if mask is None else mask.sum().clamp(min=1)
-    return total * temperature**2 / count
+    return total * (temperature**2 / (max(1, p.shape[1]) if mask is None else mask.sum().clamp(min=1).to(wide)))
 
 
 def _wide_type(logits: Tensor) -> torch.dtype:

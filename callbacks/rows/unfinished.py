@@ -114,8 +114,10 @@ class Unfinished:
 
 def _is_same(inputs: list[Input], row: int, reader: RowReader, number: int, stored_row: int) -> bool:
     stored = reader.batches[number].layout.inputs
+    with reader.open(number) as batch:
+        fingerprints = batch.fingerprints(stored_row) if stored else []
     same: dict[Any, bool] = {}
-    for old, fingerprint in zip(stored, reader.fingerprints(number, stored_row) if stored else [], strict=True):
+    for old, fingerprint in zip(stored, fingerprints, strict=True):
         for new in inputs:
             if new.keys == old.keys and (words := words_of(new.rows[row], old.dtype)) is not None:
                 is_same = any(offsets_in(fingerprint, part) for part in _without_padding(words, fingerprint[1]))
