@@ -51,14 +51,14 @@ class StoredInput(NamedTuple):
 
 def parts_of(batch: Any, size: int | None, maybe_time_major: bool = False, keys: Keys = ()) -> Iterator[Input]:
     """Everything in `batch` that has a row for each of its `size` samples. A square tensor may be read both ways."""
-    if isinstance(batch, np.ndarray) and batch.dtype.kind in "biuf":
-        batch = torch.tensor(batch)
+    if isinstance(batch, np.ndarray):
+        batch = _as_tensor(batch)
     elif isinstance(batch, PackedSequence):
         batch = pad_packed_sequence(batch, batch_first=True)[0]
     elif isinstance(batch, Tensor) and batch.is_nested:
         batch = batch.to_padded_tensor(0)
     if isinstance(batch, Tensor):
-        if batch.ndim and batch.numel() and batch.layout == torch.strided:
+        if batch.ndim and batch.numel() and batch.layout == torch.strided and not batch.is_quantized:
             is_first = size in (None, len(batch))
             if is_first:
                 yield Input(keys, batch)
@@ -89,13 +89,21 @@ def _joined(items: Sequence[Any], size: int | None, is_nested: bool) -> Any:
             return torch.stack(list(items), 1)  # torch's collate function turns lists of numbers into this.
     elif len(items) == size and all(type(item) is type(first) for item in items):
         if isinstance(first, str) or all(map(_is_numbers, items)):
-            rows = [torch.from_numpy(_as_array(item).copy()) for item in items]
+            rows = list(map(_as_tensor, items))
             return pad_sequence(rows, batch_first=True) if are_rows(rows) and any(map(len, rows)) else None
         if isinstance(first, Mapping):
             return {key: [item[key] for item in items] for key in first if all(key in item for item in items)}
         if type(first) is tuple:
             return dict(enumerate(map(list, zip(*items, strict=False))))
     return None
+
+
+def _as_tensor(value: Any) -> Any:
+    """None for values that torch has no type for."""
+    try:
+        return torch.from_numpy(_as_array(value).copy())
+    except (TypeError, ValueError):
+        return None
 
 
 def padded_by(lengths: Tensor, batch: Any) -> Any:
@@ -133,7 +141,7 @@ def main_inputs(parts: list[Input], takes_anything: bool) -> list[Input]:
 def fingerprints_of(inputs: list[Input]) -> Tensor:
     """Four int32 for each row and input, on the first input's device. This does not wait for that device."""
     device = inputs[0].rows.device
-    return torch.stack([_fingerprints(part.rows).to(device, non_blocking=part.rows.is_cpu) for part in inputs], 1)
+    return torch.stack([_fingerprints(part.rows).to(device, non_blocking=device.type == "cuda") for part in inputs], 1)
 
 
 def _fingerprints(rows: Tensor) -> Tensor:
@@ -190,7 +198,7 @@ def words_of(value: Any, dtype: str) -> np.ndarray | None:
             value = value[0]
         if "float" not in dtype and "complex" not in dtype:
             return _as_array(value).astype(np.int32).ravel()
-        tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.tensor(_as_array(value))
+        tensor = value.detach().cpu() if isinstance(value, Tensor) else torch.from_numpy(_as_array(value).copy())
         return as_words(tensor.to(getattr(torch, dtype))).numpy().ravel()
     except (TypeError, ValueError):
         return None

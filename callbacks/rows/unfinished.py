@@ -1,7 +1,7 @@
 """The rows of a pass that was cut off, and whether a new pass may take them over."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,26 +27,38 @@ _MUST_BE_SAME = {
 }
 
 
-def weights_hash(state: Mapping[str, Any], world: Group) -> int:
-    """Of a strategy's `module_state`. It is the same however the weights are split. Every rank must call this."""
-    sums = []
-    for name, value in state.items():
-        shard = Shard.whole(value) if isinstance(value, Tensor) and world.rank == 0 else value
-        if isinstance(shard, Shard) and (part := shard.rows) is not None and _has_plain_values(part):
-            start, *later = shard.offsets or (0,)
-            part = part.detach().reshape(part.shape or (1,))
-            for piece in part.split(max(1, WORDS_AT_ONCE // (part.numel() // len(part)))):
-                words = mixed(as_words(piece))
-                for offset in reversed([start, *later]):
-                    words = weighted_sum(words, offset)
-                sums.append((zlib.crc32(name.encode()) | 1, words))
-                start += len(piece)
-    local = sum(factor * int(words) for factor, words in sums)
-    return sum(world.gather(local, "the start of a capture")) % 2**32
+def weights_hash(state: Mapping[str, Any], world: Group) -> int | None:
+    """Of a strategy's `module_state`. It is the same however the weights are split. Every rank must call this.
+
+    None if a weight is of a class whose values cannot be read, as some quantized ones are.
+    """
+    local: int | None
+    try:
+        sums = [(name, value) for name, tensor in state.items() for value in _hashes(tensor, world.rank)]
+        local = sum((zlib.crc32(name.encode()) | 1) * int(value) for name, value in sums)
+    except (RuntimeError, TypeError):
+        local = None
+    parts = world.gather(local, "the start of a capture")
+    return None if None in parts else sum(parts) % 2**32
+
+
+def _hashes(value: Any, rank: int) -> Iterator[Tensor]:
+    """Numbers that add up, over all ranks, to a hash of one weight."""
+    if isinstance(value, Tensor):
+        value = Shard.whole(value) if rank == 0 and _has_plain_values(value) else None
+    if isinstance(value, Shard) and value.rows is not None and _has_plain_values(value.rows):
+        start, *later = value.offsets or (0,)
+        part = value.rows.detach().reshape(value.rows.shape or (1,))
+        for piece in part.split(max(1, WORDS_AT_ONCE // (part.numel() // len(part)))):
+            words = mixed(as_words(piece.dequantize() if piece.is_quantized else piece))
+            for offset in reversed([start, *later, *[0] * part.is_complex()]):
+                words = weighted_sum(words, offset)
+            yield words
+            start += len(piece)
 
 
 def _has_plain_values(tensor: Tensor) -> bool:
-    is_special = torch.nn.parameter.is_lazy(tensor) or tensor.is_meta or tensor.is_quantized or tensor.is_complex()
+    is_special = torch.nn.parameter.is_lazy(tensor) or tensor.is_meta
     return not is_special and tensor.layout == torch.strided and not tensor.is_nested and tensor.numel() > 0
 
 
@@ -60,6 +72,8 @@ def find_unfinished(dirpath: Path, facts: dict[str, Any]) -> tuple[Path | None, 
         if earlier["stage"] == facts["stage"]:
             if is_finished(folder, earlier) or "weights" not in earlier:
                 break
+            if facts["weights"] is None:
+                return folder, "the weights cannot be compared"
             return folder, next((text for key, text in _MUST_BE_SAME.items() if earlier.get(key) != facts[key]), None)
     return None, None
 

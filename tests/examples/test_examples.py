@@ -80,3 +80,14 @@ def test_check_finds_nothing_in_an_example(run, monkeypatch, command):
         run(command)
     assert not ending.value.code.findings and not ending.value.code.not_checked
     assert not Path("lightning_logs").exists()
+
+
+@pytest.mark.thorough
+def test_the_small_gpt_learns_from_the_stored_logits(run, capsys, monkeypatch):
+    Path("text.txt").write_text("Blåbær på fjellet.\n" * 100, encoding="utf-8")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    run("distill_gpt.py", "--accelerator=cpu", "--text=text.txt", "--teacher-steps=40", "--student-steps=40")
+    output = capsys.readouterr().out
+    losses = [float(loss) for loss in re.findall(r"^(?:Teacher|Student \w+): (\S+)$", output, re.MULTILINE)]
+    assert len(losses) == 3 and max(losses) < 0.7 and losses[1] != losses[2]
+    assert float(re.search(r"Stored (\S+) bytes", output)[1]) < 1.3 * (8 * 4 + 4)
