@@ -79,14 +79,9 @@ def validate(model, batches, accelerator, capture):
     return seconds
 
 
-class Student(GPT):
+class Teacher(GPT):
     def predict_step(self, batch, batch_idx):
         return self(batch[0])
-
-    def training_step(self, batch, batch_idx):
-        if isinstance(batch[1], dict):
-            return top_k_distillation_loss(self(batch[0][0]), batch[1], temperature=2)
-        return self.loss(batch)
 
 
 def pad(samples):
@@ -101,21 +96,43 @@ def teach(folder, vocabulary, count, accelerator):
     texts = [(text[:-1], text[1:]) for text in texts]
     callback = SaveLogits(folder, top_k=TOP_K, mask=1, dtype=torch.float16)
     trainer = L.Trainer(accelerator=accelerator, devices=1, callbacks=[callback], **QUIET)
-    teacher = Student("x" * vocabulary, layers=0, width=32, dropout=0.0, max_steps=1)
+    teacher = Teacher("x" * vocabulary, layers=0, width=32, dropout=0.0, max_steps=1)
     trainer.predict(teacher, DataLoader(texts, STUDENT_BATCH, collate_fn=pad), return_predictions=False)
     return texts
 
 
-class Clock(L.Callback):
-    """The time at which each step has ended. A step includes the loading of its batch."""
+class Turns:
+    """Each loader's batches in turn, so that both meet the same state of the machine."""
 
-    def __init__(self):
-        self.ends = []
+    def __init__(self, *loaders):
+        self.loaders = loaders
+        #: For each loader, the seconds of each of its batches: to load it, and then to train on it.
+        self.seconds = [[] for _ in loaders]
 
-    def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
-        if pl_module.device.type == "cuda":
+    def __len__(self):
+        return sum(map(len, self.loaders))
+
+    def __iter__(self):
+        iterators = list(map(iter, self.loaders))
+        for number in range(len(self)):
+            which, start = (number + number // 2) % 2, time.perf_counter()  # A B B A
+            batch = next(iterators[which])
+            self.seconds[which].append(time.perf_counter() - start)
+            yield which, number // 2, batch
+
+
+class Student(GPT):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.start = time.perf_counter()
+
+    def training_step(self, batch, batch_idx):
+        which, _, batch = batch
+        return top_k_distillation_loss(self(batch[0][0]), batch[1], temperature=2) if which else self.loss(batch)
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        if self.device.type == "cuda":
             torch.cuda.synchronize()
-        self.ends.append(time.perf_counter())
+        self.trainer.train_dataloader.seconds[batch[0]][batch[1]] += time.perf_counter() - self.start
 
 
 def time_student(vocabulary, steps, accelerator):
@@ -124,22 +141,17 @@ def time_student(vocabulary, steps, accelerator):
         size = sum(path.stat().st_size for path in Path(folder).rglob("*.*")) / sum(len(text[0]) for text in texts)
         pairs = load_activations(folder).paired_with(texts)
         order = torch.randperm(len(texts)).view(steps, -1).tolist()
-        loaders = {
-            "alone": DataLoader(texts, batch_sampler=order, collate_fn=pad),
-            "taught": DataLoader(pairs, batch_sampler=order, collate_fn=partial(collate_records, collate_fn=pad)),
-        }
-        seconds = {name: [] for name in loaders}
-        for name in ("alone", "taught", "taught", "alone") * 2:
-            clock = Clock()
-            model = Student("x" * vocabulary, layers=3, width=96, dropout=0.0, max_steps=steps)
-            L.Trainer(accelerator=accelerator, devices=1, max_epochs=1, callbacks=[clock], **QUIET).fit(
-                model, loaders[name]
-            )
-            seconds[name].append(torch.tensor(clock.ends, dtype=torch.float64).diff())
-    alone, taught = (float(torch.stack(times).median(0).values.mean()) for times in seconds.values())
+        turns = Turns(
+            DataLoader(texts, batch_sampler=order, collate_fn=pad),
+            DataLoader(pairs, batch_sampler=order, collate_fn=partial(collate_records, collate_fn=pad)),
+        )
+        model = Student("x" * vocabulary, layers=3, width=96, dropout=0.0, max_steps=len(turns))
+        L.Trainer(accelerator=accelerator, devices=1, max_epochs=1, **QUIET).fit(model, turns)
+    alone = statistics.median(turns.seconds[0])
+    ratio = statistics.median(taught / alone for alone, taught in zip(*turns.seconds, strict=True))
     print(
         f"Vocabulary of {vocabulary}: the store is {size / (TOP_K * 4 + 4):.2f}x the least size (target 1.3), and a "
-        f"student's step takes {taught / alone:.3f}x (target 1.1) of {alone * 1000:.1f} ms"
+        f"student's step takes {ratio:.3f}x (target 1.1) of {alone * 1000:.1f} ms"
     )
 
 
@@ -211,8 +223,8 @@ def main():
     if args.only in (None, "reading"):
         measure_reading(env)
     if args.only in (None, "student"):
-        for vocabulary in (100, 8192):
-            time_student(vocabulary, args.batches, args.accelerator)
+        time_student(100, 3 * args.batches, args.accelerator)
+        time_student(8192, args.batches, args.accelerator)
 
 
 def measure_capture(args, env):

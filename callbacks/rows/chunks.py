@@ -1,10 +1,12 @@
 """Reads the tensors of stored batches, whole or a few rows at a time. Each is verified when it is first read."""
 
+import itertools
 import json
 import math
+import operator
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -72,52 +74,75 @@ class RowReader:
             place = self._places[number, name, is_extra] = Place(offset, values.dtype, tuple(values.shape))
         return place
 
-    def open(self, number: int) -> "OpenBatch":
-        return OpenBatch(self, number)
+    def open(self) -> "closing[OpenChunks]":
+        return closing(OpenChunks(self))
 
 
-class OpenBatch:
-    """A context with the batch's chunk open. A student reads every sample through it, so it avoids small tensors."""
+class OpenChunks:
+    """Keeps the last chunk open. A student reads every sample through it, so it makes few tensors."""
 
-    def __init__(self, reader: RowReader, number: int) -> None:
-        self._reader = reader
-        self._number = number
-        self.batch = reader.batches[number]
+    def __init__(self, reader: RowReader) -> None:
+        self.place = reader.place
+        self._batches = reader.batches
+        self._path: Path | None = None
         self._file: Any = None
 
-    def __enter__(self) -> "OpenBatch":
-        return self
-
-    def __exit__(self, *error: object) -> None:
+    def close(self) -> None:
         if self._file is not None:
             self._file.close()
 
-    def read(self, name: str, start: int, stop: int, axes: int = 1) -> Tensor:
+    def read(self, number: int, name: str, start: int, stop: int, axes: int = 1) -> Tensor:
         """A column's entries from `start` to `stop`, along its first `axes` as if they were one."""
-        offset, dtype, whole = self._reader.place(self._number, name)
-        shape = whole[axes:]
-        row_bytes = math.prod(shape) * dtype.itemsize
-        if not (size := (stop - start) * row_bytes):
-            return torch.empty(stop - start, *shape, dtype=dtype, device="cpu")
-        values = torch.frombuffer(self._bytes(offset + start * row_bytes, size), dtype=dtype)
-        return values.view(-1, *shape) if shape else values
+        offset, dtype, whole = self.place(number, name)
+        row_bytes = math.prod(whole[axes:]) * dtype.itemsize
+        data = self.bytes(number, offset + start * row_bytes, (stop - start) * row_bytes)
+        return _tensor_of(data, dtype, (stop - start, *whole[axes:]))
 
-    def runs(self, name: str) -> np.ndarray:
-        offset, dtype, (count, _) = self._reader.place(self._number, name, True)
-        return np.frombuffer(self._bytes(offset, count * 3 * dtype.itemsize), f"<i{dtype.itemsize}").reshape(count, 3)
+    def runs(self, number: int, name: str) -> np.ndarray:
+        offset, dtype, (count, _) = self.place(number, name, True)
+        data = self.bytes(number, offset, count * 3 * dtype.itemsize)
+        return np.ndarray((count, 3), f"<i{dtype.itemsize}", data)
 
-    def fingerprints(self, row: int) -> list[tuple[int, ...]]:
-        offset, _, (_, inputs, _) = self._reader.place(self._number, "fingerprints", True)
+    def fingerprints(self, number: int, row: int) -> list[tuple[int, ...]]:
+        offset, _, (_, inputs, _) = self.place(number, "fingerprints", True)
         size = inputs * _FINGERPRINT.size
-        return list(_FINGERPRINT.iter_unpack(self._bytes(offset + row * size, size)))
+        return list(_FINGERPRINT.iter_unpack(self.bytes(number, offset + row * size, size)))
 
-    def _bytes(self, offset: int, size: int) -> bytearray:
-        self._file = self._file or open(self.batch.path, "rb", buffering=0)  # noqa: SIM115
+    def bytes(self, number: int, offset: int, size: int) -> bytearray:
+        path = self._batches[number].path
+        if path is not self._path:
+            self.close()
+            self._path, self._file = path, open(path, "rb", buffering=0)  # noqa: SIM115
         data = bytearray(size)
         self._file.seek(offset)
         if self._file.readinto(data) != size:
-            raise damaged(self.batch.path, "it is cut short")
+            raise damaged(path, "it is cut short")
         return data
+
+
+class Gathered:
+    """Rows of one column from anywhere in the store."""
+
+    def __init__(self) -> None:
+        #: For each: its type, the shape of an entry and whether it is just one; its bytes; and its number of entries.
+        self._rows: list[tuple[tuple[torch.dtype, tuple[int, ...], bool], bytearray, int]] = []
+
+    def add(self, files: OpenChunks, number: int, name: str, start: int, tokens: int | None) -> None:
+        """Read so many `tokens` from `start` on or, with None, the row `start`."""
+        offset, dtype, shape = files.place(number, name)
+        size, count = math.prod(shape[1:]) * dtype.itemsize, 1 if tokens is None else tokens
+        data = files.bytes(number, offset + start * size, count * size)
+        self._rows.append(((dtype, shape[1:], tokens is None), data, count))
+
+    def tensors(self, wanted: torch.dtype | None) -> Iterator[Tensor]:
+        for (dtype, shape, is_whole), alike in itertools.groupby(self._rows, operator.itemgetter(0)):
+            _, parts, counts = zip(*alike, strict=True)
+            values = _tensor_of(bytearray().join(parts), dtype, (sum(counts), *shape)).to(wanted or dtype)
+            yield from values.unbind() if is_whole else values.split_with_sizes(counts)
+
+
+def _tensor_of(data: bytearray, dtype: torch.dtype, shape: tuple[int, ...]) -> Tensor:
+    return torch.frombuffer(data, dtype=dtype).view(shape) if data else torch.empty(shape, dtype=dtype, device="cpu")
 
 
 @lru_cache(maxsize=8)

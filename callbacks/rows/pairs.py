@@ -1,7 +1,7 @@
 """A data set's samples together with their captured rows, each checked against the fingerprint of its input."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import Dataset, IterableDataset, Subset
 
-from fulmen.callbacks.rows.chunks import OpenBatch, RowReader
+from fulmen.callbacks.rows.chunks import Gathered, OpenChunks, RowReader
 from fulmen.callbacks.rows.fingerprints import Match, match
 from fulmen.callbacks.rows.masks import row_tokens
 from fulmen.callbacks.rows.table import RowTable
@@ -73,12 +73,11 @@ class Pairs(Dataset[tuple[Any, Record]]):
         samples, rows = len(self.dataset), len(self._table.indices)
         checked = min(samples, rows, samples if count is None else count) if self._verifies else 0
         gaps = set()
-        with rng.isolated():
+        with rng.isolated(), self._reader.open() as files:
             for index in range(checked):
                 number, row = self._table.locate_one(index)
-                with self._reader.open(number) as stored:
-                    found = self._match(index, self.dataset[index], stored, row)
-                    self._positions(index, stored, row, found)
+                found = self._match(index, self.dataset[index], files, number, row)
+                self._positions(index, files, number, row, found)
                 gaps.add(found.row_length - found.length)
         if gaps == {1} and checked > 1 and not self._table.batches[0].layout.runs:  # No batch is padded like that.
             raise self._refusal(0, "it is one token shorter than the captured input, as all others are")
@@ -89,44 +88,59 @@ class Pairs(Dataset[tuple[Any, Record]]):
         return len(self._table.indices)
 
     def __getitem__(self, index: Any) -> tuple[Any, Record]:
-        index = range(len(self))[operator.index(index)]
-        sample, record = self.dataset[index], Record()
-        number, row = self._table.locate_one(index)
-        with self._reader.open(number) as stored:
-            found = record.input = self._match(index, sample, stored, row) if self._verifies else None
-            tokens, runs = self._positions(index, stored, row, found), stored.batch.layout.runs
-            for name, key in self._keys.items():
-                if name in runs:
-                    start, positions = tokens[runs[name]]
-                    record[key] = stored.read(name, start, start + len(positions))
-                else:
-                    record[key] = stored.read(name, row, row + 1)[0]
-        if runs:
-            first = next(iter(tokens))
-            record.token_keys = tuple(key for name, key in self._keys.items() if runs.get(name) == first)
-            record["positions"] = torch.from_numpy(tokens[first][1])
-        elif found is not None and self._shorter_by is not None:
-            self._strip_padding(record, found)
-        record.shorter_by = self._shorter_by
-        if "logsumexp" in record and "indices" in record:
-            record["indices"] = record["indices"].long()
-        return sample, record
+        return self.__getitems__([index])[0]
 
-    def _match(self, index: int, sample: Any, stored: OpenBatch, row: int) -> Match:
+    def __getitems__(self, indices: Sequence[Any]) -> list[tuple[Any, Record]]:
+        """A DataLoader asks for a whole batch. A column's rows are then parts of one tensor, which saves time."""
+        numbers = range(len(self))
+        indices = [numbers[operator.index(index)] for index in indices]
+        samples, records = [self.dataset[index] for index in indices], [Record() for _ in indices]
+        columns = {name: Gathered() for name in self._keys}
+        positions = []
+        with self._reader.open() as files:
+            for index, sample, record in zip(indices, samples, records, strict=True):
+                number, row = self._table.locate_one(index)
+                found = record.input = self._match(index, sample, files, number, row) if self._verifies else None
+                tokens, runs = (
+                    self._positions(index, files, number, row, found),
+                    self._table.batches[number].layout.runs,
+                )
+                for name, column in columns.items():
+                    if name in runs:
+                        start, places = tokens[runs[name]]
+                        column.add(files, number, name, start, len(places))
+                    else:
+                        column.add(files, number, name, row, None)
+                first = next(iter(tokens), None)
+                record.token_keys = tuple(key for name, key in self._keys.items() if first and runs.get(name) == first)
+                positions.append(first and tokens[first][1])
+        for name, key in self._keys.items():
+            is_classes = key == "indices" and "logsumexp" in self._keys.values()
+            for record, values in zip(records, columns[name].tensors(torch.int64 if is_classes else None), strict=True):
+                record[key] = values
+        for record, places in zip(records, positions, strict=True):
+            record.shorter_by = self._shorter_by
+            if places is not None:
+                record["positions"] = torch.from_numpy(places)
+            elif record.input is not None and self._shorter_by is not None:
+                self._strip_padding(record, record.input)
+        return list(zip(samples, records, strict=True))
+
+    def _match(self, index: int, sample: Any, files: OpenChunks, number: int, row: int) -> Match:
         if self._collate_fn is not None:
             with rng.isolated():
                 sample = self._collate_fn([sample])
-        found = match(sample, stored.batch.layout.inputs, stored.fingerprints(row))
+        found = match(sample, self._table.batches[number].layout.inputs, files.fingerprints(number, row))
         if found is None:
             raise self._refusal(index, "that sample is not the input from which its row was computed")
         return found
 
     def _positions(
-        self, index: int, stored: OpenBatch, row: int, found: Match | None
+        self, index: int, files: OpenChunks, number: int, row: int, found: Match | None
     ) -> dict[str, tuple[int, np.ndarray]]:
         """For each of the batch's lists of runs: the row's first token, and its tokens' positions in the sample."""
-        names = dict.fromkeys(stored.batch.layout.runs.values())
-        tokens = {name: row_tokens(stored.runs(name), row) for name in names}
+        names = dict.fromkeys(self._table.batches[number].layout.runs.values())
+        tokens = {name: row_tokens(files.runs(number, name), row) for name in names}
         if not tokens or found is None or self._shorter_by is None:
             return tokens
         name, (start, positions) = next(iter(tokens.items()))

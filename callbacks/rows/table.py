@@ -1,6 +1,5 @@
 """Which stored row holds which sample. It keeps at most two numbers for each row."""
 
-import bisect
 import itertools
 from array import array
 from collections.abc import Container, Iterator
@@ -51,7 +50,7 @@ class RowTable:
         """The same for one sample, without the cost of tensor operations."""
         position = sample if self._positions is None else int(self._positions[sample])
         starts = self._starts.numpy()
-        number = bisect.bisect_right(starts, position) - 1
+        number = int(starts.searchsorted(position, "right")) - 1
         return number, position - int(starts[number])
 
     def kept_rows(self) -> Iterator[tuple[int, int, int]]:

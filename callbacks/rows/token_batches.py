@@ -93,8 +93,8 @@ class TokenBatches(IterableDataset[Any]):
     def _token_starts(self, number: int) -> np.ndarray:
         batch, name = self._table.batches[number], self._names[0]
         if name in batch.layout.runs:
-            with self._reader.open(number) as stored:
-                return token_starts(stored.runs(batch.layout.runs[name]), batch.size)
+            with self._reader.open() as files:
+                return token_starts(files.runs(number, batch.layout.runs[name]), batch.size)
         shape = self._reader.place(number, name).shape
         return np.arange(batch.size + 1) * (shape[1] if len(shape) > 2 else 1)
 
@@ -102,18 +102,18 @@ class TokenBatches(IterableDataset[Any]):
         """These tokens of a batch. A column with one value for each sample repeats it for each of its tokens."""
         runs, reader, first = self._table.batches[number].layout.runs, self._reader, self._names[0]
         shape, columns = reader.place(number, first).shape, {}
-        with reader.open(number) as stored:
+        with reader.open() as files:
             for name in self._names:
                 if name in runs:
                     if runs[name] != runs.get(first):
                         raise ConfigurationError(f"{name!r} has other tokens than {first!r}, which is named first.")
-                    columns[name] = stored.read(name, start, stop)
+                    columns[name] = files.read(number, name, start, stop)
                 elif first not in runs and len(shape) > 2 and reader.place(number, name).shape[:2] == shape[:2]:
-                    columns[name] = stored.read(name, start, stop, axes=2)
+                    columns[name] = files.read(number, name, start, stop, axes=2)
                 else:
                     rows = self._token_starts(number).searchsorted(np.arange(start, stop), "right") - 1
                     low, high = (int(rows[0]), int(rows[-1]) + 1) if len(rows) else (0, 0)
-                    columns[name] = _take(stored.read(name, low, high), torch.from_numpy(rows - low))
+                    columns[name] = _take(files.read(number, name, low, high), torch.from_numpy(rows - low))
         return columns
 
 

@@ -57,25 +57,10 @@ def top_k_distillation_loss(logits: Tensor, records: Mapping[str, Tensor], tempe
     others = logits.shape[-1] - indices.shape[-1]
     if others < 0 or (indices.is_cpu and indices.numel() and indices.max() >= logits.shape[-1]):
         raise ConfigurationError(f"The student has {logits.shape[-1]} classes, which is fewer than the teacher has.")
-    teacher = records["values"].to(wide)
+    teacher = records["values"].to(wide).reshape(-1, indices.shape[-1]).T
     if others:
-        teacher = torch.cat([teacher, _teacher_outside(teacher, records)[..., None]], -1)
-        student = _TopAndOutside.apply(logits, indices)
-    else:
-        student = logits.gather(-1, indices).to(wide)
-    if mask is not None:
-        teacher, student = (torch.where(mask[..., None], part, 0) for part in (teacher, student))
-    # n equal logits with the log-sum-exp s have, at the temperature t, the log-sum-exp s / t + (1 - 1 / t) log n.
-    correction = teacher.new_zeros(teacher.shape[-1], 1)
-    correction[-1:].fill_((1 - 1 / temperature) * math.log(others or 1))
-    # With the few classes along the first axis, a softmax is several times as fast on a CPU.
-    log_p, log_q = (
-        torch.add(correction, part.reshape(-1, len(correction)).T, alpha=1 / temperature).contiguous().log_softmax(0)
-        for part in (teacher, student)
-    )
-    p = log_p.exp()
-    total = (p * torch.where(p == 0, 0, log_p - log_q)).sum()
-    return total * (temperature**2 / (max(1, p.shape[1]) if mask is None else mask.sum().clamp(min=1).to(wide)))
+        teacher = torch.cat([teacher, _teacher_outside(records, wide).reshape(1, -1)])
+    return _Divergence.apply(logits, indices, teacher.contiguous(), mask, temperature)
 
 
 def _wide_type(logits: Tensor) -> torch.dtype:
@@ -101,31 +86,54 @@ def _aligned(logits: Tensor, records: Mapping[str, Tensor]) -> tuple[Tensor, Map
     return logits, records
 
 
-def _teacher_outside(values: Tensor, records: Mapping[str, Tensor]) -> Tensor:
+def _teacher_outside(records: Mapping[str, Tensor], wide: torch.dtype) -> Tensor:
     """The log-sum-exp of the teacher's logits outside the top k."""
-    total = records["logsumexp"].to(values.dtype)
+    total = records["logsumexp"].to(wide)
     if "tail" in records:
         return total + records["tail"]
-    return total + torch.log(-torch.expm1((values.logsumexp(-1) - total).clamp(max=0)))
+    return total + torch.log(-torch.expm1((records["values"].to(wide).logsumexp(-1) - total).clamp(max=0)))
 
 
-class _TopAndOutside(torch.autograd.Function):
-    """The logits at `indices`, and after them the log-sum-exp of all others.
+class _Divergence(torch.autograd.Function):
+    """The loss with its gradient written out, for autograd would keep several copies of the logits.
 
-    Subtracting the top from the whole would cancel, and autograd would keep several copies of the logits.
+    `teacher` has a row for each of the top k classes and one for all others, if there are any, and a column for each
+    token. With so few classes, a softmax along the first axis is several times as fast on a CPU.
     """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, indices: Tensor) -> Tensor:
-        others = logits.to(_wide_type(logits), copy=True)
-        top = others.gather(-1, indices)
-        largest = others.scatter_(-1, indices, -math.inf).amax(-1, keepdim=True).nan_to_num_(math.nan, math.inf, -1e30)
-        total = others.sub_(largest).exp_().sum(-1, keepdim=True).clamp_(min=1)  # Below 1 only if all are -inf.
-        ctx.save_for_backward(others, total, indices)
-        return torch.cat([top, largest + total.log()], -1)
+    def forward(
+        ctx: Any, logits: Tensor, indices: Tensor, teacher: Tensor, mask: Tensor | None, temperature: float
+    ) -> Tensor:
+        k = indices.shape[-1]
+        student = torch.empty_like(teacher)
+        student[:k] = logits.gather(-1, indices).reshape(-1, k).T
+        teacher, others, total = teacher / temperature, None, None
+        if len(teacher) > k:  # The others are summed by themselves: the whole less the top would cancel.
+            others = logits.to(teacher.dtype, copy=True).scatter_(-1, indices, -math.inf)
+            largest = others.amax(-1, keepdim=True).clamp_(min=-1e30)
+            total = others.sub_(largest).exp_().sum(-1, keepdim=True).clamp_(min=1)  # Below 1 only if all are -inf.
+            student[k] = total.log().add_(largest).reshape(-1)
+        student /= temperature
+        for part in (teacher, student):
+            # At the temperature t, n equal logits with the log-sum-exp s have s / t + (1 - 1 / t) log n.
+            part[k:] += (1 - 1 / temperature) * math.log(max(1, logits.shape[-1] - k))
+        log_p, log_q = teacher.log_softmax(0), student.log_softmax(0)
+        p = log_p.exp()
+        losses, gradient = (log_p - log_q).mul_(p).masked_fill_(p == 0, 0).sum(0), log_q.exp_().sub_(p)
+        count: Any = max(1, len(losses))
+        if mask is not None:
+            is_padding, count = ~mask.reshape(-1), mask.sum().clamp_(min=1).to(losses.dtype)
+            losses.masked_fill_(is_padding, 0)
+            gradient.masked_fill_(is_padding, 0)
+        ctx.save_for_backward(gradient.mul_(temperature / count), indices, others, total)
+        return losses.sum() * (temperature**2 / count)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        others, total, indices = ctx.saved_tensors
-        return (others * (gradient[..., -1:] / total)).scatter_(-1, indices, gradient[..., :-1]), None
+    def backward(ctx: Any, scale: Tensor) -> tuple[Tensor | None, ...]:
+        gradient, indices, others, total = ctx.saved_tensors
+        gradient, k = gradient * scale, indices.shape[-1]
+        top = gradient[:k].T.reshape(indices.shape)
+        whole = top.new_zeros(top.shape) if others is None else others * (gradient[k].view(total.shape) / total)
+        return whole.scatter_(-1, indices, top), None, None, None, None

@@ -128,8 +128,8 @@ class Unfinished:
 
 def _is_same(inputs: list[Input], row: int, reader: RowReader, number: int, stored_row: int) -> bool:
     stored = reader.batches[number].layout.inputs
-    with reader.open(number) as batch:
-        fingerprints = batch.fingerprints(stored_row) if stored else []
+    with reader.open() as files:
+        fingerprints = files.fingerprints(number, stored_row) if stored else []
     same: dict[Any, bool] = {}
     for old, fingerprint in zip(stored, fingerprints, strict=True):
         for new in inputs:
