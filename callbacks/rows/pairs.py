@@ -96,7 +96,7 @@ class Pairs(Dataset[tuple[Any, Record]]):
         indices = [numbers[operator.index(index)] for index in indices]
         samples, records = [self.dataset[index] for index in indices], [Record() for _ in indices]
         columns = {name: Gathered() for name in self._keys}
-        positions = []
+        positions: list[Any] = []
         with self._reader.open() as files:
             for index, sample, record in zip(indices, samples, records, strict=True):
                 number, row = self._table.locate_one(index)
@@ -113,7 +113,7 @@ class Pairs(Dataset[tuple[Any, Record]]):
                         column.add(files, number, name, row, None)
                 first = next(iter(tokens), None)
                 record.token_keys = tuple(key for name, key in self._keys.items() if first and runs.get(name) == first)
-                positions.append(first and tokens[first][1])
+                positions.append(tokens[first][1] if first else None)
         for name, key in self._keys.items():
             is_classes = key == "indices" and "logsumexp" in self._keys.values()
             for record, values in zip(records, columns[name].tensors(torch.int64 if is_classes else None), strict=True):
