@@ -70,7 +70,9 @@ def test_the_gpt_says_what_is_wrong_with_a_text(run, content, message):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("command", ["classifier.py", "gpt.py", "gan.py", "cascade_diffusion.py", "distill.py"])
+@pytest.mark.parametrize(
+    "command", ["classifier.py", "gpt.py", "gan.py", "cascade_diffusion.py", "distill.py", "distill_gpt.py"]
+)
 def test_check_finds_nothing_in_an_example(run, monkeypatch, command):
     def check(trainer, *args, **kwargs):
         sys.exit(trainer.check(*args, **kwargs))

@@ -197,8 +197,8 @@ def check_all(setup, cases):
 
 
 @pytest.mark.thorough
-@setups(1, 2, 3, strategies=EVERY)
+@setups(1, 2, 3, strategies=[*EVERY, *TENSOR])
 def test_check_finds_nothing(setup):
-    cases = CASES if setup.world == 1 else [case for case in CASES if case.samples == 25 and case.clip == "norm"]
+    cases = CASES if setup.processes == 1 else [case for case in CASES if case.samples == 25 and case.clip == "norm"]
     for case, report in zip(cases, setup.run(check_all, cases)[0], strict=True):
         assert not report.findings and not report.not_checked, f"{case}: {report}"

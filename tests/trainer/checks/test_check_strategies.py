@@ -1,5 +1,7 @@
 """`Trainer.check` under every strategy, on several ranks, and as a command."""
 
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,9 +10,11 @@ from torch.utils.data import DataLoader
 
 import fulmen as L
 from support.jobs import QUICK_IMPORTS
-from support.matrix import EVERY, Setup, setups, weights
+from support.matrix import EVERY, TENSOR, Setup, setups, weights
 from support.models import mistakes
 from support.models.mistakes import Ordinary, Validated, loader
+from support.paths import EXAMPLES
+from support.ranks import run_ranks
 
 
 def ordinary_then_fit(setup, options):
@@ -34,7 +38,10 @@ def assert_clean(reports, setup):
 
 
 @setups(
-    1, 2, strategies=EVERY, thorough=["offload-1", "zero1-2", "zero2-2", "ddp-2", "zero2_offload-2", "fsdp_offload-2"]
+    1,
+    2,
+    strategies=[*EVERY, *TENSOR],
+    thorough=["offload-1", "tensor-1", "zero1-2", "zero2-2", "ddp-2", "zero2_offload-2", "fsdp_offload-2"],
 )
 def test_an_ordinary_module_passes_and_fit_is_unchanged(setup):
     assert_clean(setup.run(ordinary_then_fit, {}), setup)
@@ -120,6 +127,22 @@ trainer.save_checkpoint(sys.argv[2] + ".ckpt")
 @pytest.fixture
 def path_with_support(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=":")
+
+
+def check_example(name, *arguments):
+    def check(trainer, *args):
+        sys.exit(trainer.check(*args, verbose=False))
+
+    L.Trainer.fit, sys.argv = check, [name, *arguments]  # This process ends with the test.
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+    return ending.value.code
+
+
+@pytest.mark.thorough
+def test_the_tensor_parallel_example_passes():
+    report = run_ranks(4, check_example, "tensor_parallel.py", "--sequence-parallel", timeout=230)[0]
+    assert not report.findings and not report.not_checked, report
 
 
 @pytest.mark.thorough

@@ -76,7 +76,8 @@ class Recording:
         self.no_replay: str | None = None
         self.no_comparison: str | None = None
         self.is_plain = False
-        self.communicates = False
+        #: The step uses collectives, and random numbers.
+        self.communicates = self.draws = False
         self._is_open = True
 
     def begin(self, session: Session) -> None:
@@ -115,8 +116,9 @@ class Recording:
         group = session.strategy.mesh.data
         if self._is_open:
             self.batches[-1].random_states.append(rng.capture(session.strategy.device))
-        collectives = group.direct_collectives
+        collectives, random_state = group.direct_collectives, rng.torch_fingerprint(session.strategy.device)
         outputs = call()
+        self.draws |= rng.torch_fingerprint(session.strategy.device) != random_state
         # Under manual optimization, the strategy's own collectives are inside the step too.
         self.communicates |= group.direct_collectives != collectives and session.module.automatic_optimization
         return outputs
