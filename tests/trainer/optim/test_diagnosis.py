@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 import fulmen as L
 from fulmen.optim import recent
-from support.matrix import EVERY, setups
+from support.matrix import EVERY, TENSOR, setups
 from support.models.faults import Regressor, Square, samples, shuffled
 from support.simulated_device import OnSimulatedDevice
 
@@ -44,11 +44,14 @@ def both_faults(setup):
     return messages
 
 
-@setups(1, 2, strategies=EVERY, thorough=["zero1-2", "zero2_offload-2", "fsdp_offload-2"])
+@setups(
+    1, 2, strategies=[*EVERY, *TENSOR], thorough=["ddp-2", "zero1-2", "tensor-1", "zero2_offload-2", "fsdp_offload-2"]
+)
 def test_one_sample_among_sixty_is_named_with_its_rank_and_layer(setup):
     messages, *others = setup.run(both_faults)
     assert others == [messages] * (setup.world - 1)
-    place = f"batch 4 of epoch 0 (step 5) on rank {setup.world - 1}: sample {late_sample(setup.world)} of the data set."
+    rank = setup.processes - setup.processes // setup.world
+    place = f"batch 4 of epoch 0 (step 5) on rank {rank}: sample {late_sample(setup.world)} of the data set."
     for message, layer in zip(messages, (OVERFLOW, NO_GRADIENT, OVERFLOW), strict=True):
         assert place in message
         assert layer in message

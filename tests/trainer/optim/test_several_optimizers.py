@@ -7,7 +7,7 @@ from torch.optim.lr_scheduler import ExponentialLR, StepLR
 from torch.utils.data import DataLoader
 
 import fulmen as L
-from support.matrix import EVERY, assert_close, setups, weights
+from support.matrix import EVERY, Setup, assert_close, setups, weights
 
 SAMPLES = torch.randn(96, 8, generator=torch.Generator().manual_seed(1), dtype=torch.float64)
 
@@ -15,8 +15,9 @@ SAMPLES = torch.randn(96, 8, generator=torch.Generator().manual_seed(1), dtype=t
 class TwoOptimizers(L.Module):
     """Muon has the blocks' matrices, and AdamW the rest."""
 
-    def __init__(self):
+    def __init__(self, for_matrices=torch.optim.Muon):
         super().__init__()
+        self.for_matrices = for_matrices
         torch.manual_seed(0)
         self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(3)))
         self.head = nn.Linear(8, 1)
@@ -26,13 +27,13 @@ class TwoOptimizers(L.Module):
         return (self.head(self.blocks(batch)) - batch[:, :1]).square().mean()
 
     def configure_optimizers(self):
-        muon = torch.optim.Muon([block[0].weight for block in self.blocks], lr=0.02)
+        muon = self.for_matrices([block[0].weight for block in self.blocks], lr=0.02)
         adam = torch.optim.AdamW([*(block[0].bias for block in self.blocks), *self.head.parameters()], lr=0.01)
         return [muon, adam], [{"scheduler": ExponentialLR(muon, 0.9), "interval": "step"}, StepLR(adam, 1, 0.5)]
 
 
-def plain_loop():
-    module = TwoOptimizers()
+def plain_loop(*optimizer):
+    module = TwoOptimizers(*optimizer)
     optimizers, (per_step, per_epoch) = module.configure_optimizers()
     average = {name: value.clone() for name, value in module.state_dict().items()}
     for _ in range(2):
@@ -49,12 +50,12 @@ def plain_loop():
     return dict(module.state_dict()), average
 
 
-def fits_and_resumes(setup):
+def fits_and_resumes(setup, *optimizer):
     def fit(ckpt_path=None, **limit):
         ema, accumulate = L.callbacks.EMA(0.8), 2 // setup.world
         options = {"gradient_clip_val": 0.1, "accumulate_grad_batches": accumulate, "precision": "64-true"}
         trainer = setup.trainer(max_epochs=2, callbacks=[ema], **options, **limit)
-        trainer.fit(TwoOptimizers(), DataLoader(SAMPLES, 6), ckpt_path=ckpt_path)
+        trainer.fit(TwoOptimizers(*optimizer), DataLoader(SAMPLES, 6), ckpt_path=ckpt_path)
         trainer.save_checkpoint(path := f"step-{trainer.global_step}.ckpt")
         trainer.strategy.barrier()
         return trainer, path
@@ -65,11 +66,29 @@ def fits_and_resumes(setup):
     return trainer.global_step, weights(trainer), dict(average)
 
 
-@setups(1, 2, strategies=EVERY, thorough=["offload-1", "ddp-2", "zero1-2", "zero2_offload-2", "fsdp_offload-2"])
+@setups(
+    1,
+    2,
+    strategies=EVERY,
+    thorough=["offload-1", "ddp-2", "zero1-2", "zero2_offload-2", "fsdp_offload-2"],
+)
 def test_muon_with_adamw_equals_a_plain_loop_with_clipping_schedulers_an_average_and_a_resume(setup):
     for global_step, *result in setup.run(fits_and_resumes):
         assert global_step == 16
         assert_close(result, list(plain_loop()), tolerance=1e-6)
+
+
+def refuses_muon(setup):
+    result = fits_and_resumes(setup, torch.optim.SGD)
+    with pytest.raises(ValueError, match="Muon needs whole matrices"):
+        fits_and_resumes(setup)
+    return result
+
+
+@pytest.mark.thorough
+def test_tensor_parallel_refuses_muon_and_takes_two_other_optimizers():
+    [(_, *result)] = Setup("tensor", 1).run(refuses_muon)
+    assert_close(result, list(plain_loop(torch.optim.SGD)), tolerance=1e-6)
 
 
 class Overflows(L.Module):

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, Subset
 from torchmetrics import SumMetric
 
 import fulmen as L
-from support.matrix import assert_close, setups, weights
+from support.matrix import DISTRIBUTED, assert_close, setups, weights
 from support.models.faults import Regressor, samples
 
 one_device = setups(1, strategies=[])
@@ -55,12 +55,12 @@ def skips_the_fifth_update(setup):
     return found
 
 
-@setups(1, 2)
+@setups(1, 2, strategies=["disk", *DISTRIBUTED, "tensor"], thorough=["ddp-2", "zero1-2", "zero2-2", "tensor-1"])
 def test_a_skipped_update_is_named_and_stays_out_of_the_epochs_values(setup):
     [loss], [gradient], [manual] = setup.run(skips_the_fifth_update)[0]
     for warning in (loss, gradient):
         assert warning.startswith("Step 5 is skipped: its loss or gradient is not finite.")
-        assert f"on rank {setup.world - 1}: sample 47 of the data set." in warning
+        assert f"on rank {setup.processes - setup.processes // setup.world}: sample 47 of the data set." in warning
     assert "45, 46, 47, 48, 49 of the data set" in manual
 
 

@@ -102,7 +102,7 @@ def warnings_of(setup, kinds, steps=12):
     return found
 
 
-@setups(1, 2, strategies=["ddp", "zero2", "fsdp"], thorough=["ddp-2", "fsdp-2"])
+@setups(1, 2, strategies=["ddp", "zero2", "fsdp"], thorough=["ddp-2", "zero2-2", "fsdp-2"])
 def test_a_run_that_trains_nothing_says_why_and_one_that_trains_is_quiet(setup):
     idle = list(IDLE)
     training = [SometimesNone, WarmsUp, Cascade, Unfreezes, *([Bare, OutsideTensor] if setup.world == 1 else [])]
