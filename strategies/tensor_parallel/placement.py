@@ -24,7 +24,7 @@ from fulmen.strategies.engine.placements.fsdp import FSDPPlacement, ShardedModul
 from fulmen.strategies.engine.replicas import notices
 from fulmen.strategies.engine.shards import local_tensor
 from fulmen.strategies.tensor_parallel import by_hand, probe
-from fulmen.strategies.tensor_parallel.layers import Slot, apply_styles, lend_dtensors, replaced
+from fulmen.strategies.tensor_parallel.layers import Slot, apply_styles, is_on_its_way, lend_dtensors, replaced
 from fulmen.strategies.tensor_parallel.logits import SplitLogits
 from fulmen.strategies.tensor_parallel.peers import Peers, count_samples_once
 from fulmen.strategies.tensor_parallel.plan import Plan, named_layers, resolve_plan
@@ -281,4 +281,4 @@ def _as_plain(tensor: Any) -> Tensor:
         return tensor.whole()
     if by_hand.is_dtensor(tensor):
         tensor = tensor.full_tensor()
-    return tensor.clone() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
+    return tensor.clone() if is_on_its_way(tensor) else tensor

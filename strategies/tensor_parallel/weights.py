@@ -296,7 +296,10 @@ class _Split:
         weight.owner.assign(self._split.key, values)
 
     def detach(self) -> Tensor:
-        if torch_private.caller_name() == "_save_to_state_dict":  # which must not gather the whole model
+        caller = torch_private.caller_name()
+        if caller == "__new__":
+            raise ConfigurationError(f"{self._split.weight.name} is split. Make the Parameter from its `clone()`.")
+        if caller == "_save_to_state_dict":  # which must not gather the whole model
             return self._split.weight.stand_in(is_gradient=False)
         return self.data
 

@@ -87,6 +87,11 @@ def activation_checkpointing_and_accumulation(mesh):
 
 
 @case
+def an_activation_in_place(mesh):
+    mesh.compare(partial(Net, middle=partial(nn.ReLU, inplace=True)))
+
+
+@case
 def mixed_precision(mesh):
     for precision in "bf16-mixed", "16-mixed", "bf16-true":
         mesh.compare(Net, tolerance=0.05, precision=precision)
@@ -402,6 +407,10 @@ def fails(kind):
         module = Net(optimizer=torch.optim.Adafactor)
     elif kind == "Lamb":
         module = Net(optimizer=__import__("pytorch_optimizer").Lamb)
+    elif kind == "a gradient penalty":
+        module.loss = lambda batch: torch.autograd.grad(
+            Net.loss(module, batch), module.embedding.weight, create_graph=True
+        )
     elif kind == "a lone call":
         module.on_train_start = lambda: module(data.dataset.tensors[0]) if trainer.is_global_zero else None
     elif kind == "a capture of split features":
@@ -421,6 +430,7 @@ def fails(kind):
         ("data split by global rank", "have loaded different batches"),
         ("Adafactor", "Adafactor needs whole matrices, but blocks.0.up.weight is split"),
         pytest.param("a fixed width", "Write -1 for the number of heads", marks=thorough),
+        pytest.param("a gradient penalty", "create_graph=True passes through a split layer", marks=thorough),
         pytest.param("Lamb", "Lamb needs whole matrices", marks=thorough),
         pytest.param("a lone call", "Only some of the ranks came to a call of a split Linear", marks=thorough),
         pytest.param("a capture of split features", "differs between the ranks that compute", marks=thorough),

@@ -3,12 +3,18 @@
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor.parallel import ParallelStyle
 from torch.utils.data import DataLoader, TensorDataset
 
 import fulmen as L
 
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 CLIP = 0.5
+
+
+class Nothing(ParallelStyle):
+    def _apply(self, module, device_mesh):
+        return module
 
 
 class SplitsEveryLinear(L.strategies.ModelParallelStrategy):
@@ -22,7 +28,7 @@ class SplitsEveryLinear(L.strategies.ModelParallelStrategy):
             name[prefix:]: "rowwise_split_input" if layer.in_features % 2 == 0 else "colwise_gather_output"
             for name, layer in names.items()
             if layer.in_features % 2 == 0 or layer.out_features > 1
-        }
+        } or {"": Nothing()}
 
     @plan.setter
     def plan(self, _):
