@@ -114,7 +114,7 @@ class MetricAccumulator:
 
     def step_sum(self, reduction: str) -> WeightedSum:
         """The newest per-step value, which must exist. This waits for the device."""
-        steps = filter(None, self.joined_steps or [self.last_step])
+        steps = self.joined_steps or ([self.last_step] if self.last_step else [])
         return merge((WeightedSum.of(float(value), float(weight), reduction) for value, weight, _ in steps), reduction)
 
     def weighted_sum(self) -> WeightedSum | None:
