@@ -1,5 +1,6 @@
 """Reads the tensors of stored batches, whole or a few rows at a time. Each is verified when it is first read."""
 
+import io
 import itertools
 import json
 import math
@@ -53,6 +54,8 @@ class Place(NamedTuple):
     offset: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    #: The size of one entry along the first axis.
+    entry_bytes: int
 
 
 class RowReader:
@@ -71,7 +74,8 @@ class RowReader:
                 values = file.get_tensor(key)
                 verify(batch, name, values, is_extra)
                 offset = _offsets(batch.path, batch.path.stat().st_mtime_ns)[key]
-            place = self._places[number, name, is_extra] = Place(offset, values.dtype, tuple(values.shape))
+            place = Place(offset, values.dtype, tuple(values.shape), math.prod(values.shape[1:]) * values.itemsize)
+            self._places[number, name, is_extra] = place
         return place
 
     def open(self) -> "closing[OpenChunks]":
@@ -93,26 +97,26 @@ class OpenChunks:
 
     def read(self, number: int, name: str, start: int, stop: int, axes: int = 1) -> Tensor:
         """A column's entries from `start` to `stop`, along its first `axes` as if they were one."""
-        offset, dtype, whole = self.place(number, name)
+        offset, dtype, whole, _ = self.place(number, name)
         row_bytes = math.prod(whole[axes:]) * dtype.itemsize
         data = self.bytes(number, offset + start * row_bytes, (stop - start) * row_bytes)
         return _tensor_of(data, dtype, (stop - start, *whole[axes:]))
 
     def runs(self, number: int, name: str) -> np.ndarray:
-        offset, dtype, (count, _) = self.place(number, name, True)
-        data = self.bytes(number, offset, count * 3 * dtype.itemsize)
-        return np.ndarray((count, 3), f"<i{dtype.itemsize}", data)
+        offset, dtype, shape, size = self.place(number, name, True)
+        return np.ndarray(
+            shape, np.int16 if dtype == torch.int16 else np.int32, self.bytes(number, offset, shape[0] * size)
+        )
 
     def fingerprints(self, number: int, row: int) -> list[tuple[int, ...]]:
-        offset, _, (_, inputs, _) = self.place(number, "fingerprints", True)
-        size = inputs * _FINGERPRINT.size
+        offset, _, _, size = self.place(number, "fingerprints", True)
         return list(_FINGERPRINT.iter_unpack(self.bytes(number, offset + row * size, size)))
 
     def bytes(self, number: int, offset: int, size: int) -> bytearray:
         path = self._batches[number].path
         if path is not self._path:
             self.close()
-            self._path, self._file = path, open(path, "rb", buffering=0)  # noqa: SIM115
+            self._path, self._file = path, io.FileIO(path)
         data = bytearray(size)
         self._file.seek(offset)
         if self._file.readinto(data) != size:
@@ -129,8 +133,8 @@ class Gathered:
 
     def add(self, files: OpenChunks, number: int, name: str, start: int, tokens: int | None) -> None:
         """Read so many `tokens` from `start` on or, with None, the row `start`."""
-        offset, dtype, shape = files.place(number, name)
-        size, count = math.prod(shape[1:]) * dtype.itemsize, 1 if tokens is None else tokens
+        offset, dtype, shape, size = files.place(number, name)
+        count = 1 if tokens is None else tokens
         data = files.bytes(number, offset + start * size, count * size)
         self._rows.append(((dtype, shape[1:], tokens is None), data, count))
 

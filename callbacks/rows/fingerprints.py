@@ -207,7 +207,9 @@ def words_of(value: Any, dtype: str) -> np.ndarray | None:
 def _as_array(value: Any) -> np.ndarray:
     if isinstance(value, str):
         return np.frombuffer(value.encode(errors="replace"), np.uint8)
-    return value.numpy(force=True) if isinstance(value, Tensor) else np.asarray(value)
+    return (
+        value.numpy(force=value.requires_grad or not value.is_cpu) if isinstance(value, Tensor) else np.asarray(value)
+    )
 
 
 def _is_numbers(value: Any) -> bool:
@@ -225,7 +227,7 @@ def offsets_in(fingerprint: Sequence[int], words: np.ndarray) -> list[int]:
     for offset, padding in ((0, last), (gap, first)) if gap else ((0, 0),):
         total = int(values.dot(weights[offset : offset + len(words)]))
         if padding:
-            total += mixed(padding) * int(weights[:gap].sum() if offset else weights[len(words) : length].sum())
+            total += mixed(padding) * int(np.add.reduce(weights[:gap] if offset else weights[len(words) : length]))
         if (total - expected) % 2**32 == 0:
             offsets.append(offset)
     return offsets

@@ -1,5 +1,6 @@
 """Which tokens of a padded batch are real, and how that is stored: as runs of a row, a start and a length."""
 
+import bisect
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,6 +81,8 @@ def token_starts(runs: np.ndarray, rows: int) -> np.ndarray:
 
 def row_tokens(runs: np.ndarray, row: int) -> tuple[int, np.ndarray]:
     """Where the row's tokens begin among all tokens of a batch, and their positions in the row."""
-    first, last = runs[:, 0].searchsorted((row, row + 1))
+    rows = runs[:, 0]
+    first, last = bisect.bisect_left(rows.data, row), bisect.bisect_right(rows.data, row)
     spans = [np.arange(start, start + length) for _, start, length in runs[first:last].tolist()]
-    return int(runs[:first, 2].sum()), spans[0] if len(spans) == 1 else np.concatenate([np.arange(0), *spans])
+    start = int(np.add.reduce(runs[:first, 2]))
+    return start, spans[0] if len(spans) == 1 else np.concatenate([np.arange(0), *spans])

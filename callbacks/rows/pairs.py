@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,12 @@ class Pairs(Dataset[tuple[Any, Record]]):
         # Two sequences, such as a text and its translation, have the same width in some batches by chance.
         differences = {batch.layout.shorter_by for batch in table.batches}
         self._shorter_by = differences.pop() if len(differences) == 1 else None
+        has_tokens = self._shorter_by is not None or any(batch.layout.runs for batch in table.batches)
+        if has_tokens and (taken := sorted({"positions", "mask"} & set(keys.values()))):
+            raise ConfigurationError(
+                f"A record needs the key {taken[0]!r} for its tokens, and {source} has a column of that name. Capture "
+                "that layer with a `transform` that returns a dict."
+            )
 
     def check(self, count: int | None) -> None:
         """Raise for the first sample that differs, among the first `count`, and if the lengths differ."""
@@ -94,17 +101,19 @@ class Pairs(Dataset[tuple[Any, Record]]):
         """A DataLoader asks for a whole batch. A column's rows are then parts of one tensor, which saves time."""
         numbers = range(len(self))
         indices = [numbers[operator.index(index)] for index in indices]
-        samples, records = [self.dataset[index] for index in indices], [Record() for _ in indices]
+        read_many = getattr(self.dataset, "__getitems__", None)
+        samples = read_many(indices) if read_many else None
+        if not isinstance(samples, list) or len(samples) != len(indices):  # Some give a collated batch.
+            samples = [self.dataset[index] for index in indices]
+        records = [Record() for _ in indices]
         columns = {name: Gathered() for name in self._keys}
         positions: list[Any] = []
-        with self._reader.open() as files:
+        with self._reader.open() as files, rng.isolated() if self._collate_fn else nullcontext():
             for index, sample, record in zip(indices, samples, records, strict=True):
                 number, row = self._table.locate_one(index)
                 found = record.input = self._match(index, sample, files, number, row) if self._verifies else None
-                tokens, runs = (
-                    self._positions(index, files, number, row, found),
-                    self._table.batches[number].layout.runs,
-                )
+                tokens = self._positions(index, files, number, row, found)
+                runs = self._table.batches[number].layout.runs
                 for name, column in columns.items():
                     if name in runs:
                         start, places = tokens[runs[name]]
@@ -112,7 +121,9 @@ class Pairs(Dataset[tuple[Any, Record]]):
                     else:
                         column.add(files, number, name, row, None)
                 first = next(iter(tokens), None)
-                record.token_keys = tuple(key for name, key in self._keys.items() if first and runs.get(name) == first)
+                record.token_keys = tuple(
+                    [self._keys[name] for name in runs if runs[name] == first and name in columns]
+                )
                 positions.append(tokens[first][1] if first else None)
         for name, key in self._keys.items():
             is_classes = key == "indices" and "logsumexp" in self._keys.values()
@@ -128,8 +139,7 @@ class Pairs(Dataset[tuple[Any, Record]]):
 
     def _match(self, index: int, sample: Any, files: OpenChunks, number: int, row: int) -> Match:
         if self._collate_fn is not None:
-            with rng.isolated():
-                sample = self._collate_fn([sample])
+            sample = self._collate_fn([sample])
         found = match(sample, self._table.batches[number].layout.inputs, files.fingerprints(number, row))
         if found is None:
             raise self._refusal(index, "that sample is not the input from which its row was computed")

@@ -55,8 +55,8 @@ def assert_whole(texts=TEXTS, folder="out", is_masked=True):
 MANY = {"texts": corpus(7 * 32), "batch_size": 32}
 
 
-def killed():
-    capture(ONE, StopsAt(5, kills=True), **MANY)
+def killed(setup=ONE, batch_idx=5):
+    capture(setup, StopsAt(batch_idx, kills=True), **MANY)
 
 
 def test_a_killed_capture_goes_on_where_it_stopped():
@@ -158,17 +158,15 @@ def test_every_strategy_goes_on_from_one_process_and_stops_early(setup):
     assert max(setup.run(go_on_and_stop_early)) == {1: 3, 2: 2, 3: 2}[setup.world]
 
 
-def cut_off_on_ranks(setup):
-    with pytest.raises(ZeroDivisionError):
-        capture(setup, StopsAt(2))
-
-
 @pytest.mark.thorough
-@pytest.mark.filterwarnings("ignore:This capture goes on")
-def test_one_process_goes_on_from_sharded_ranks():
-    Setup("fsdp", 2).run(cut_off_on_ranks)
-    assert capture() == 3
-    assert_whole()
+@pytest.mark.filterwarnings("ignore:This capture goes on", "ignore:.*incomplete")
+def test_one_process_goes_on_from_sharded_ranks_that_were_killed():
+    with pytest.raises(RankFailure, match="-9"):
+        Setup("fsdp", 2).run(killed, 3)
+    stored = len(load_activations("out").indices)
+    assert stored >= 4 * 32
+    assert capture(**MANY) == 7 - stored // 32
+    assert_whole(MANY["texts"])
 
 
 def test_stopping_at_a_layers_inputs_and_what_cannot_stop():
