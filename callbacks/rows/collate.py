@@ -112,14 +112,13 @@ def _tokens_in_place(records: list[Record], offsets: list[int], width: int) -> d
     positions = [record["positions"].numpy() + offset for record, offset in zip(records, offsets, strict=True)]
     places, rows = np.concatenate(positions), np.repeat(np.arange(len(records)), [len(row) for row in positions])
     width = max(width, int(places.max(initial=-1)) + 1)
-    # With shifted logits and padding on the left, a sample's first token was predicted from the padding.
-    kept = slice(None) if places.min(initial=0) >= 0 else torch.from_numpy(places >= 0)
-    targets = torch.from_numpy(rows * width + places)[kept]
-    columns = {key: torch.cat([record[key] for record in records])[kept] for key in records[0].token_keys}
-    columns["mask"] = torch.ones_like(targets, dtype=torch.bool)
-    for key, tokens in columns.items():
-        if len(tokens) < len(records) * width:
-            padded = tokens.new_full((len(records) * width, *tokens.shape[1:]), _padding(key, tokens.dtype))
-            tokens = padded.index_put_((targets,), tokens)
-        columns[key] = tokens.view(len(records), width, *tokens.shape[1:])
-    return columns
+    # For each place in the batch, the number of its token, or else that of one more token, which is the padding.
+    sources = np.full((len(records), width), len(places))
+    kept = np.flatnonzero(places >= 0)  # With shifted logits, a first token may have been predicted from padding.
+    sources[rows[kept], places[kept]] = kept
+    columns, numbers = {}, torch.from_numpy(sources.ravel())
+    for key in records[0].token_keys:
+        parts = [record[key] for record in records]
+        parts.append(parts[0].new_full((1, *parts[0].shape[1:]), _padding(key, parts[0].dtype)))
+        columns[key] = torch.cat(parts).index_select(0, numbers).unflatten(0, sources.shape)
+    return {**columns, "mask": torch.from_numpy(sources < len(places))}

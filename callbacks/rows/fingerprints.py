@@ -230,6 +230,8 @@ def offsets_in(fingerprint: Sequence[int], words: np.ndarray) -> list[int]:
             total += mixed(padding) * int(np.add.reduce(weights[:gap] if offset else weights[len(words) : length]))
         if (total - expected) % 2**32 == 0:
             offsets.append(offset)
+            if first != last:  # Only a row of equal values can be read both ways.
+                break
     return offsets
 
 
