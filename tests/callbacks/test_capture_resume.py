@@ -159,6 +159,13 @@ def test_every_strategy_goes_on_from_one_process_and_stops_early(setup):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("setup", [Setup("tensor", 1), Setup("tensor_sharded", 2)], ids=str)
+def test_tensor_peers_go_on_and_stop_early_together(setup):
+    cut_off(4)
+    assert max(setup.run(go_on_and_stop_early)) == {1: 3, 2: 2}[setup.world]
+
+
+@pytest.mark.thorough
 @pytest.mark.filterwarnings("ignore:This capture goes on", "ignore:.*incomplete")
 def test_one_process_goes_on_from_sharded_ranks_that_were_killed():
     with pytest.raises(RankFailure, match="-9"):
