@@ -33,7 +33,7 @@ def check(model, data=None, **options):
         (mistakes.DetachedLoss, "error", ["no parameter gets a gradient", "detach()"]),
         (mistakes.RewrappedLoss, "error", ["no parameter gets a gradient"]),
         (mistakes.DetachedFeatures, "warning", ["blocks.0.linear.weight", "got no gradient"]),
-        (mistakes.ForgottenHead, "error", ["head.weight, head.bias get a gradient, but are in no optimizer"]),
+        (mistakes.ForgottenHead, "error", ["in no optimizer, so they never change: head.weight, head.bias."]),
         (mistakes.PlainList, "error", ["extra", "nn.ModuleList"]),
         (mistakes.CountsSteps, "error", ["A resume loses CountsSteps.steps,"]),
         (mistakes.NoBuffer, "error", ["A resume loses NoBuffer.centre,", "register_buffer"]),
@@ -298,6 +298,11 @@ def test_layers_that_wait_for_their_turn_are_no_error():
     assert not check(model).findings
     model.start = 1000
     assert [finding.level for finding in check(model).findings] == ["warning"]
+
+
+def test_pruning_raises_no_false_alarm():
+    report = check(Ordinary(), callbacks=[L.callbacks.ModelPruning("l1_unstructured", amount=0.3)])
+    assert not report.findings and not report.not_checked, report
 
 
 def test_it_checks_a_resume_from_a_checkpoint():

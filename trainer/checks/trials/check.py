@@ -183,7 +183,7 @@ def _compare(trials: Trials, observer: Observer, report: Report) -> None:
     elif failure is not None:
         report.not_checked.append(f"{what} since there {failure}")
     elif not comparer.compared:
-        report.not_checked.append(f"{what} since no optimizer step had finite gradients.")
+        report.not_checked.append(f"{what} since no step of self.optimizers() had finite gradients.")
     elif comparer.difference and recording.draws and trials.connected.mesh.tensor.size > 1:
         remedy = "Dropout inside split attention has other masks than on one device. Check again without dropout."
         report.add([Finding("warning", comparer.difference.message, remedy)])

@@ -22,6 +22,7 @@ from fulmen.checks.trials.values import on_host, size_of
 from fulmen.data.iterable import RankBatch
 from fulmen.data.step_iterator import takes_iterator
 from fulmen.loops.parts import Session
+from fulmen.optim.closures import insists_on_closure
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm.devices import Hardware
 from fulmen.strategies.common import rng
@@ -88,8 +89,8 @@ class Recording:
             self.no_replay = "training_step reads its own batches, from dataloader_iter."
         elif not self.is_plain:
             self.no_replay = _lack_of_memory(session)
-        if any(map(needs_closure, trainer.optimizers)):
-            self.no_comparison = "the optimizer evaluates the loss several times a step."
+        if any(needs_closure(optimizer) or insists_on_closure(optimizer) for optimizer in trainer.optimizers):
+            self.no_comparison = "the optimizer evaluates the loss itself."
         elif session.updater.has_pending_gradients:
             self.no_comparison = "the checkpoint was saved inside an update."
         self.no_comparison = self.no_replay or self.no_comparison

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fulmen.callbacks.optional import masks
 from fulmen.checks.findings import Finding
-from fulmen.checks.trials.report import counted, listed
+from fulmen.checks.trials.report import listed
 from fulmen.checks.trials.trial import CannotCheck
 from fulmen.checks.trials.values import sample_of
 from fulmen.hooks import ModuleHooks
@@ -75,7 +76,7 @@ class ParameterUse:
     def finish(self, session: Session) -> None:
         last, first = weight_samples(session), self._first_weights
         changed = {name for name in last.keys() & first.keys() if not torch.equal(last[name], first[name])}
-        changed |= (last.keys() - first.keys()) & self._with_gradient if not first else set()  # All were lazy.
+        changed |= (last.keys() - first.keys()) & self._with_gradient  # They were lazy, or had another name.
         self._with_gradient = _union(session, self._with_gradient)
         self._returned = _union(session, self._returned)
         self._active_optimizers = _union(session, self._active_optimizers)
@@ -86,7 +87,7 @@ class ParameterUse:
         if not optimized:  # `configure_optimizers` has returned None, of which `fit` warns.
             return
         held = [name for name, parameter in module.named_parameters() if parameter in optimized]
-        batches = f"the first {counted(self.batches, 'batch')}"
+        batches = "the first batch" if self.batches == 1 else f"the first {self.batches} batches"
         unregistered = self._unregistered
         trained = [name for name in held if name in self._with_gradient or name in changed]
         self.trains = bool(trained or self._active_optimizers)
@@ -105,21 +106,21 @@ class ParameterUse:
         if unregistered:
             yield Finding(
                 "error" if not optimized.issuperset(unregistered.values()) else "warning",
-                f"{listed(unregistered)} get a gradient, but are not registered in the module, so they are missing "
-                "from self.parameters(), from checkpoints and from the move to the device.",
+                "These get a gradient, but are not registered in the module, so they are missing from self.parameters(), "
+                f"from checkpoints and from the move to the device: {listed(unregistered)}.",
                 "Use nn.ModuleList, nn.ModuleDict or nn.Parameter.",
             )
         outside = [name for name, weight in trainable.items() if weight not in optimized and name not in changed]
         if forgotten := [name for name in outside if name in self._with_gradient]:
             yield Finding(
                 "error",
-                f"{listed(forgotten)} get a gradient, but are in no optimizer, so they never change.",
+                f"These get a gradient, but are in no optimizer, so they never change: {listed(forgotten)}.",
                 "Add them in configure_optimizers, or freeze them with requires_grad_(False).",
             )
         if idle := [name for name in outside if name not in self._with_gradient]:
             yield Finding(
                 "warning",
-                f"{listed(idle)} are in no optimizer, and got no gradient in {batches}.",
+                f"These are in no optimizer, and got no gradient in {batches}: {listed(idle)}.",
                 "If they are meant to stay as they are, freeze them with requires_grad_(False).",
             )
         if unused := [name for name in held if name in trainable and name not in trained]:
@@ -174,6 +175,10 @@ def loss_in(outputs: Any) -> Tensor | None:
 def weight_samples(session: Session) -> dict[str, Tensor]:
     """Of this rank's part of each parameter. Every rank must call this."""
     state = session.strategy.module_state()
+    for name in masks.masked_places(session.module):  # A checkpoint need not keep the values under a mask.
+        if f"{name}_orig" in state and f"{name}_mask" in state:
+            masks.apply_mask(state, name)
+            state[f"{name}_orig"] = state[name]
     parts = {name: state.get(name) for name, _ in session.module.named_parameters()}
     parts = {name: part.rows if isinstance(part, Shard) else part for name, part in parts.items()}
     return {

@@ -126,7 +126,9 @@ class Trials:
             with warnings.catch_warnings(record=True) as caught:
                 failure = self._run_once(probe, dataclasses.replace(self.call, is_trial=True, **call_changes))
             shown = (warning for warning in caught if warning.category is not TrainsNothingWarning)  # An error here.
-            self.warnings = [str(warning.message) for warning in shown if issubclass(warning.category, UserWarning)]
+            self.warnings = [
+                _text_of(warning.message) for warning in shown if issubclass(warning.category, UserWarning)
+            ]
             vars(probe).pop("session", None)
             if self._needs_collection:
                 gc.collect()
@@ -281,9 +283,8 @@ def _describe(error: BaseException, trainer: Trainer) -> Failure:
         is_among = str(error) in map(str, refusals)
         return Failure(refusals if is_among else [Finding("error", str(error), ""), *refusals])
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users_frame(frame)]
-    text = f"{type(error).__name__}: {error}".strip()
-    if isinstance(error, NonFiniteError):  # The rest is about files, which are removed with the trial.
-        text = re.sub(r"\n[^\n]*To reproduce it:\n[^\n]*", "", text)
+    text = f"{type(error).__name__}: {_text_of(error)}".strip(": \n")
+    if isinstance(error, NonFiniteError):
         return Failure([Finding("error", text, "fit stops there too, and keeps the batch in a file.")])
     text = text.removesuffix(".")
     if frames:
@@ -293,6 +294,11 @@ def _describe(error: BaseException, trainer: Trainer) -> Failure:
         "trainer.plan shows what fits." if is_out_of_memory(error) else "fit would fail there too, with a traceback."
     )
     return Failure([Finding("error", f"{text}.", remedy)], is_echo=isinstance(error, OutOfStepError))
+
+
+def _text_of(problem: object) -> str:
+    """Without the lines on a saved batch, which is removed with the trial."""
+    return re.sub(r"\n[^\n]*To reproduce it:\n[^\n]*", "", str(problem))
 
 
 def _refusals(trainer: Trainer) -> list[Finding]:

@@ -56,7 +56,7 @@ def _content(value: Any, depth: int) -> Any:
         return value
     if isinstance(value, Tensor):
         has_values = not (value.is_meta or value.is_nested or torch.nn.parameter.is_lazy(value))
-        return (tuple(value.shape), sample_of(value).tolist()) if has_values else None
+        return (tuple(value.shape), (sample_of(value) + 0.0).tolist()) if has_values else None  # -0.0 becomes 0.0.
     if numpy is not None and isinstance(value, numpy.ndarray | numpy.generic):
         return value.shape, _content(value.flat[:: 1 + value.size // _SAMPLED].tolist(), 1)
     if (state := rng.state_of(value)) is not None:
