@@ -98,7 +98,7 @@ def test_all_findings_come_at_once():
         assert words in text
 
 
-@pytest.mark.parametrize("options", [{}, {"precision": "bf16-mixed"}, {"accumulate_grad_batches": 3}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"precision": "bf16-mixed", "accumulate_grad_batches": 3}], ids=str)
 @pytest.mark.parametrize("kind", [Ordinary, mistakes.Mixup, mistakes.Contrastive])
 def test_no_false_alarm(kind, options):
     torch.manual_seed(0)

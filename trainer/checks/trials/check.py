@@ -158,9 +158,8 @@ def _observe(trials: Trials, report: Report) -> Observer | None:
 
 
 def _add_failure(trials: Trials, report: Report, failure: Failure | str, what: str, prefix: str = "") -> None:
-    """`what` is not checked. That is the user's mistake, unless the trial lacked a hook of the module's."""
-    lacks_hook = any(number == 0 for number, _ in trials.writers)
-    if isinstance(failure, str) or failure.is_limit or lacks_hook:
+    """`what` is not checked. That is the user's mistake, unless it may come from a hook that was left out."""
+    if isinstance(failure, str) or failure.is_limit or (failure.is_absence and trials.writers):
         report.not_checked.append(f"{what} {failure}")
         return
     prefix += f"On rank {', '.join(map(str, failure.ranks))}: " if failure.ranks else ""

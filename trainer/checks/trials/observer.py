@@ -164,7 +164,8 @@ class Observer(Probe):
         if progress.epoch == self._first_epoch or (self.session.data.validates and not progress.validations):
             return
         names = {*trainer.logged_names, *trainer.callback_metrics, "step", "epoch"}
-        for callback in (*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks):
+        monitoring: list[Any] = [*trainer.checkpoint_callbacks, *trainer.early_stopping_callbacks]
+        for callback in monitoring:
             if callback.monitor is not None and callback.monitor not in names:
                 message = f"{type(callback).__name__} monitors {callback.monitor!r}, which one short epoch did not log."
                 yield Finding("warning", message, suggest(callback.monitor, names))

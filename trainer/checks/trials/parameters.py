@@ -1,5 +1,6 @@
 """Which parameters a trial has trained, and why the others were not."""
 
+import inspect
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from fulmen.hooks import ModuleHooks
 from fulmen.loops.parts import Session
 from fulmen.strategies.common.optimizers import parameters_of
 from fulmen.strategies.common.tree import leaves
-from fulmen.strategies.common.user_code import overrides
+from fulmen.strategies.common.user_code import names_in, overrides, user_methods
 from fulmen.strategies.engine.shards import Shard
 
 _FROM_THE_MODULE = "Build it from self.parameters() in configure_optimizers, and replace no layer afterwards."
@@ -106,8 +107,8 @@ class ParameterUse:
         if unregistered:
             yield Finding(
                 "error" if not optimized.issuperset(unregistered.values()) else "warning",
-                "These get a gradient, but are not registered in the module, so they are missing from self.parameters(), "
-                f"from checkpoints and from the move to the device: {listed(unregistered)}.",
+                "These get a gradient, but are not registered in the module, so self.parameters(), checkpoints and the "
+                f"move to the device leave them out: {listed(unregistered)}.",
                 "Use nn.ModuleList, nn.ModuleDict or nn.Parameter.",
             )
         outside = [name for name, weight in trainable.items() if weight not in optimized and name not in changed]
@@ -131,16 +132,12 @@ class ParameterUse:
                 "detach() and torch.no_grad().",
             )
         if not changed and trained and session.strategy.scaler is None:  # Loss scaling skips the first updates.
-            has_stepped = module.automatic_optimization or session.trainer.global_step > 0
-            remedy = "Look for a learning rate of 0, and for a loss whose gradient is 0, as after round() or sign()."
             message = f"There are gradients, but no weight changed in {batches}."
-            yield (
-                Finding("warning", message, remedy)
-                if has_stepped
-                else Finding(
-                    "error", f"{message} Under manual optimization nothing steps the optimizer.", "Call its step()."
-                )
-            )
+            if module.automatic_optimization or _mentions_step(module):
+                yield Finding("warning", message, "Look for a rate of 0, or for a gradient of 0, as after round().")
+            else:
+                message = f"{message} Under manual optimization nothing steps the optimizer."
+                yield Finding("error", message, "Call self.optimizers().step().")
 
     def _explain_no_training(self, session: Session, holds_any: bool, batches: str) -> Iterator[Finding]:
         is_automatic = session.module.automatic_optimization
@@ -184,6 +181,12 @@ def weight_samples(session: Session) -> dict[str, Tensor]:
     return {
         name: sample_of(part) for name, part in parts.items() if part is not None and not nn.parameter.is_lazy(part)
     }
+
+
+def _mentions_step(module: nn.Module) -> bool:
+    """A module may step only after more batches than a trial has."""
+    methods = (function for _, name, function in user_methods(type(module)) if getattr(type(module), name) is function)
+    return any("step" in names_in(inspect.unwrap(function).__code__.co_names) for function in methods)
 
 
 def _optimized(session: Session) -> list[Tensor]:

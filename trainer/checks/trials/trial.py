@@ -95,7 +95,10 @@ class Failure:
     is_limit: bool = False
     #: The hook that was about to write, as its owner's number and its name.
     writer: tuple[int, str] | None = None
+    #: It only follows from another rank's.
     is_echo: bool = False
+    #: Something is missing, which a hook that was left out might have made.
+    is_absence: bool = False
     ranks: list[int] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
@@ -293,7 +296,8 @@ def _describe(error: BaseException, trainer: Trainer) -> Failure:
     remedy = (
         "trainer.plan shows what fits." if is_out_of_memory(error) else "fit would fail there too, with a traceback."
     )
-    return Failure([Finding("error", f"{text}.", remedy)], is_echo=isinstance(error, OutOfStepError))
+    is_echo, is_absence = isinstance(error, OutOfStepError), isinstance(error, AttributeError | FileNotFoundError)
+    return Failure([Finding("error", f"{text}.", remedy)], is_echo=is_echo, is_absence=is_absence)
 
 
 def _text_of(problem: object) -> str:
