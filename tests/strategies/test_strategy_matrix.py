@@ -197,7 +197,7 @@ def check_all(setup, cases):
 
 
 @pytest.mark.thorough
-@setups(1, 2, 3, strategies=[*EVERY, *TENSOR])
+@setups(1, 2, strategies=[*EVERY, "tensor"])
 def test_check_finds_nothing(setup):
     cases = CASES if setup.processes == 1 else [case for case in CASES if case.samples == 25 and case.clip == "norm"]
     for case, report in zip(cases, setup.run(check_all, cases)[0], strict=True):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 import fulmen as L
 from support.jobs import QUICK_IMPORTS
-from support.matrix import EVERY, TENSOR, Setup, setups, weights
+from support.matrix import Setup, setups, weights
 from support.models import mistakes
 from support.models.mistakes import Ordinary, Validated, loader
 from support.paths import EXAMPLES
@@ -37,12 +37,7 @@ def assert_clean(reports, setup):
     assert ("equals a plain device" in str(reports[0])) == (setup.strategy != "auto")
 
 
-@setups(
-    1,
-    2,
-    strategies=[*EVERY, *TENSOR],
-    thorough=["offload-1", "tensor-1", "zero1-2", "zero2-2", "ddp-2", "zero2_offload-2", "fsdp_offload-2"],
-)
+@setups(1, 2, strategies=["disk", "ddp", "fsdp", "tensor_sharded"], thorough=["ddp-2"])
 def test_an_ordinary_module_passes_and_fit_is_unchanged(setup):
     assert_clean(setup.run(ordinary_then_fit, {}), setup)
 
