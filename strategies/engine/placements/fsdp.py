@@ -236,10 +236,10 @@ class FSDPPlacement(ReplicatedPlacement):
         return partial(self._run_step, step)
 
     def _run_step(self, step: Callable[..., Any], *args: Any) -> Any:
-        allocator.trim_heap(self.run.device)
         copies = self._sharded.copies
         if copies is None:
             return step(*args)
+        allocator.trim_heap(self.run.device)
         # Autocast's 16-bit copy of every block would otherwise last until the backward pass.
         saves_casts = self.run.precision.autocast_dtype is not None and torch.is_grad_enabled()
         with copies.stepping(), recompute_weight_casts(self._is_untouched) if saves_casts else nullcontext():
