@@ -66,6 +66,15 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
+def clear_gradients(optimizer: Optimizer) -> None:
+    """`optimizer.zero_grad()`. In torch's own, the profiler's and compiler's wrappers take most of the time."""
+    if getattr(optimizer.zero_grad, "__func__", None) is not Optimizer.zero_grad:
+        return optimizer.zero_grad()
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            parameter.grad = None
+
+
 def states_of(optimizer: Any) -> dict[Any, Any]:
     """The optimizer's state by parameter, also through a wrapper that does not pass that attribute on."""
     if hasattr(optimizer, "state"):

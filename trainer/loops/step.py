@@ -11,6 +11,7 @@ from fulmen.loops.forward import TrainingForward
 from fulmen.loops.parts import Session
 from fulmen.optim.proxy import ModuleOptimizer
 from fulmen.strategies.common.errors import ConfigurationError
+from fulmen.strategies.common.optimizers import clear_gradients
 
 
 def automatic_step(
@@ -19,7 +20,7 @@ def automatic_step(
     """Forward and backward; and, after the last micro-batch of an update, clip, step and schedule."""
     updater, optimizer = session.updater, forward.optimizer()
     if updater.accumulation.micro_batches == 0 and not session.hooks.clears_late:
-        optimizer.zero_grad()  # Before the forward pass, so that old gradients and activations never coexist.
+        clear_gradients(optimizer)  # Before the forward pass, so that old gradients and activations never coexist.
 
     outputs = None
     if forward.begin(batch):  # A rank that is out of data may sit the step out.

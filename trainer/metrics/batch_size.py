@@ -10,6 +10,9 @@ from torch.nn.utils.rnn import PackedSequence
 
 def guess_batch_size(batch: Any) -> int:
     """The length of the first tensor or packed sequence, else of the first array or list of texts, else 1."""
+    first = batch[0] if type(batch) in (list, tuple) and batch else batch
+    if type(first) is Tensor and first.dim():  # The usual batch is spared the cost of the general case.
+        return first.size(0)
     fallback = None
     for part in _parts(batch, set()):
         if isinstance(part, PackedSequence):

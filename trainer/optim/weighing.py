@@ -50,8 +50,12 @@ class Weigher:
 
     def begin(self, batch: MicroBatch, accumulation: Accumulation, may_defer: bool, reads_gradients: bool) -> bool:
         """Give `accumulation` its divisor for the backward pass. Returns whether there is to be one."""
-        strategy, exchange = self._strategy, self._strategy.step_exchange
-        is_possible = strategy.mesh.data.size > 1 and exchange.can_defer and self._may_defer and not self._always_asks
+        strategy = self._strategy
+        if strategy.mesh.data.size == 1:
+            self._add(batch, accumulation, strategy.exchange(batch.weight))
+            return accumulation.weight > 0
+        exchange = strategy.step_exchange
+        is_possible = exchange.can_defer and self._may_defer and not self._always_asks
         varies = len(set(self._totals)) > 1
         if is_possible and (varies or batch.counts_items) and self._depends_on_scale():
             strategy.mesh.data.raise_flag(Flag.NO_FORECASTS)
@@ -96,7 +100,7 @@ class Weigher:
         group = self._strategy.mesh.data
         if group.size > 1 and batch.is_usual and total:
             self._totals = [*self._totals[-2:], total]
-        if group.has_seen(Flag.NO_FORECASTS):
+        if group.size > 1 and group.has_seen(Flag.NO_FORECASTS):
             group.lower_flag(Flag.NO_FORECASTS)
             self._always_asks = True
         correction = accumulation.add(total, batch.planned, batch.is_last)
