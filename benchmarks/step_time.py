@@ -108,7 +108,10 @@ CONTESTANTS = {
     "Lightning, with logger, bar and self.log": with_trainer(lightning, True),
 }
 #: As multiples of a plain step.
-TARGETS = {"Fulmen, bare": "1.10x", "Fulmen, with logger, bar and self.log": "1.25x"}
+TARGETS = {
+    "adam": {"Fulmen, bare": "1.10x", "Fulmen, with logger, bar and self.log": "1.25x"},
+    "sgd": {"Fulmen, bare": "1.15x", "Fulmen, with logger, bar and self.log": "1.35x"},
+}
 
 
 def main():
@@ -141,7 +144,8 @@ def main():
         print(f"\n{title}: a plain step takes {1e6 * statistics.median(plain_times) / arguments.steps:.0f} us")
         for name, values in ratios.items():
             low, median, high = statistics.quantiles(values[1:], n=4)
-            print(f"  {name:42} {median:5.2f}x  (quartiles {low:.2f} to {high:.2f}){target_note(TARGETS.get(name))}")
+            target = target_note(TARGETS[optimizer].get(name))
+            print(f"  {name:42} {median:5.2f}x  (quartiles {low:.2f} to {high:.2f}){target}")
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cache
-from types import SimpleNamespace
+from types import MethodType, SimpleNamespace
 from typing import IO, Any, NamedTuple
 
 import torch
@@ -172,9 +172,25 @@ def copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 def has_step_hooks(optimizer: Any) -> bool:
     """Of its own, or for all optimizers."""
+    return _has_step_hooks(optimizer)
+
+
+def _has_step_hooks(optimizer: Any) -> bool:
     module = sys.modules["torch.optim.optimizer"]
     of_this_one = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
     return bool(of_this_one or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
+
+
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__  # type: ignore[attr-defined]
+
+
+def step_function(optimizer: Any) -> Callable[..., Any]:
+    """`optimizer.step`, without torch's wrapper if that has no hook to call and no profiler to tell. It is slow."""
+    step = optimizer.step
+    is_wrapped = type(step) is MethodType and getattr(step, "__code__", None) is _STEP_WRAPPER
+    if not is_wrapped or torch.autograd._profiler_enabled() or _has_step_hooks(step.__self__):
+        return step
+    return MethodType(step.__wrapped__, step.__self__)
 
 
 def lerp_all(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:

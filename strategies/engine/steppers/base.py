@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 from fulmen.strategies.common import names, rng
 from fulmen.strategies.common.optimizer_contents import OptimizerContents
 from fulmen.strategies.common.optimizers import parameters_of
+from fulmen.strategies.common.torch_private import step_function
 from fulmen.strategies.common.user_code import is_user_code
 from fulmen.strategies.engine.optimizer_checks import warn_of_gradient_hooks
 from fulmen.strategies.engine.run_state import RunState
@@ -43,7 +44,7 @@ class Stepper:
         if self._may_differ_by_rank(optimizer):
             call_inside(self._same_draws, optimizer.step, **options)
         else:
-            optimizer.step(**options)
+            step_function(optimizer)(**options)
 
     def updated_parameters(self, optimizer: Optimizer) -> list[Tensor]:
         return [parameter for parameter in parameters_of(optimizer) if parameter.grad is not None]

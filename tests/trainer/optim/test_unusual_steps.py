@@ -9,7 +9,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 import fulmen as L
-from support.matrix import assert_close, setups, weights
+from support.matrix import Setup, assert_close, setups, weights
 
 # In these modules, `loss(x)` is a mean over samples, and `by_hand` is the reference.
 
@@ -262,3 +262,34 @@ def test_equals_a_plain_loop(setup, cls):
 @pytest.mark.parametrize("cls", [LineSearch, SparseEmbedding])
 def test_equals_a_plain_loop_where_each_rank_holds_everything(setup, cls):
     check_against_plain_loop(setup, cls)
+
+
+def test_an_optimizers_hooks_its_own_zero_grad_and_a_profiler_see_every_step():
+    """The loop goes round torch's wrappers only where they have nothing to do."""
+    calls = []
+
+    class Counting(torch.optim.SGD):
+        def zero_grad(self, set_to_none=True):
+            calls.append("zero_grad")
+            super().zero_grad(set_to_none)
+
+    class Line(L.Module):
+        def __init__(self, has_hook):
+            super().__init__()
+            self.layer, self.has_hook = nn.Linear(2, 1), has_hook
+
+        def training_step(self, batch, batch_idx):
+            return self.layer(batch).sum()
+
+        def configure_optimizers(self):
+            optimizer = Counting(self.parameters())
+            if self.has_hook:
+                optimizer.register_step_post_hook(lambda *_: calls.append("hook"))
+            return optimizer
+
+    data = DataLoader(torch.ones(3, 2))
+    Setup("auto", 1).trainer().fit(Line(has_hook=True), data)
+    assert calls == ["zero_grad", "hook"] * 3
+    with torch.profiler.profile() as profile:
+        Setup("auto", 1).trainer().fit(Line(has_hook=False), data)
+    assert sum(event.name == "Optimizer.step#Counting.step" for event in profile.events()) == 3
