@@ -70,9 +70,7 @@ def test_the_gpt_says_what_is_wrong_with_a_text(run, content, message):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(
-    "command", ["classifier.py", "gpt.py", "gan.py", "cascade_diffusion.py", "distill.py", "distill_gpt.py"]
-)
+@pytest.mark.parametrize("command", ["classifier.py", "gpt.py", "gan.py", "cascade_diffusion.py"])
 def test_check_finds_nothing_in_an_example(run, monkeypatch, command):
     def check(trainer, *args, **kwargs):
         sys.exit(trainer.check(*args, **kwargs))
@@ -93,3 +91,21 @@ def test_the_small_gpt_learns_from_the_stored_logits(run, capsys, monkeypatch):
     losses = [float(loss) for loss in re.findall(r"^(?:Teacher|Student \w+): (\S+)$", output, re.MULTILINE)]
     assert len(losses) == 3 and max(losses) < 0.7 and losses[1] != losses[2]
     assert float(re.search(r"Stored (\S+) bytes", output)[1]) < 1.3 * (8 * 4 + 4)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    "command", ["distill.py --epochs=1", "distill_gpt.py --teacher-steps=6 --student-steps=6 --text=text.txt"]
+)
+def test_check_finds_nothing_in_teachers_and_students(run, monkeypatch, command):
+    reports, fit = [], L.Trainer.fit
+
+    def check_and_fit(trainer, *args):
+        reports.append(trainer.check(*args))
+        fit(trainer, *args)
+
+    Path("text.txt").write_text(" ".join(str(number**2) for number in range(2000)))
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr(L.Trainer, "fit", check_and_fit)
+    run(*command.split())
+    assert len(reports) > 1 and not any(report.findings or report.not_checked for report in reports)
