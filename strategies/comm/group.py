@@ -157,7 +157,8 @@ class Group:
             raise OutOfStepError(
                 f"The processes are out of step: {places}. Call save_checkpoint, all_gather, manual_backward and "
                 "optimizer steps on every rank, equally often and in the same order. A strategy of your own must also "
-                "communicate on a rank that has no batch and no gradients."
+                "communicate on a rank that has no batch and no gradients. With global_batch_size, batch_idx differs "
+                "from rank to rank, so choose the moment by trainer.global_step."
             )
         flags = 0
         for _, (_, rank_flags) in messages:

@@ -101,7 +101,7 @@ class IterableSource:
         saved = self._take_saved_state()
         self.start, self.has_changed = start, False
         self._samples_given = start * self._batch_size()
-        batches = self._open_at(saved) if start else _read(self.loader)
+        batches = self._open_at(saved) if start else self._read(self.loader)
         if stop is not None:
             checks_length = is_whole and _can_read_ahead(self.loader)
             batches = _up_to(batches, max(0, stop - self.start), self.loader if checks_length else None)
@@ -170,6 +170,11 @@ class IterableSource:
         """Where the loader does not tell it, a batch counts as one sample."""
         return (isinstance(self.loader, DataLoader) and self.loader.batch_size) or 1
 
+    def _read(self, loader: Any, first: int = 0) -> Iterator[Any]:
+        """The loader's batches, which begin with number `first` of the epoch."""
+        # Many loaders are their own iterator, which any further `iter` would rewind.
+        return itertools.chain(map(next, itertools.repeat(open_loader(loader))))
+
     def _prefetching(self, prefetched: list[Any], batches: Iterator[Any]) -> Iterator[RankBatch]:
         """A batch leaves `prefetched` only when the next has come, so that a run can resume after its loader fails."""
         size = self._batch_size()
@@ -228,11 +233,11 @@ class IterableSource:
         self._unread_state = saved["state"]
         self._samples_given += saved_size - size  # The batch that was read ahead has the old size.
         self.start = self._samples_given // size
-        return itertools.chain(saved["ahead"], _read(self.loader))
+        return itertools.chain(saved["ahead"], self._read(self.loader, self.start + 1))
 
     def _replay(self, deadline: float) -> tuple[list[Any], Iterator[Any]]:
         """Read the loader up to `start`. Returns the batch there, if it comes in time, and the batches after it."""
-        batches = _read(_without_first_samples(self.loader, self._samples_given % self._batch_size()))
+        batches = self._read(_without_first_samples(self.loader, self._samples_given % self._batch_size()))
         for _ in itertools.islice(batches, self.start):
             if time.monotonic() > deadline:
                 return [], iter(())
@@ -300,11 +305,6 @@ def warn_of_stale_length(owner: Any) -> None:
         "Correct its __len__, or remove it. To end epochs early, use limit_train_batches and its siblings.",
         stacklevel=2,
     )
-
-
-def _read(loader: Any) -> Iterator[Any]:
-    """The loader's batches. Many loaders are their own iterator, which any further `iter` would rewind."""
-    return itertools.chain(map(next, itertools.repeat(open_loader(loader))))
 
 
 def open_loader(loader: Any) -> Iterator[Any]:

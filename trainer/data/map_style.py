@@ -86,7 +86,7 @@ class MapStyleSource(IterableSource):
         self.ranks = group.size
         self._is_batched = loader.batch_sampler is not None
         self._drops_last = is_training and (loader.drop_last or getattr(loader.batch_sampler, "drop_last", False))
-        self._sampler: Iterable[Any] = _index_source(loader)
+        self._sampler = self._index_batches()
         #: For `overfit_batches`: every epoch has the first batches, unshuffled.
         self._same_batches = same_batches
         self._rank_sampler = _RankSampler(loader, seeds_loading)
@@ -98,7 +98,7 @@ class MapStyleSource(IterableSource):
         self._length: int | None = None
 
     def count(self) -> int | None:
-        count = length_of(_index_source(self.loader))
+        count = length_of(self._index_batches())
         return count - count % self._kept_together if count is not None and self._drops_last else count
 
     @property
@@ -111,7 +111,7 @@ class MapStyleSource(IterableSource):
     ) -> Iterator[RankBatch]:
         set_epoch(self.loader, epoch)
         if self._same_batches and not isinstance(self._sampler, list):
-            self._sampler = list(itertools.islice(_unshuffled(self.loader), stop))
+            self._sampler = list(itertools.islice(self._index_batches(shuffled=False), stop))
         saved = self._take_saved_state()
         seed, order = self._sample_order(epoch, cycle, saved)
         if is_whole and stop is not None:
@@ -156,6 +156,9 @@ class MapStyleSource(IterableSource):
         dataset = self._stateful_dataset()
         if dataset is not None and saved.get("dataset") is not None:
             dataset.load_state_dict(saved["dataset"])
+
+    def _index_batches(self, shuffled: bool = True) -> Iterable[Any]:
+        return _index_source(self.loader) if shuffled else _unshuffled(self.loader)
 
     def _random_state(self) -> dict[str, Any]:
         return {"random": rng.capture(), "samplers": sampler_state.capture(self.loader)}
@@ -276,7 +279,7 @@ class MapStyleSource(IterableSource):
 
     def _measure(self) -> int | None:
         with rng.isolated():  # A sampler may shuffle to count its batches.
-            return length_of(self.loader)
+            return length_of(self._index_batches())
 
     def _check_ranks_have_same_order(self) -> None:
         fingerprints = self.group.gather(_fingerprint(self._first_chunk, self.count()), "the start of an epoch")

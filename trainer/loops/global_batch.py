@@ -11,25 +11,19 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
-from fulmen.data.global_batches import GlobalBatchSource, GlobalBatchStream
+from fulmen.checks.global_batch import check_module, check_step, watch_generators
+from fulmen.data.global_batches import GlobalBatchSource, GlobalBatchStream, describe_sizes
 from fulmen.data.iterable import RankBatch, not_exact
 from fulmen.data.seeding import derive_seed
-from fulmen.data.step_iterator import takes_iterator
 from fulmen.data.stream import BatchStream
 from fulmen.loops.data_sources import DataSources
 from fulmen.metrics.recorder import Metrics
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError, require_int
-from fulmen.strategies.common.optimizers import needs_closure
-from fulmen.utilities import rank_zero_warn
 
 if TYPE_CHECKING:
     from fulmen.trainer import Trainer
-
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-_LAZY_BATCH_NORMS = (nn.LazyBatchNorm1d, nn.LazyBatchNorm2d, nn.LazyBatchNorm3d)
 
 
 class GlobalBatchSources(DataSources):
@@ -72,7 +66,7 @@ class GlobalBatchSources(DataSources):
         if hook != "train_dataloader":
             return super()._make_streams(loaders, hook, limit, as_one_process=True, **options)
         trainer = self._trainer
-        _check_step(trainer)
+        check_step(trainer)
         group, size = trainer.strategy.mesh.data, _size(trainer)
         self._stream = GlobalBatchStream(loaders, hook, limit, group, size, as_one_process=True, **options)
         self._set_accumulation()
@@ -96,16 +90,16 @@ class GlobalBatchSources(DataSources):
         source = self._source
         source.resize(_size(trainer))  # A hook may change it between epochs.
         self._set_accumulation()
-        if not self._has_checked_module:
-            _check_module(trainer, source)
-            self._has_checked_module = True
+        is_first_epoch, self._has_checked_module = not self._has_checked_module, True
+        if is_first_epoch:
+            check_module(trainer, source)
         saved = (self._resumed or {}).get("global_batch")
         self.seed("order", progress.epoch)
         batches = super().training_batches()
         progress.batches_done = source.local_count(progress.position)
         if progress.position and not progress.is_last_batch:
             self._check_resumed_place(saved)
-        return batches
+        return watch_generators(trainer, source, batches) if is_first_epoch else batches
 
     def evaluation_batches(self, stage: str, loader: int, at_most: float) -> Iterator[RankBatch]:
         if loader == 0:  # A hook may have set a seed, to get the same noise in every pass.
@@ -178,19 +172,14 @@ class GlobalBatchSources(DataSources):
         source, session = self._source, self._trainer._session
         if saved is not None and (saved["size"], saved["batch_size"]) == (source.global_batch_size, source.batch_size):
             return
-        position = self._trainer.progress.position
-        if position % source.per_update or (session is not None and session.updater.has_pending_gradients):
-            before = "no global_batch_size" if saved is None else _describe(saved["size"], saved["batch_size"])
+        if source.begins_inside_update or (session is not None and session.updater.has_pending_gradients):
+            before = "no global_batch_size" if saved is None else describe_sizes(saved["size"], saved["batch_size"])
             raise ConfigurationError(
                 f"The checkpoint's run had {before}, and this one has "
-                f"{_describe(source.global_batch_size, source.batch_size)}. After {position * source.batch_size} "
+                f"{describe_sizes(source.global_batch_size, source.batch_size)}. After {source.samples_given} "
                 "samples of the epoch, one of the two is inside an update. Put the sizes back, or resume from the end "
                 "of an epoch."
             )
-
-
-def _describe(size: int, batch_size: int) -> str:
-    return f"global_batch_size={size} in batches of {batch_size}"
 
 
 def _size(trainer: Trainer) -> int:
@@ -204,38 +193,3 @@ def _changed_accumulation(trainer: Trainer) -> ConfigurationError:
         f"accumulate_grad_batches has been set to {trainer.accumulate_grad_batches}, but global_batch_size decides it. "
         "To change the size of an update, set trainer.global_batch_size in on_train_epoch_start."
     )
-
-
-def _check_step(trainer: Trainer) -> None:
-    module = trainer.lightning_module
-    if not module.automatic_optimization:
-        raise ConfigurationError(
-            "Under manual optimization, training_step decides which batches make an update, so global_batch_size "
-            "cannot. Leave it out, or use automatic optimization."
-        )
-    if takes_iterator(module.training_step):
-        raise ConfigurationError(
-            "A training_step that takes dataloader_iter decides how many batches it reads, so global_batch_size "
-            "cannot. Leave it out, or take `batch`."
-        )
-
-
-def _check_module(trainer: Trainer, source: GlobalBatchSource) -> None:
-    optimizer = next(filter(needs_closure, trainer.optimizers), None)
-    if optimizer is not None and source.steps_per_update > 1:
-        raise ConfigurationError(
-            f"{type(optimizer).__name__} evaluates the loss several times a step, so it cannot accumulate the "
-            f"{source.per_update} batches of an update on {source.ranks} process(es). Use a larger batch size."
-        )
-    if source.per_update < source.ranks:
-        rank_zero_warn(
-            f"{_describe(source.global_batch_size, source.batch_size)} gives work to only {source.per_update} of "
-            f"{source.ranks} processes. A smaller batch size would use them all."
-        )
-    for name, layer in trainer.lightning_module.named_modules():
-        if isinstance(layer, _BATCH_NORMS + _LAZY_BATCH_NORMS) and layer.training:
-            rank_zero_warn(
-                f"{name!r} is a BatchNorm layer, whose statistics depend on the number of processes in spite of "
-                "global_batch_size. For the same run on any number, use GroupNorm or LayerNorm."
-            )
-            return

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import BatchSampler, ChainDataset, DataLoader, DistributedSampler, TensorDataset
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import fulmen as L
 from fulmen.strategies.common.errors import ConfigurationError
@@ -31,6 +31,14 @@ def plain_weights(size, drop_last=False, samples=24):
     return model.state_dict()
 
 
+class Rowwise(IterableDataset):
+    def __iter__(self):
+        return (DATA[index] for index in range(len(self)))
+
+    def __len__(self):
+        return 24
+
+
 def compare_with_plain_loops(setup):
     by_sampler = DataLoader(DATA, batch_size=None, sampler=BatchSampler(range(24), 2, False))
     for size, loader, options, expected, updates in (
@@ -40,6 +48,11 @@ def compare_with_plain_loops(setup):
         (8, DataLoader(DATA, 2), {"limit_train_batches": 0.5}, plain_weights(8, samples=12), 4),
         (8, by_sampler, {}, plain_weights(8), 6),
         (5, DataLoader(DATA, 5), {}, plain_weights(5), 10),  # Only one rank has work.
+        (10, DataLoader(DATA, 3), {}, plain_weights(10), 6),  # batches of 3, 3, 3 and 1
+        (7, DataLoader(DATA, 3, drop_last=True), {}, plain_weights(7, drop_last=True), 6),
+        (5, DataLoader(DATA, 8), {}, plain_weights(5), 10),
+        (10, DataLoader(Rowwise(), 2), {}, plain_weights(10), 6),
+        (10, DataLoader(Rowwise(), 2), {"limit_train_batches": 7}, plain_weights(10, samples=14), 4),
     ):
         trainer = setup.trainer(global_batch_size=size, max_epochs=2, **options)
         with warnings.catch_warnings(record=True) as caught:
@@ -306,9 +319,9 @@ LOADER = DataLoader(DATA, 2)
         ("global_batch_size=2.5 is not valid", {"global_batch_size": 2.5}, Regression, LOADER),
         ("sets accumulate_grad_batches itself", {"accumulate_grad_batches": 2}, Regression, LOADER),
         ("use_distributed_sampler=False", {"use_distributed_sampler": False}, Regression, LOADER),
-        ("global_batch_size=5 or 10, or a batch size .* such as 4", {}, Regression, DataLoader(DATA, 5)),
+        ("global_batch_size=5 or 10, or a batch size .* such as 4", {}, Regression, DataLoader(Rowwise(), 5)),
         ("one global batch", {"global_batch_size": 26}, Regression, DataLoader(DATA, 2, drop_last=True)),
-        ("an IterableDataset", {}, Regression, DataLoader(ChainDataset([]), 2)),
+        ("give Rowwise an attribute batch_size", {}, Regression, DataLoader(Rowwise(), None)),
         ("is a list", {}, Regression, [LOADER, LOADER]),
         ("is a CombinedLoader", {}, Regression, CombinedLoader([LOADER, LOADER])),
         ("Remove the sampler", {}, Regression, DataLoader(DATA, 2, sampler=DistributedSampler(DATA, 1, 0))),
