@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from fulmen.strategies.common import torch_private
 from fulmen.strategies.common.streams import CPU
 from fulmen.strategies.common.tree import leaves, map_leaves
+from fulmen.strategies.offloading import dispatch
 from fulmen.strategies.offloading.store import LOCK, Page, Store
 
 
@@ -25,14 +26,14 @@ class Offloaded(Tensor):
     __torch_function__ = torch_private.NO_TORCH_FUNCTION
 
     def __new__(cls, page: Page, layout: Tensor, device: torch.device) -> Offloaded:
-        tensor = torch_private.tensor_without_memory(cls, layout, device)
+        tensor = dispatch.tensor_without_memory(cls, layout, device)
         tensor.page = page
         return tensor
 
     @classmethod
     def __torch_dispatch__(cls, operation: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        kind = torch_private.describe_operation(operation)
+        kind = dispatch.describe_operation(operation)
         if kind.is_composite:  # These arrive only under inference mode. Their steps say whether they return a view.
             return operation.decompose(*args, **kwargs)
         if kind.is_view:
@@ -115,7 +116,7 @@ def offload(tensor: Tensor, store: Store) -> Offloaded:
     """`tensor` in `store`, which may take over its memory."""
     if isinstance(tensor, Offloaded):
         return tensor if tensor.page.store is store else offload(tensor.loaded(CPU).clone(), store).on(tensor.device)
-    torch_private.check_data_assignments(_refuse_as_data)
+    dispatch.check_data_assignments(_refuse_as_data)
     tensor = tensor.detach()
     layout = torch.empty_like(tensor, device="meta")
     dense = tensor if tensor.stride() == layout.stride() else tensor.clone()
@@ -164,7 +165,7 @@ def replace_storage_(tensor: Tensor, values: Tensor) -> None:
     """Give `tensor` other values, of any class and on any device. It stays the object that its holders know."""
     replacement = _like_parameter(tensor, values.detach())
     vars(replacement).update(_user_attributes(tensor))
-    torch_private.swap_contents(tensor, replacement)
+    dispatch.swap_contents(tensor, replacement)
 
 
 def bring_back(module: nn.Module) -> None:
@@ -193,7 +194,7 @@ def _laid_out(data: Tensor, layout: Tensor) -> Tensor:
     """A page's flat bytes, viewed with the type, shape and strides of `layout`."""
     typed = data.view(layout.dtype)
     offset = int(typed.storage_offset() + layout.storage_offset())
-    return torch_private.with_signs_of(layout, typed.as_strided(layout.shape, layout.stride(), offset))
+    return dispatch.with_signs_of(layout, typed.as_strided(layout.shape, layout.stride(), offset))
 
 
 def _on_meta(tensor: Offloaded) -> Tensor:
@@ -204,12 +205,12 @@ def _reshape(operation: Any, name: str, args: Any, kwargs: Any) -> Tensor:
     if name == "set_" and len(args) == 2 and isinstance(args[1], Tensor):  # as every parametrization does
         tensor, values = args
         values = values if isinstance(values, Offloaded) else offload(values.clone(), tensor.page.store)
-        torch_private.set_layout(tensor, _on_meta(values))
+        dispatch.set_layout(tensor, _on_meta(values))
         tensor.page = values.page
         return tensor
     if name not in ("squeeze_", "unsqueeze_", "t_", "transpose_"):
         raise _cannot_resize(name)
-    torch_private.set_layout(args[0], operation(_on_meta(args[0]), *args[1:], **kwargs))
+    dispatch.set_layout(args[0], operation(_on_meta(args[0]), *args[1:], **kwargs))
     return args[0]
 
 
@@ -225,7 +226,7 @@ def _view(operation: Any, args: Any, kwargs: Any) -> Any:
         return map_leaves(layouts, Tensor, lambda layout: Offloaded(source.page, layout, source.device))
 
 
-def _compute(operation: Any, kind: torch_private.Operation, args: Any, kwargs: Any) -> Any:
+def _compute(operation: Any, kind: dispatch.Operation, args: Any, kwargs: Any) -> Any:
     """Load the operands, run the operation on ordinary tensors, and tell the store what it has written."""
     operands = leaves((args, kwargs), Tensor)
     offloaded = [tensor for tensor in operands if isinstance(tensor, Offloaded)]
@@ -253,9 +254,7 @@ def _compute(operation: Any, kind: torch_private.Operation, args: Any, kwargs: A
     return result
 
 
-def _load_operands(
-    operands: list[Offloaded], kind: torch_private.Operation
-) -> tuple[dict[Page, Tensor], dict[int, Tensor]]:
+def _load_operands(operands: list[Offloaded], kind: dispatch.Operation) -> tuple[dict[Page, Tensor], dict[int, Tensor]]:
     """The bytes of the operands' pages, and an ordinary tensor for each operand, by its `id`."""
     is_factory = kind.name.endswith("_like") or kind.name.startswith("new_")
     # A wrapper optimizer's copies of weights still name the device while the weights are stepped on the host.
@@ -274,7 +273,7 @@ def _load_operands(
     return page_data, values
 
 
-def _compute_foreach(operation: Any, kind: torch_private.Operation, args: Any, kwargs: Any) -> Any:
+def _compute_foreach(operation: Any, kind: dispatch.Operation, args: Any, kwargs: Any) -> Any:
     """An operation on whole lists, as fused optimizers use, for one position of the lists at a time."""
     count = len(args[0])
 

@@ -19,9 +19,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from fulmen.strategies.common.torch_private import describe_operation
 from fulmen.strategies.common.torch_versions import requiring_private_apis
 from fulmen.strategies.common.tree import leaves, map_leaves
+from fulmen.strategies.offloading.dispatch import describe_operation
 
 with requiring_private_apis():
     from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
