@@ -186,6 +186,9 @@ class NonFiniteGuard:
             reason = NOT_FINITE
             self.skipped_in_a_row += 1
             self.total_skipped += 1
+            # As under GradScaler, the scale halves. But bad samples must not make it collapse.
+            if (scaler := self._strategy.scaler) is not None and scaler.get_scale() > 1:
+                scaler.update(scaler.checks.pop(optimizer, True))
         else:
             reason = " and ".join(filter(None, [judge(optimizer, losses) for judge in self._judges]))
         if not reason:
@@ -196,6 +199,22 @@ class NonFiniteGuard:
             buffer.data.copy_(before)
         self.skipped = self._progress.global_step + 1, reason
         return True
+
+    def unfinished_loss(self) -> list[float] | None:
+        """For the judges after a resume: the sum of the update's weighted losses so far, and of their weights.
+
+        Every rank must call this.
+        """
+        if not self._judges:
+            return None
+        total = sum(float(loss.mean()) * weight for loss, weight in self._update_losses)
+        local = total, sum(weight for _, weight in self._update_losses)
+        return [sum(column) for column in zip(*self._strategy.mesh.data.gather_numbers(local, "a save"), strict=True)]
+
+    def resume_loss(self, total: float, weight: float) -> None:
+        if weight:
+            mean = torch.tensor(total / weight, dtype=torch.float64)
+            self._update_losses = [(mean, weight / self._strategy.mesh.data.size)]
 
     def trained_parameters(self) -> list[Tensor]:
         held = (parameter for optimizer in self._strategy.optimizers for parameter in parameters_of(optimizer))

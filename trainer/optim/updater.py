@@ -334,6 +334,8 @@ class Updater:
                 "scale": float(strategy.gradient_scale),
                 "gradients": gradient_state(strategy),
             }
+            if self.guard is not None and (loss := self.guard.unfinished_loss()):
+                state["window"]["loss"] = loss
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -347,6 +349,8 @@ class Updater:
             self.accumulation = Accumulation(micro_batches, pending["weight"], pending["divisor"])
             self.has_unused_gradients = strategy.manual
             self._is_reduced_early = True
+            if self.guard is not None and "loss" in pending:
+                self.guard.resume_loss(*pending["loss"])
             strategy.track_parameters()  # The resume may have unfrozen layers.
             load_gradient_state(strategy, pending["gradients"], pending["scale"])
 
