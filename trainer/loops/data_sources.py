@@ -294,6 +294,10 @@ class DataSources:
     def _make_streams(self, loaders: Any, hook: str, limit: float, **options: Any) -> list[BatchStream]:
         return make_streams(loaders, hook, limit, self._trainer.strategy.mesh.data, **options)
 
+    @property
+    def has_transfer_hooks(self) -> bool:
+        return any(self._transfer_hooks)
+
     def transfer(self, data: Any, loader: int = 0) -> Any:
         """What the loader has given, as the step gets it."""
         strategy = self._trainer.strategy

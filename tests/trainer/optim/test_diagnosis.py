@@ -6,7 +6,7 @@ from collections import namedtuple
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 import fulmen as L
 from fulmen.optim import recent
@@ -229,3 +229,42 @@ def test_on_a_gpu(setup):
     message = failure(setup, Regressor(0.1), shuffled(samples([17])), accelerator="cuda")
     assert "sample 17 of" in message
     assert OVERFLOW in reproduce(message, Regressor(0.1))
+
+
+def reversing(pairs):
+    return default_collate(pairs[::-1])
+
+
+def as_dict(pairs):
+    return dict(zip("xy", default_collate(pairs), strict=True))
+
+
+class Pops(Regressor):
+    def on_train_epoch_start(self):
+        self.key = "y"
+
+    def loss(self, batch):
+        return super().loss((batch["x"], batch.pop(self.key)))
+
+
+class TakesLogarithms(Regressor):
+    def loss(self, batch):
+        batch[1].log_()  # A second time, the negative results would fail.
+        return super().loss(batch)
+
+
+def changed_batches(setup):
+    positive = samples([17])
+    positive.tensors[1].abs_()
+    return [
+        failure(setup, Regressor(), DataLoader(samples([17]), 10, collate_fn=reversing)),
+        failure(setup, TakesLogarithms(), DataLoader(positive, 10)),
+        failure(setup, Pops(), DataLoader(samples([17]), 10, collate_fn=as_dict)),
+    ]
+
+
+@setups(1, 2, strategies=["fsdp"], thorough=["fsdp-2"])
+def test_the_sample_is_named_if_the_batch_is_reordered_or_the_step_changes_it(setup):
+    for message in setup.run(changed_batches)[0]:
+        assert f": sample 17 of the data set.\n{OVERFLOW}\nThe batch and the weights are saved" in message
+    assert OVERFLOW in reproduce(message, Pops())

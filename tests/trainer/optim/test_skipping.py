@@ -1,11 +1,15 @@
 """What a skipped update leaves behind: for `skip_nonfinite`, and for spikes."""
 
+import itertools
+import random
 import warnings
+from collections import defaultdict
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, Subset
+from torch.utils.data import DataLoader, Dataset, Subset, default_collate
 from torchmetrics import SumMetric
 
 import fulmen as L
@@ -171,3 +175,86 @@ def test_a_history_of_the_first_version_loads():
     saved = {"version": 1, "histories": {0: [[1.0, 2.0, False], [9.0, 2.0, True]]}, "skipped_steps": [2]}
     spikes.load_state_dict(saved)
     assert spikes.state_dict() == saved
+
+
+class Memory:
+    def __init__(self):
+        self.generator, self.seen = torch.Generator().manual_seed(0), defaultdict(list)
+
+
+class Remembers(Regressor):
+    def __init__(self, has_iterator):
+        super().__init__()
+        self.memory, self.draws = Memory(), {"numpy": np.random.default_rng(0), "sum": np.zeros(1)}
+        self.extra = itertools.count() if has_iterator else None
+
+    def loss(self, batch):
+        self.memory.seen["sizes"].append(len(batch[0]))
+        self.draws["sum"] += self.draws["numpy"].random() + (next(self.extra) if self.extra else 0)
+        factor = torch.rand((), generator=self.memory.generator) + self.draws["sum"][0] + len(self.memory.seen["sizes"])
+        return super().loss(batch) * factor / 10
+
+
+class Augments(Dataset):
+    def __init__(self):
+        self.samples, self.random = samples([17]), random.Random(0)
+
+    def __len__(self):
+        return 60
+
+    def __getitem__(self, index):
+        return self.samples[index][0] * self.random.random(), self.samples[index][1]
+
+
+@one_device
+@pytest.mark.parametrize("has_iterator", [False, True])
+def test_the_replay_of_a_skip_leaves_the_users_objects_alone_or_does_not_run(setup, has_iterator):
+    def loader():
+        return DataLoader(Augments(), 10, collate_fn=lambda pairs: default_collate(pairs))
+
+    module, plain = Remembers(has_iterator), Remembers(has_iterator)
+    _, [warning] = fit(setup, module, loader(), skip_nonfinite=True)
+    assert ("samples 10, 11," if has_iterator else "sample 17 of") in warning
+    optimizer = plain.configure_optimizers()
+    for batch in loader():
+        optimizer.zero_grad()
+        if (loss := plain.loss(batch)).isfinite():
+            loss.backward()
+            optimizer.step()
+    assert_close(module.state_dict(), plain.state_dict(), 0)
+
+
+@one_device
+def test_a_skip_halves_the_loss_scale_as_gradscaler_does_but_not_below_one(setup):
+    values, plain, scaler = noisy(40), Given(), torch.amp.GradScaler("cpu")
+    values[1::2] = torch.nan
+    optimizer = plain.configure_optimizers()
+    for batch in values[:8].split(1):
+        optimizer.zero_grad()
+        scaler.scale(batch[0, 1] * plain.weight.sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    for count, scale in ((8, scaler.get_scale()), (40, 1)):
+        trainer, _ = fit(setup, Given(), DataLoader(values[:count]), precision="16-mixed", skip_nonfinite=True)
+        assert trainer.scaler.get_scale() == scale
+
+
+def resumes_inside_a_spike(setup):
+    class Saves(L.Callback):
+        def on_train_batch_end(self, trainer, pl_module, outputs, batch, batch_idx):
+            if batch_idx == 30:
+                trainer.save_checkpoint("inside.ckpt")
+
+    states, loader = [], DataLoader(SPIKY.repeat_interleave(setup.world, 0))
+    for path in (None, "inside.ckpt"):
+        spikes = L.callbacks.SkipSpikes(window=16)
+        fit(setup, Given(), loader, path, callbacks=[spikes, Saves()], accumulate_grad_batches=2)
+        states.append(spikes.state_dict())
+    return states
+
+
+@setups(1, 2, strategies=["fsdp"], thorough=["fsdp-2"])
+def test_a_spike_from_before_a_save_inside_an_update_is_skipped_after_the_resume(setup):
+    for whole, resumed in setup.run(resumes_inside_a_spike):
+        assert resumed == whole
+        assert resumed["skipped_steps"] == [13, 16, 21]

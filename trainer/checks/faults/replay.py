@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from fulmen.checks.faults.layers import Trace, Tracer, nonfinite_kinds
-from fulmen.checks.faults.state import ModuleState
+from fulmen.checks.faults.state import ObjectState
 from fulmen.checks.signatures import step_arguments
 from fulmen.metrics.latest import LatestMetrics
 from fulmen.metrics.recorder import Metrics
@@ -59,7 +59,7 @@ class Replayer:
         self._session = session
         self._strategy = session.strategy
         self._metrics = Metrics(session.module, session.strategy, session.progress, LatestMetrics())
-        self._state = ModuleState(session.module)
+        self._state = ObjectState(session.module)
         self._tracer = Tracer()
         self._has_bad_gradient = False
         timeout = session.strategy.timeout  # The watchdog sees no progress meanwhile.
@@ -169,6 +169,8 @@ def replaying(session: Session, catches_errors: bool = True) -> Iterator[Replaye
                 stack.enter_context(intercepted(config.scheduler, "step", lambda *args, **kwargs: None))
         stack.callback(setattr, progress, "global_step", progress.global_step)
         stack.callback(setattr, trainer, "should_stop", trainer.should_stop)
+        stack.callback(setattr, trainer.state, "stage", trainer.state.stage)  # A validation pass begins with a check.
+        trainer.state.stage = "train"
         stack.callback(setattr, trainer, "_session", session)
         trainer._session = dataclasses.replace(session, updater=replayer, metrics=replayer._metrics, data=data)
         yield replayer

@@ -11,7 +11,8 @@ import torch
 from fulmen.checks.faults import batch_file
 from fulmen.checks.faults.replay import TAG, replaying
 from fulmen.checks.faults.search import Fault, Search, UnsendableBatchError
-from fulmen.checks.faults.state import with_finite_values
+from fulmen.checks.faults.stand_ins import with_finite_values
+from fulmen.checks.faults.state import ObjectState
 from fulmen.data.step_iterator import takes_iterator
 from fulmen.optim.nonfinite import NOT_FINITE, NonFiniteError
 from fulmen.optim.recent import BatchRecord
@@ -24,8 +25,9 @@ if TYPE_CHECKING:
 _HUGE_GRADIENT = 1e6
 _MOST_LISTED = 64
 _MOST_BATCHES_LISTED = 16
-#: Of skips in a row, only the first ones are replayed.
-_MOST_REPLAYED_SKIPS = 3
+#: A replay costs as much as tens of steps, so only the first skips get one.
+_MOST_REPLAYED_IN_A_ROW = 3
+_MOST_REPLAYED = 100
 #: A run that goes on needs a copy of each rank's weights, since its step may write to them.
 _MOST_BACKUP_BYTES = 2 * 2**30
 
@@ -52,12 +54,7 @@ def warn_of_skip(session: Session, step: int, reason: str) -> None:
     guard, strategy = session.guard, session.strategy
     newest = guard.recent.records[-1].step if strategy.manual else step  # A manual batch may make several steps.
     records = [record for record in guard.recent.records if record.step == newest]
-    # A manual step may still need its gradients, which a replay would overwrite.
-    replays = reason == NOT_FINITE and guard.skipped_in_a_row <= _MOST_REPLAYED_SKIPS and not strategy.manual
-    if replays:
-        held = sum(part.numel() * part.element_size() for part in strategy.local_parts([*session.module.parameters()]))
-        replays = not strategy.mesh.world.any(held > _MOST_BACKUP_BYTES, TAG)
-    if replays and guard.stops:
+    if reason == NOT_FINITE and _may_replay_skip(session):
         backup = WeightBackup(strategy, torch.device("cpu"))
         try:
             lines, _ = _diagnose(session, records, None, saves=guard.total_skipped == 1)
@@ -68,6 +65,17 @@ def warn_of_skip(session: Session, step: int, reason: str) -> None:
     else:
         lines = _whole_batches(session, records)
     rank_zero_warn("\n".join([f"Step {step} is skipped: {reason}.", *lines]))
+
+
+def _may_replay_skip(session: Session) -> bool:
+    """The run goes on, so the replay must leave no trace. The answer is the same on every rank."""
+    guard, strategy = session.guard, session.strategy
+    if guard.skipped_in_a_row > _MOST_REPLAYED_IN_A_ROW or guard.total_skipped > _MOST_REPLAYED:
+        return False
+    if strategy.manual or not guard.stops:  # A manual step may still need its gradients.
+        return False
+    held = sum(part.numel() * part.element_size() for part in strategy.local_parts([*session.module.parameters()]))
+    return not strategy.mesh.world.any(held > _MOST_BACKUP_BYTES or not ObjectState(session.module).is_whole, TAG)
 
 
 def _diagnose(
@@ -136,7 +144,8 @@ def _samples_of(session: Session, fault: Fault) -> str:
             "weights, a random draw or the code than one sample."
         )
     rough = ", or some of them" if samples.is_rough else ""
-    return f"At fault in {place}: {_named(samples.faulty, fault.indices)}{rough}."
+    order = ", if the batch has kept their order" if fault.may_be_reordered else ""
+    return f"At fault in {place}: {_named(samples.faulty, fault.indices)}{order}{rough}."
 
 
 def _whole_batches(session: Session, records: list[BatchRecord]) -> list[str]:

@@ -29,9 +29,10 @@ class _Replay(Callback):
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
         assert trainer._session is not None
+        trainer.progress.epoch = self._content["epoch"]
+        pl_module.on_train_epoch_start()  # It would come after this hook, and the step may need what it sets.
         if self._content["state_dict"]:
             trainer.strategy.load_module_state(self._content["state_dict"], pl_module.strict_loading is not False)
-        trainer.progress.epoch = self._content["epoch"]
         with replaying(trainer._session, catches_errors=False) as replayer:
             self.outcome = replayer.run(self._batch, is_traced=True)
         raise _Replayed

@@ -5,19 +5,21 @@ from __future__ import annotations
 import pickle
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import groupby
 from typing import TYPE_CHECKING, Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from fulmen.checks.faults import layers
 from fulmen.checks.faults.replay import TAG, Batch, Outcome, Replayer, set_random_state
 from fulmen.checks.faults.samples import Narrowed, narrow, take_rows
+from fulmen.checks.faults.state import ObjectState
 from fulmen.metrics.batch_size import guess_batch_size
 from fulmen.optim.recent import BatchRecord
 from fulmen.strategies.comm.messages import encode
+from fulmen.strategies.common.torch_private import version
 
 if TYPE_CHECKING:
     from fulmen.loops.parts import Session
@@ -37,6 +39,8 @@ class Fault:
     samples: Narrowed | None
     #: Sentences about the layer.
     where: list[str]
+    #: The samples were told apart by their rows, which need not be in the order of `indices`.
+    may_be_reordered: bool
 
 
 class Search:
@@ -46,25 +50,52 @@ class Search:
         self._replayer = replayer
         #: Sentences about what could not be tried.
         self.gaps: list[str] = []
+        loader = session.trainer.train_dataloader
+        self._loader = loader if isinstance(loader, DataLoader) and loader.batch_sampler is not None else None
+        #: From before the first load: a data set may draw from its own generator, or open a file that workers inherit.
+        self._loader_state: ObjectState | None = None
+        # A collate function or a hook may sort the samples, as for a packed sequence.
+        is_stacked = self._loader is not None and self._loader.collate_fn is default_collate
+        self._keeps_order = is_stacked and not session.data.has_transfer_hooks
 
     def find(self, records: list[BatchRecord]) -> list[Fault]:
         """The faults of the newest update that has any."""
-        for _, update in groupby(reversed(records), lambda record: record.step):
-            faults: list[Fault] = []
-            for record in reversed(list(update)):
-                if not self._replayer.has_time:
-                    self._note("The search has run out of time.")
-                    return faults
-                batch = self._own_batch(record)
-                for rank in self._suspects(batch, record):
-                    if len(faults) == _MOST_FAULTS:
-                        self._note("More batches of this update fail.")
+        try:
+            for _, update in groupby(reversed(records), lambda record: record.step):
+                earlier_gaps = list(self.gaps)
+                for attempt in self._versions_of(list(update)[::-1]):
+                    failed_gaps, self.gaps = self.gaps, list(earlier_gaps)
+                    if faults := self._find_in_update(attempt):
                         return faults
-                    suspect, indices = self._shared((batch, record.indices), rank)
-                    faults += self._examine(suspect, indices, rank)
-            if faults:
-                return faults
-        return []
+                    self.gaps = list(dict.fromkeys(failed_gaps + self.gaps))
+            return []
+        finally:
+            if self._loader_state is not None:
+                self._loader_state.restore()
+
+    def _versions_of(self, update: list[BatchRecord]) -> list[list[BatchRecord]]:
+        """On the CPU the kept batch is the step's own, which may have written to it or taken a key out of it."""
+        kept = [record.data for record in update if record.data is not None and record.indices is not None]
+        if not self._group.any(self._session.strategy.device.type == "cpu" and bool(kept), TAG):
+            return [update]
+        loaded = [record if record.indices is None else replace(record, data=None) for record in update]
+        is_written = any(version(tensor) for tensor in layers.tensors_in(kept) if not tensor.is_inference())
+        return [loaded, update] if self._group.any(is_written, TAG) else [update, loaded]
+
+    def _find_in_update(self, update: list[BatchRecord]) -> list[Fault]:
+        faults: list[Fault] = []
+        for record in update:
+            if not self._replayer.has_time:
+                self._note("The search has run out of time.")
+                break
+            batch = self._own_batch(record)
+            for rank in self._suspects(batch, record):
+                if len(faults) == _MOST_FAULTS:
+                    self._note("More batches of this update fail.")
+                    return faults
+                suspect, indices = self._shared((batch, record.indices), rank)
+                faults += self._examine(suspect, indices, rank)
+        return faults
 
     def _suspects(self, batch: Batch | None, record: BatchRecord) -> list[int]:
         """The ranks whose batch may be at fault, after all have run theirs at once."""
@@ -92,8 +123,8 @@ class Search:
         if outcome.is_finite:
             return []
         size = guess_batch_size(batch.data) if indices is None else len(indices)
-        samples, healthy = Narrowed([0], None) if size == 1 else None, None
-        for arrange in self._ways_to_arrange(batch, indices, size, rank) if size > 1 else ():
+        samples, healthy, may_be_reordered = Narrowed([0], None) if size == 1 else None, None, False
+        for arrange, is_guess in self._ways_to_arrange(batch, indices, size, rank) if size > 1 else ():
 
             def trial(order: list[int], arrange: Callable[[list[int]], Batch | None] = arrange) -> bool | None:
                 part = arrange(order)
@@ -103,13 +134,17 @@ class Search:
             if trial(list(range(size))) is False and (samples := narrow(size, trial, lambda: self._replayer.has_time)):
                 if samples.healthy is not None and (part := arrange(samples.healthy)) is not None:
                     healthy = self._run(part, is_traced=True).trace
+                may_be_reordered = is_guess
                 break
-        return [Fault(batch, rank, indices, size, samples, layers.describe(outcome.trace, healthy))]
+        return [Fault(batch, rank, indices, size, samples, layers.describe(outcome.trace, healthy), may_be_reordered)]
 
     def _ways_to_arrange(
         self, batch: Batch, indices: list[Any] | None, size: int, rank: int
-    ) -> list[Callable[[list[int]], Batch | None]]:
-        """Rows of the batch keep their augmentation. But only the collate function can build any kind of batch."""
+    ) -> list[tuple[Callable[[list[int]], Batch | None], bool]]:
+        """Rows of the batch keep their augmentation. But only the collate function can build any kind of batch.
+
+        With each way comes whether it only guesses which row holds which sample.
+        """
 
         def by_rows(order: list[int]) -> Batch:
             return batch._replace(data=take_rows(batch.data, order)[0])
@@ -123,8 +158,9 @@ class Search:
         share = 0.0
         with suppress(Exception):  # Sparse and nested tensors, among others.
             share = take_rows(batch.data, list(range(size)))[1]
-        loading = [] if indices is None else [by_loading]
-        return [by_rows, *loading] if share == 1 else [*loading, by_rows] if share else [*loading]
+        rows = [(by_rows, indices is not None and not self._keeps_order)] if share else []
+        loading = [] if indices is None else [(by_loading, False)]
+        return [*rows, *loading] if share == 1 and self._keeps_order else [*loading, *rows]
 
     def _run(self, batch: Batch, is_traced: bool = False) -> Outcome:
         outcome = self._replayer.run(batch, is_traced)
@@ -147,9 +183,9 @@ class Search:
 
     def _load(self, indices: list[Any] | None) -> Any:
         """These samples from the data set, collated. Their random augmentation is drawn anew."""
-        loader: Any = self._session.trainer.train_dataloader
-        if indices is None or not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+        if indices is None or (loader := self._loader) is None:
             return None
+        self._loader_state = self._loader_state or ObjectState(loader.dataset, loader.collate_fn)
         with suppress(Exception):  # The data set may work only in a loader's worker.
             fetch_all = getattr(loader.dataset, "__getitems__", None)
             return loader.collate_fn(fetch_all(indices) if fetch_all else [loader.dataset[index] for index in indices])

@@ -1,109 +1,125 @@
-"""Putting back what a replay changes, and lending it weights where an update has spoiled them."""
+"""Putting back what a replay changes in the user's objects."""
 
 import copy
-from collections import deque
-from collections.abc import Iterator
-from contextlib import contextmanager
+import operator
+import sys
+import threading
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import is_lazy
+from torch.utils.data import Dataset
 
-from fulmen.optim.nonfinite import NonFiniteGuard
-from fulmen.strategies import Strategy
+from fulmen.strategies.common import rng
+from fulmen.strategies.common.user_code import is_user_code
 
 #: torch's own tables of parameters, layers and hooks, which the strategy may be using.
 _TORCH_ATTRIBUTES = vars(nn.Module()).keys() - {"training", "_buffers"}
+_CONTAINERS = (list, dict, set, deque, defaultdict, OrderedDict, Counter)
+#: The items of a longer container are not looked into.
+_MOST_ITEMS = 1000
+#: A larger tensor or array is taken for constant data, unless it is a buffer.
+_MOST_BYTES = 2**27
 
 
-class ModuleState:
-    """The layers' buffers, flags and attributes, and with them the state of torchmetrics objects."""
+class ObjectState:
+    """Attributes, containers and random generators, as deep as they are in layers and objects of the user's classes.
 
-    def __init__(self, module: nn.Module) -> None:
-        self._attributes = [
-            (layer, {name: value for name, value in vars(layer).items() if name not in _TORCH_ATTRIBUTES})
-            for layer in module.modules()
-        ]
-        values = [value for _, attributes in self._attributes for value in attributes.values()]
-        self._containers = [(value, copy.copy(value)) for value in values if type(value) in (list, dict, set, deque)]
-        tensors = {value for value in (*values, *module.buffers()) if type(value) is Tensor}
-        self._tensors = [(tensor, tensor.to("cpu", copy=True)) for tensor in tensors if _is_plain(tensor)]
-        self._flags = [(parameter, parameter.requires_grad) for parameter in module.parameters()]
+    Outside data sets, it also holds the values of buffers, plain tensors and arrays.
+    """
+
+    def __init__(self, *roots: Any) -> None:
+        #: False if there is an iterator, an open file or a thread among them.
+        self.is_whole = True
+        self._undo: list[Callable[[], object]] = []
+        self._seen: dict[int, Any] = {}
+        waiting = [(root, _MOST_BYTES) for root in roots]
+        while waiting:
+            value, most_bytes = waiting.pop()
+            if id(value) not in self._seen:
+                self._seen[id(value)] = value
+                most_bytes = 0 if isinstance(value, Dataset) else most_bytes
+                waiting += [(part, most_bytes) for part in self._keep(value, most_bytes)]
 
     def restore(self) -> None:
-        for layer, attributes in self._attributes:
-            for name in vars(layer).keys() - attributes.keys() - _TORCH_ATTRIBUTES:
-                del vars(layer)[name]
-            vars(layer).update(attributes)
-        for container, before in self._containers:
-            container.clear()
-            (container.update if isinstance(container, dict | set) else container.extend)(before)
-        for tensor, before in self._tensors:
-            if tensor.shape == before.shape and not torch.equal(tensor.cpu(), before):
-                tensor.data.copy_(before)
-        for parameter, flag in self._flags:
-            if parameter.requires_grad != flag:
-                parameter.requires_grad_(flag)
+        for undo in self._undo:
+            undo()
+
+    def _keep(self, value: Any, most_bytes: int) -> Iterable[Any]:
+        """Returns the objects in `value`."""
+        kind = type(value)
+        if kind in _CONTAINERS or kind is tuple:
+            if kind is not tuple:
+                self._undo.append(partial(_refill, value, copy.copy(value)))
+            return _items(value) if len(value) <= _MOST_ITEMS else ()
+        if (state := rng.state_of(value)) is not None:
+            self._undo.append(partial(rng.set_state, value, state))
+        elif kind is Tensor:
+            self._keep_tensor(value, most_bytes)
+        elif kind.__module__ == "numpy" and kind.__name__ == "ndarray":
+            if value.nbytes <= most_bytes and value.flags.writeable:
+                self._undo.append(partial(value.__setitem__, ..., value.copy()))
+        elif isinstance(value, nn.Module):
+            for buffer in value.buffers(recurse=False):
+                self._seen[id(buffer)] = buffer
+                self._keep_tensor(buffer, sys.maxsize)
+            for weight in value.parameters(recurse=False):
+                self._undo.append(partial(_set_flag, weight, weight.requires_grad))
+            return [*self._keep_attributes(value, _TORCH_ATTRIBUTES), *value.children()]
+        elif isinstance(value, Iterator | threading.Thread):
+            self.is_whole = False
+        elif hasattr(value, "__dict__") and (isinstance(value, Dataset | SimpleNamespace) or _is_users_class(kind)):
+            return self._keep_attributes(value, set())
+        return ()
+
+    def _keep_tensor(self, tensor: Tensor, most_bytes: int) -> None:
+        if type(tensor) is Tensor and is_plain(tensor) and tensor.nbytes <= most_bytes:
+            self._undo.append(partial(_set_values, tensor, tensor.to("cpu", copy=True)))
+
+    def _keep_attributes(self, owner: Any, left_out: set[str]) -> Iterable[Any]:
+        attributes = {name: value for name, value in vars(owner).items() if name not in left_out}
+
+        def undo() -> None:
+            for name in vars(owner).keys() - attributes.keys() - left_out:
+                del vars(owner)[name]
+            vars(owner).update(attributes)
+
+        self._undo.append(undo)
+        return attributes.values()
 
 
-def _is_plain(tensor: Tensor) -> bool:
+def is_plain(tensor: Tensor) -> bool:
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
     return is_dense and not (tensor.requires_grad or tensor.is_meta or tensor.is_inference())
 
 
-@contextmanager
-def with_finite_values(
-    module: nn.Module, strategy: Strategy, guard: NonFiniteGuard, always: bool = False
-) -> Iterator[int | None]:
-    """Inside, spoiled weights and buffers have stand-ins. Yields the step that the weights' are from, if any are.
-
-    With `always`, finite weights get them too. Every rank must enter it.
-    """
-    parameters, excerpts = guard.trained_parameters(), guard.excerpts
-    known = {} if excerpts is None else excerpts.values
-    parts = dict(zip(parameters, strategy.local_parts(parameters), strict=True))
-    is_spoiled = any(_is_spoiled(part, known.get(parameter)) for parameter, part in parts.items())
-    is_spoiled = strategy.mesh.world.any(is_spoiled or always, "a replay")
-    buffers = [buffer.data for buffer in module.buffers() if not is_lazy(buffer) and _is_plain(buffer)]
-    originals: list[tuple[Tensor, Tensor]] = []
-
-    def replace(tensor: Tensor, values: Tensor) -> None:
-        is_lost = bool(tensor.isnan().all())  # As most are by now, and they need no copy.
-        originals.append((tensor, torch.tensor(torch.nan) if is_lost else tensor.to("cpu", copy=True)))
-        tensor.copy_(values)
-
-    try:
-        for buffer in buffers:
-            if buffer.is_floating_point() and buffer.isnan().any():
-                replace(buffer, buffer.nan_to_num(1.0, 1.0, 1.0))
-        if is_spoiled:
-            for parameter, part in parts.items():
-                if part.numel() and not part.is_sparse:
-                    replace(part, _stand_in(part, known.get(parameter)))
-            strategy.share_parts(parameters)
-        yield excerpts.step if is_spoiled and excerpts is not None else None
-    finally:
-        strategy.local_parts([])  # This makes it safe to write.
-        for tensor, original in originals:
-            tensor.copy_(original)
-    if is_spoiled:
-        strategy.share_parts(parameters)
+def _is_users_class(kind: type) -> bool:
+    """Not a subclass of Fulmen's or torch's, whose objects the run needs, nor an installed package's or Python's."""
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None) or ""
+    is_installed = kind.__module__.split(".")[0] in sys.stdlib_module_names or "-packages" in file
+    return not is_installed and all(map(is_user_code, kind.__mro__[:-1]))
 
 
-def _is_spoiled(part: Tensor, excerpt: Tensor | None) -> bool:
-    if part.is_sparse:
-        return False
-    has_meant_infinity = excerpt is not None and bool(excerpt.isinf().any())
-    return bool(part.isnan().any() if has_meant_infinity else not part.isfinite().all())
+def _items(container: Any) -> Iterable[Any]:
+    return container.values() if isinstance(container, dict) else container
 
 
-def _stand_in(part: Tensor, excerpt: Any) -> Tensor:
-    """The earlier values if all were kept. Else those that are still sound, and draws from the excerpt for the rest."""
-    if excerpt is not None and len(excerpt) == part.numel():
-        return excerpt.view(part.shape)
-    generator = torch.Generator().manual_seed(0)
-    if excerpt is None or not (excerpt := excerpt[excerpt.isfinite()]).numel():
-        excerpt = (0.02 * torch.randn(1024, generator=generator)).to(part.device, part.dtype)
-    drawn = excerpt[torch.randint(len(excerpt), part.shape, generator=generator, dtype=torch.int32).to(excerpt.device)]
-    return torch.where(part.abs() <= 100 * (1 + excerpt.abs().max()), part, drawn)
+def _refill(container: Any, before: Any) -> None:
+    is_same = len(container) == len(before) and all(map(operator.is_, container, before))
+    if not (is_same and all(map(operator.is_, _items(container), _items(before)))):
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(before)
+
+
+def _set_values(tensor: Tensor, before: Tensor) -> None:
+    if tensor.shape == before.shape and not torch.equal(tensor.cpu(), before):
+        tensor.data.copy_(before)
+
+
+def _set_flag(parameter: Tensor, requires_grad: bool) -> None:
+    if parameter.requires_grad != requires_grad:
+        parameter.requires_grad_(requires_grad)
