@@ -254,6 +254,7 @@ def test_a_loss_that_is_not_finite_is_named_with_its_sample():
     model = Ordinary().eval()
     [finding] = check(model, data).errors
     assert "sample 11" in finding.message and "fulmen-check-" not in finding.message
+    assert len(finding.message.splitlines()) > 2
 
 
 def test_a_mean_over_weights_needs_num_items_where_batches_are_averaged():

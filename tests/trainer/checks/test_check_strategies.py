@@ -67,6 +67,13 @@ class ManualFailsOnOneRank(mistakes.Manual, FailsOnOneRank):
     pass
 
 
+class SavesOnOneRank(Ordinary):
+    def validation_step(self, batch, batch_idx):
+        if self.global_rank == 0:
+            torch.save(batch, "batch.pt")
+        self.log("val_loss", self.loss(*batch))
+
+
 def several_mistakes(setup):
     def check(model, data=None, **options):
         return setup.trainer(**options).check(model, loader() if data is None else data, verbose=False)
@@ -78,6 +85,7 @@ def several_mistakes(setup):
             *(mistakes.Manual, mistakes.ContrastiveOverRanks),
         )
     }
+    reports["writes"] = setup.trainer().check(SavesOnOneRank(), loader(), loader(16), verbose=False)
     reports["unsplit"] = check(Ordinary(), DataLoader(mistakes.Unsplit(), batch_size=8), max_steps=20)
     reports["own strategy"] = check(Ordinary(), strategy=mistakes.SumsGradients())
     return reports
@@ -101,6 +109,7 @@ def test_mistakes_that_need_several_ranks(strategy):
             reports[name]
         )
     assert "equals a plain device" in str(reports["Manual"])
+    assert "validation_step, since it would write" in str(reports["writes"]) and not Path("batch.pt").exists()
     assert "uses the other ranks' batches" in str(reports["ContrastiveOverRanks"])
 
 

@@ -22,6 +22,7 @@ from fulmen.checks.findings import Finding
 from fulmen.checks.trials.comparison import Comparer
 from fulmen.checks.trials.copies import Copier
 from fulmen.checks.trials.observer import Observer, Resumer
+from fulmen.checks.trials.parameters import find_converted_parameters
 from fulmen.checks.trials.report import Report, counted
 from fulmen.checks.trials.resuming import compare_updates, judge_resume
 from fulmen.checks.trials.samples import SampleProbe
@@ -139,16 +140,21 @@ def _observe(trials: Trials, report: Report) -> Observer | None:
     report.add(trials.static_findings)
     world = trials.connected.mesh.world
     if failure is not None and world.any(observer.is_between_epochs, "a trial's failure"):
-        remedy = "Unless that is only because the epoch was short, fit will fail at the end of its first epoch."
-        report.add([Finding("warning", f"When an epoch was ended after {observer.updates} updates, {failure}", remedy)])
+        if trials.writers or failure.is_limit:  # It may need what was left out.
+            report.not_checked.append(f"The end of an epoch, since {failure}")
+        else:
+            message = f"When an epoch was ended after {observer.updates} updates, {failure}"
+            remedy = "Unless that is only because the epoch was short, fit will fail at the end of its first epoch."
+            report.add([Finding("warning", message, remedy)])
         observer, failure = trials.run(partial(make_observer, ends_epoch=False))
     for messages in world.gather(trials.warnings, "a trial's warnings"):
         report.add(Finding("warning", message, "") for message in messages)
     if failure is not None or not observer.parameters.batches:
         _add_failure(trials, report, failure or "the Trainer's limits leave no batch to train on.", _ALL_TRIALS)
         return None
-    report.add(observer.parameters.findings, "Every trainable parameter is in an optimizer and gets a gradient.")
-    report.add(observer.unlogged)
+    findings = [*find_converted_parameters(trials.call.module), *observer.parameters.findings]
+    report.add(findings, "Every trainable parameter is in an optimizer and gets a gradient.")
+    report.add([] if trials.writers else observer.unlogged)  # What was left out may log it.
     if observer.duplicates is not None:
         report.add(observer.duplicates, "No two ranks or workers yield the same data.")
     if not observer.parameters.trains:

@@ -21,7 +21,7 @@ from fulmen.callbacks import Callback
 from fulmen.datamodule import DataModule
 from fulmen.loggers.base import Logger, NoWriter
 from fulmen.loggers.null import NullLogger
-from fulmen.strategies.common.torch_private import gradient_hooks, unwrap_compiled
+from fulmen.strategies.common.torch_private import gradient_hooks, registries, unwrap_compiled
 from fulmen.strategies.offloading.tensor import as_ordinary
 
 _CONSTANTS = (type(None), bool, int, float, complex, str, bytes, type, ModuleType, BuiltinFunctionType, Enum, range)
@@ -44,6 +44,8 @@ class Copier:
         self._files: list[Any] = []
         #: The iterators in the data that could not be copied. Reading them would take batches from the real run.
         self.shared_iterators: list[Any] = []
+        #: The layers whose weights or buffers could not be copied, and which a trial would therefore change.
+        self.shared_layers: list[nn.Module] = []
 
     def close(self) -> None:
         for file in self._files:
@@ -72,7 +74,9 @@ class Copier:
             return value if value() is None else weakref.ref(self.copy(value()))
         if isinstance(value, Tensor):
             return self._copy_tensor(value, is_data)
-        if isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
+        if isinstance(value, torch.jit.ScriptModule):
+            return self._copy_script(value)
+        if isinstance(value, nn.Module):
             return self._copy_layer(value)
         if isinstance(value, FunctionType | MethodType | partial):
             return self._copy_function(value, is_data)
@@ -92,9 +96,11 @@ class Copier:
     def _copy_tensor(self, tensor: Tensor, is_data: bool) -> Tensor:
         if is_data and tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > _MOST_BYTES:
             return tensor
+        if isinstance(tensor, nn.UninitializedBuffer):  # deepcopy refuses it.
+            return nn.UninitializedBuffer(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
         values = as_ordinary(tensor)
         if values is tensor and type(tensor) not in (Tensor, nn.Parameter):
-            return copy.deepcopy(tensor, self._copies)
+            return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach(), self._copies)
         clone = values.detach().clone()
         if isinstance(tensor, nn.Parameter):
             clone = nn.Parameter(clone, tensor.requires_grad)
@@ -114,6 +120,16 @@ class Copier:
         for name in ("_compiled_call_impl", "_trainer"):
             vars(clone).pop(name, None)
         self.fill(clone)
+        if any(ours is theirs for ours, theirs in zip(registries(clone), registries(layer), strict=True)):
+            self.shared_layers.append(layer)
+        return clone
+
+    def _copy_script(self, script: nn.Module) -> nn.Module:
+        clone = copy.deepcopy(script)
+        for ours, theirs in zip(clone.parameters(), script.parameters(), strict=True):
+            # deepcopy leaves them in a graph that leads to the originals.
+            self._copies[id(theirs)] = ours.detach_().requires_grad_(theirs.requires_grad)
+            self._originals.append(theirs)
         return clone
 
     def _copy_function(self, function: Any, is_data: bool) -> Any:

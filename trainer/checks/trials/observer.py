@@ -39,6 +39,8 @@ _CHECKPOINT_FACTOR = 4
 class Observer(Probe):
     """`ends_epoch` lets it end the first epoch early. `originals` are the parameters that the trial must not get."""
 
+    guards_steps = True
+
     def __init__(self, checkpoint: Path, originals: set[Tensor], ends_epoch: bool) -> None:
         self.checkpoint = checkpoint
         self._ends_epoch = ends_epoch
@@ -88,7 +90,8 @@ class Observer(Probe):
             yield batch
 
     def step(self, training_step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        outputs = self.recording.step(self.session, partial(training_step, *args, **kwargs))
+        with self.parameters.noting_new_layers():
+            outputs = self.recording.step(self.session, partial(training_step, *args, **kwargs))
         if self.next_update is not None:
             self.next_update.note_outputs(outputs)
         return self.parameters.note_outputs(self.session, outputs)

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 
 from fulmen.callbacks.optional import masks
 from fulmen.checks.findings import Finding
@@ -34,6 +36,9 @@ class ParameterUse:
         self._active_optimizers: set[int] = set()
         #: Tensors that have had a gradient and are no parameters of the module, by the attribute that holds them.
         self._unregistered: dict[str, Tensor] = {}
+        #: The parameters that the newest step has created, and the names of such ones that have had a gradient.
+        self._created: list[tuple[str, Tensor]] = []
+        self._short_lived: set[str] = set()
         #: What the steps have returned: "none", "constant" for a loss without a graph, or "loss".
         self._returned: set[str] = set()
         self.batches = 0
@@ -48,6 +53,13 @@ class ParameterUse:
                 "Build it in configure_optimizers, from self.parameters()."
             )
         self._first_weights = weight_samples(session)
+
+    def noting_new_layers(self) -> RemovableHandle:
+        """A context for a step."""
+        self._created = []
+        return register_module_parameter_registration_hook(
+            lambda layer, name, parameter: self._created.append((f"{type(layer).__name__}.{name}", parameter))
+        )
 
     def note_outputs(self, session: Session, outputs: Any) -> Any:
         """Returns what the loop is to get. A loss without a graph would end the trial."""
@@ -67,7 +79,11 @@ class ParameterUse:
         for number, optimizer in enumerate(session.trainer.optimizers):
             if any(parameter.grad is not None for parameter in parameters_of(optimizer)):
                 self._active_optimizers.add(number)
-        self._unregistered.update(_unregistered(session.module))
+        for name, tensor in _unregistered(session.module):
+            if tensor.is_leaf and tensor.grad is not None:
+                self._unregistered.setdefault(name, tensor)
+        registered = set(session.module.parameters())
+        self._short_lived |= {name for name, new in self._created if new not in registered and new.grad is not None}
 
     def all_train(self, session: Session) -> bool:
         self._with_gradient = _union(session, self._with_gradient)
@@ -89,7 +105,9 @@ class ParameterUse:
             return
         held = [name for name, parameter in module.named_parameters() if parameter in optimized]
         batches = "the first batch" if self.batches == 1 else f"the first {self.batches} batches"
-        unregistered = self._unregistered
+        # An input that requires a gradient may be kept in an attribute too, but only until the next batch.
+        kept = {tensor for _, tensor in _unregistered(module)}
+        unregistered = {name: tensor for name, tensor in self._unregistered.items() if tensor in kept}
         trained = [name for name in held if name in self._with_gradient or name in changed]
         self.trains = bool(trained or self._active_optimizers)
         self.first_trained = next(iter(trained), self.first_trained)
@@ -111,6 +129,9 @@ class ParameterUse:
                 f"move to the device leave them out: {listed(unregistered)}.",
                 "Use nn.ModuleList, nn.ModuleDict or nn.Parameter.",
             )
+        if self._short_lived:
+            message = f"The step creates layers that are in no optimizer: {listed(sorted(self._short_lived))}."
+            yield Finding("warning", message, "Unless they are meant to start anew each time, create them in __init__.")
         outside = [name for name, weight in trainable.items() if weight not in optimized and name not in changed]
         if forgotten := [name for name in outside if name in self._with_gradient]:
             yield Finding(
@@ -208,5 +229,21 @@ def _unregistered(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
         for attribute in sorted(vars(layer).keys() - TORCH_ATTRIBUTES):
             value, name = vars(layer)[attribute], f"{path}.{attribute}".lstrip(".")
             hidden = [weight for inner in leaves(value, nn.Module) for weight in inner.parameters()]
-            tensors = [tensor for tensor in (*hidden, *leaves(value, Tensor)) if tensor not in registered]
-            yield from ((name, tensor) for tensor in tensors if tensor.is_leaf and tensor.grad is not None)
+            yield from ((name, tensor) for tensor in (*hidden, *leaves(value, Tensor)) if tensor not in registered)
+
+
+def find_converted_parameters(module: nn.Module) -> Iterator[Finding]:
+    """As `nn.Parameter(...).to(device)` is. Only the user's own module shows that, since a copy has no graph."""
+    registered, names = set(module.parameters()), []
+    for name, tensor in _unregistered(module):
+        node: Any = tensor.grad_fn
+        while node is not None and len(inputs := [inner for inner, _ in node.next_functions if inner]) == 1:
+            node = inputs[0]
+        if isinstance(source := getattr(node, "variable", None), nn.Parameter) and source not in registered:
+            names.append(name)
+    if names:
+        yield Finding(
+            "error",
+            f"These are computed from a parameter that is not registered, so they never change: {listed(names)}.",
+            "Make nn.Parameter the last call, as in nn.Parameter(values.to(device) * 0.02).",
+        )

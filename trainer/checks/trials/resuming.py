@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from fulmen.checks.findings import Finding
 from fulmen.checks.trials.parameters import TORCH_ATTRIBUTES, loss_in, weight_samples
@@ -71,7 +72,7 @@ def attribute_digests(session: Session) -> dict[str, str]:
     """The attributes and buffers of the layers, the user's callbacks and the DataModule, by a name for the reader."""
     trainer, root = session.trainer, type(session.module).__name__
     layers = dict(session.module.named_modules())
-    known = {id(value) for value in (*layers.values(), *session.module.parameters())}
+    known = {id(value) for value in (*layers.values(), *session.module.parameters(), *trainer.optimizers)}
     others = [owner for owner in (*trainer.callbacks, trainer.datamodule) if is_user_code(type(owner))]
     owners = [(f"{root}.{path}".rstrip("."), layer) for path, layer in layers.items()]
     digests = {}
@@ -79,8 +80,10 @@ def attribute_digests(session: Session) -> dict[str, str]:
         if any(parent.__module__.startswith("torchmetrics") for parent in type(owner).__mro__):
             continue  # The Trainer saves the state of those that are logged.
         buffers = dict(owner.named_buffers(recurse=False)) if isinstance(owner, nn.Module) else {}
-        for name, value in {**vars(owner), **buffers}.items():
-            is_known = any(id(part) in known for kind in (nn.Module, Tensor) for part in leaves(value, kind))
+        attributes = {**vars(owner), **buffers}
+        attributes.pop("num_features", None)  # A lazy BatchNorm notes it only if it has not been loaded.
+        for name, value in attributes.items():
+            is_known = any(id(part) in known for kind in (nn.Module, Tensor, Optimizer) for part in leaves(value, kind))
             if name not in TORCH_ATTRIBUTES and not is_known and not _is_clock_time(value):
                 digests[f"{prefix}.{name}"] = digest(value, depth=3)
     return digests
@@ -93,20 +96,21 @@ def _is_clock_time(value: Any) -> bool:
 
 @dataclass
 class Losses:
-    """What differs on one rank. Attributes that the update sets anew, as a cache is, are `overwritten`."""
+    """What differs on one rank. The `suspects` count only if the result differs too: attributes that the update sets
+    anew, as a cache is, or else those that are set once when a run starts.
+    """
 
     lost: list[str]
-    overwritten: list[str]
+    suspects: list[str]
     result: str | None
     has_other_batches: bool
 
 
 def compare_updates(first_attributes: dict[str, str], unbroken: NextUpdate, resumed: NextUpdate) -> Losses:
     (before, after), (resumed_before, resumed_after) = unbroken.attributes, resumed.attributes
-    differing = [
-        name for name, value in before.items() if value not in (resumed_before.get(name), first_attributes.get(name))
-    ]
-    lost = [name for name in differing if after.get(name) != resumed_after.get(name)]
+    differing = [name for name, value in before.items() if value != resumed_before.get(name)]
+    changing = [name for name in differing if before[name] != first_attributes.get(name)]
+    lost = [name for name in changing if after.get(name) != resumed_after.get(name)]
     tolerance = 1e-7 if unbroken.is_exact else 1e-3
     result = None
     for name, weights in unbroken.weights[0].items():
@@ -119,21 +123,22 @@ def compare_updates(first_attributes: dict[str, str], unbroken: NextUpdate, resu
         if math.isfinite(loss) and not math.isclose(loss, other_loss, rel_tol=tolerance):
             result = f"the loss is {other_loss:.7g} and not {loss:.7g}"
             break
-    return Losses(lost, [name for name in differing if name not in lost], result, resumed.has_other_batches)
+    return Losses(lost, changing or differing, result, resumed.has_other_batches)
 
 
 def judge_resume(by_rank: list[Losses]) -> Iterator[Finding]:
     lost = dict.fromkeys(name for losses in by_rank for name in losses.lost)
-    overwritten = dict.fromkeys(name for losses in by_rank for name in losses.overwritten)
+    suspects = dict.fromkeys(name for losses in by_rank for name in losses.suspects)
     result = next((losses.result for losses in by_rank if losses.result), None)
-    if result is not None and (lost or overwritten):
-        message = f"A resume loses {listed(lost or overwritten)}, and changes the result: in the next update {result}."
+    if result is not None and (lost or suspects):
+        message = f"A resume loses {listed(lost or suspects)}, and changes the result: in the next update {result}."
         yield Finding("error", message, _REMEDY)
     elif result is not None:
         yield Finding(
             "error",
             f"A resume changes the result: in the next update {result}. No attribute of the module explains it.",
-            "Look for state in a global variable, and for an optimizer or a scheduler that does not save all.",
+            "Look for state in a global variable, for an optimizer or a scheduler that does not save all, and under "
+            "manual optimization for a missing zero_grad().",
         )
     elif lost:
         message = f"A resume loses {listed(lost)}. The next update was still the same."

@@ -64,6 +64,8 @@ class SampleProbe(Replay):
         self._manual_losses = still.losses
         self._parts = parts
         self._first_parameter = first_parameter
+        #: The parts of the batch that have an entry for each sample, as a detector's images do.
+        self._lists: list[Any] = []
         self._is_rough = "16" in real.precision.name
         self.findings: list[Finding] = []
         self.why_not: str | None = "no batch reached training_step."
@@ -74,9 +76,10 @@ class SampleProbe(Replay):
         self._size, self._is_sure = self._count_samples()
         self._restore = _keeping_state(self.session.module)
         try:
-            self.why_not = self._experiment()
+            with torch.compiler.set_stance("force_eager"):  # Or a compiled function would compile the Trace.
+                self.why_not = self._experiment()
         finally:
-            del self._call, self._batch, self._restore
+            del self._call, self._batch, self._restore, self._lists
         raise Stop
 
     def _experiment(self) -> str | None:
@@ -104,10 +107,16 @@ class SampleProbe(Replay):
         loader, batch = self.session.trainer.train_dataloader, self.session.data.batch
         shapes = [tensor.shape for tensor in tensors_in(self._batch) if tensor.dim()]
         size = (batch and batch.size) or getattr(loader, "batch_size", None)
+        is_stacked = getattr(loader, "collate_fn", None) is default_collate
+        parts = self._batch.values() if type(self._batch) is dict else self._batch
+        if not is_stacked and type(self._batch) in (dict, list, tuple):
+            self._lists = [part for part in parts if type(part) in (list, tuple) and len(part) == size]
+        if self._lists:
+            return len(self._lists[0]), False
         if not any(size in shape[:2] for shape in shapes):
             return (shapes[0][0] if shapes else 0), False
         is_square = any(shape[:2] == (size, size) for shape in shapes)
-        return int(size or 0), getattr(loader, "collate_fn", None) is default_collate or not is_square
+        return int(size or 0), is_stacked or not is_square
 
     def _with_rows(self, rows: Tensor) -> Any:
         def select(tensor: Tensor) -> Tensor:
@@ -115,7 +124,17 @@ class SampleProbe(Replay):
                 return tensor.detach().clone()
             return tensor.detach().index_select(list(tensor.shape).index(self._size), rows.to(tensor.device))
 
-        return _with_list_rows(map_batch(self._batch, Tensor, select), rows.tolist(), self._size)
+        def select_in(part: Any) -> Any:
+            if any(part is entries for entries in self._lists):
+                return type(part)(map_batch(part[row], Tensor, Tensor.clone) for row in rows.tolist())
+            return _with_list_rows(map_batch(part, Tensor, select), rows.tolist(), self._size)
+
+        batch = self._batch
+        if not self._lists:
+            return select_in(batch)
+        return type(batch)(
+            {key: select_in(batch[key]) for key in batch} if type(batch) is dict else map(select_in, batch)
+        )
 
     def _run(self, rows: Tensor, trace: Trace | None = None, seed: int = 0) -> tuple[Tensor, float]:
         """The step's losses on these rows of the batch, and the `num_items` that it has returned, or else 1."""
@@ -198,7 +217,10 @@ class SampleProbe(Replay):
         before, after = item.operation.inputs[0][0][:2], item.operation.outputs[0][0][:2]
         if len(before) < 2 or len(after) < 2 or 1 in (*before, *after):
             return False
-        return self._size in before and self._size in after and before.index(self._size) != after.index(self._size)
+        first, second = (before, after) if before[0] == self._size else (after, before)
+        # With the samples merged into the first dimension, the second may be a width that equals the batch size.
+        may_be_merged = second[0] % self._size == 0 and second[0] != first[1]
+        return first[0] == second[1] == self._size != second[0] and not may_be_merged
 
     def _has_mixed_rows(self, item: Dependence, may_be_square: bool = True) -> bool:
         """Whether a tensor that still has a row for each sample is mixed. A square one may hold pairs of samples."""
@@ -258,7 +280,8 @@ def _with_list_rows(batch: Any, rows: list[int], size: int) -> Any:
 
 def _keeping_state(module: nn.Module) -> Callable[[], None]:
     """Returns what puts back the counters, buffers and queues that a step may change. Modes stay as they are then."""
-    tables = [table for layer in module.modules() for table in (vars(layer), *registries(layer))]
+    layers = [layer for layer in module.modules() if not isinstance(layer, torch.jit.ScriptModule)]
+    tables = [table for layer in layers for table in (vars(layer), *registries(layer))]
     saved = [(table, {name: value for name, value in table.items() if name != "training"}) for table in tables]
     values = [value for _, table in saved for value in table.values() if not isinstance(value, nn.Parameter)]
     tensors = [(value, value.detach().clone()) for value in values if type(value) is Tensor]

@@ -53,6 +53,7 @@ _TRAINING_CALLBACKS = (
     *("EMA", "WeightAveraging", "StochasticWeightAveraging", "BaseFinetuning", "ModelPruning"),
     *("GradientAccumulationScheduler", "LambdaCallback", "SkipSpikes"),
 )
+_TRAINING_STEP, _VALIDATION_STEP = (0, "training_step"), (0, "validation_step")
 _RUN_STATE = ("mesh", "cleanup", "_run", "_parts", "plugins", "own_plugins", "_configured_with")
 
 
@@ -70,6 +71,8 @@ class Probe(Callback):
     runs_last = True
     # It communicates in these hooks, which the ranks expect only of the user's.
     writes_weights_in = ("on_before_optimizer_step", "on_after_optimizer_step", "on_train_batch_end")
+    #: That slows them down, and the later trials only repeat the steps of the first.
+    guards_steps = False
     session: Session
 
     def adjust(self, trainer: Trainer) -> None:
@@ -172,13 +175,17 @@ class Trials:
             call.loaders = copier.copy(call.loaders, is_data=True)
         except Exception as error:
             raise CannotCheck(f"the module could not be copied: {type(error).__name__}: {error}") from error
-        call.compiler = lambda step: partial(probe.step, step) if step == call.module.training_step else step
+        call.compiler = partial(self._wrap_step, call.module, probe)
         trainer.strategy = copy_strategy(self.trainer.strategy)
         copier.fill(trainer.strategy, skipped=_RUN_STATE)
         if copier.shared_iterators:
             kind = type(copier.shared_iterators[0]).__name__
             raise CannotCheck(f"the data holds a {kind}, which can be read only once. Give an iterable that restarts.")
+        if copier.shared_layers:
+            raise CannotCheck(f"copy.deepcopy refuses a tensor of {type(copier.shared_layers[0]).__name__}.")
         _keep_from_writing(trainer, self.scratch)
+        if _VALIDATION_STEP in self.writers:
+            trainer.limit_val_batches = 0
         probe.adjust(trainer)
         static: list[Finding] = []
         attach(trainer, call, static.extend)
@@ -188,9 +195,19 @@ class Trials:
         self._guard_hooks(trainer)
         trainer.callbacks.insert(0, probe)
 
-    def _guard_hooks(self, trainer: Trainer) -> None:
-        offloading, world = self.connected.offloading, self.connected.world
+    def _wrap_step(self, module: Any, probe: Probe, step: Callable[..., Any]) -> Callable[..., Any]:
+        is_training = step == module.training_step
+        if probe.guards_steps:
+            step = self._guarded(step, _TRAINING_STEP if is_training else _VALIDATION_STEP)
+        return partial(probe.step, step) if is_training else step
+
+    def _guarded(self, function: Callable[..., Any], hook: tuple[int, str]) -> Callable[..., Any]:
+        offloading = self.connected.offloading
         allowed = [self.scratch, *([offloading.folder] if offloading and offloading.folder else [])]
+        return guarded(function, hook, allowed)
+
+    def _guard_hooks(self, trainer: Trainer) -> None:
+        world = self.connected.world
         owners: list[Any] = [trainer.lightning_module, *trainer.callbacks]
         for number, owner in enumerate(owners):
             base: type = Callback if number else ModuleHooks
@@ -205,7 +222,7 @@ class Trials:
                 if is_muted or (number, name) in self.writers or name == "on_exception":
                     vars(owner)[name] = _do_nothing
                 elif is_user_code(hook) or is_user_code(type(owner)):
-                    vars(owner)[name] = guarded(hook, (number, name), allowed)
+                    vars(owner)[name] = self._guarded(hook, (number, name))
         if trainer.datamodule is not None:
             vars(trainer.datamodule)["on_exception"] = _do_nothing
         for owner in (trainer.lightning_module, trainer.datamodule):  # On a plain device, each rank would prepare.
@@ -226,10 +243,19 @@ def _takes_part(callback: Callback) -> bool:
     return len(parents) == 1 or isinstance(callback, tuple(getattr(callbacks, name) for name in _TRAINING_CALLBACKS))
 
 
+class _ScratchLogger(NullLogger):
+    """Hooks build paths from a logger's folders."""
+
+    log_dir = save_dir = root_dir = ""
+
+    def __init__(self, folder: str) -> None:
+        self.log_dir = self.save_dir = self.root_dir = folder
+
+
 def _keep_from_writing(trainer: Trainer, scratch: Path) -> None:
     trainer._clear_state()
     trainer.default_root_dir = str(scratch)
-    trainer.loggers = [NullLogger() for _ in trainer.loggers]
+    trainer.loggers = [_ScratchLogger(str(scratch)) for _ in trainer.loggers]
     trainer.profiler = None
     trainer.save_in_background = False
     trainer.fast_dev_run = trainer.fast_dev_run or True  # So that a signal does not save the trial as the run.
@@ -274,6 +300,8 @@ def _agree(world: Group, failure: Failure | None) -> Failure | None:
 
 
 def _describe(error: BaseException, trainer: Trainer) -> Failure:
+    if isinstance(error, WouldWrite) and error.hook == _TRAINING_STEP:
+        error = CannotCheck(f"training_step would write to {error.path}. Skip that if trainer.fast_dev_run is true.")
     if isinstance(error, WouldWrite):
         number, name = error.hook
         owner = trainer.callbacks[number] if number else trainer.lightning_module  # The probe is the first callback.
@@ -284,7 +312,8 @@ def _describe(error: BaseException, trainer: Trainer) -> Failure:
     if isinstance(error, ConfigurationError):
         refusals = _refusals(trainer)
         is_among = str(error) in map(str, refusals)
-        return Failure(refusals if is_among else [Finding("error", str(error), ""), *refusals])
+        findings = refusals if is_among else [Finding("error", str(error), ""), *refusals]
+        return Failure(findings, is_absence="is not logged" in str(error))
     frames = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users_frame(frame)]
     text = f"{type(error).__name__}: {_text_of(error)}".strip(": \n")
     if isinstance(error, NonFiniteError):
@@ -296,7 +325,8 @@ def _describe(error: BaseException, trainer: Trainer) -> Failure:
     remedy = (
         "trainer.plan shows what fits." if is_out_of_memory(error) else "fit would fail there too, with a traceback."
     )
-    is_echo, is_absence = isinstance(error, OutOfStepError), isinstance(error, AttributeError | FileNotFoundError)
+    is_echo = isinstance(error, OutOfStepError)
+    is_absence = isinstance(error, AttributeError | LookupError | FileNotFoundError)
     return Failure([Finding("error", f"{text}.", remedy)], is_echo=is_echo, is_absence=is_absence)
 
 

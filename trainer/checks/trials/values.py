@@ -71,5 +71,9 @@ def _content(value: Any, depth: int) -> Any:
         return len(value), [_content(item, depth - 1) for item in list(value)[-_MOST_ITEMS:]]
     if isinstance(value, torch.nn.Module):
         return _content(value.state_dict(), 2)
+    if isinstance(value, torch.optim.lr_scheduler.LRScheduler):
+        return getattr(value, "last_epoch", None)
+    if isinstance(value, torch.optim.Optimizer):
+        return _content(value.state, 2)
     is_plain = not callable(value) and type(value).__module__.partition(".")[0] not in ("fulmen", "torch", "logging")
     return _content(getattr(value, "__dict__", None), depth - 1) if is_plain else None

@@ -1,20 +1,28 @@
-"""Stopping a hook just before it changes a file, so that the trial can be repeated without it."""
+"""Stopping a hook or a step just before it changes a file, so that the trial can be repeated without it."""
 
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, wraps
+from itertools import takewhile
 from pathlib import Path
 from types import FrameType
 from typing import Any
 
-#: Python's audit events that change the disk, and which of their arguments is the path.
+#: Python's audit events that change the disk, and which of their arguments are paths that change.
 _CHANGES = {
-    **dict.fromkeys(("open", "os.mkdir", "os.remove", "os.rmdir", "os.rename", "os.truncate", "shutil.rmtree"), 0),
-    **dict.fromkeys(("os.link", "os.symlink", "shutil.copyfile"), 1),
+    **dict.fromkeys(("open", "os.mkdir", "os.remove", "os.rmdir", "os.truncate", "shutil.rmtree"), (0,)),
+    **dict.fromkeys(("os.link", "os.symlink", "shutil.copyfile"), (1,)),
+    "os.rename": (0, 1),
 }
+#: Imports, compilers, downloads and connections make their files at the first use, and must not be stopped halfway.
+_CACHING = (
+    *("importlib", "_frozen_importlib", "triton", "numba", "huggingface_hub", "fulmen.strategies.comm"),
+    *("torch._inductor", "torch._dynamo.convert_frame", "torch.utils.cpp_extension", "torch.hub"),
+)
 #: Functions that open their file in compiled code, which raises no such event, and the argument that names it.
 _SAVERS = {("torch.serialization", "save"): "f", ("safetensors.torch", "save_file"): "filename"}
 _WRITING_FLAGS = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
@@ -33,18 +41,25 @@ class WouldWrite(BaseException):
 class _Guard:
     hook: tuple[int, str]
     allowed: list[Path]
+    #: A process that a hook forks inherits the guard, and may outlive the check.
+    process: int = field(default_factory=os.getpid)
 
     def check(self, target: Any) -> None:
-        if not isinstance(target, str | bytes | os.PathLike):
+        if not isinstance(target, str | bytes | os.PathLike) or os.getpid() != self.process:
             return
         path = Path(os.path.abspath(os.fsdecode(target)))
-        is_harmless = "__pycache__" in path.parts or path.parts[1:2] == ("dev",)
-        if not is_harmless and not any(map(path.is_relative_to, self.allowed)):
+        if not (path.parts[1:2] == ("dev",) or any(map(path.is_relative_to, self.allowed)) or _is_caching()):
             raise WouldWrite(self.hook, path)
 
     def on_call(self, frame: FrameType, event: str, _: Any) -> None:
         if event == "call" and (name := _SAVERS.get((frame.f_globals.get("__name__", ""), frame.f_code.co_name))):
             self.check(frame.f_locals.get(name))
+
+
+def _is_caching() -> bool:
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    inside = takewhile(lambda frame: frame.f_code.co_name != "call_with_guard", frames)
+    return any(str(frame.f_globals.get("__name__")).startswith(_CACHING) for frame in inside)
 
 
 def guarded(function: Callable[..., Any], hook: tuple[int, str], allowed: Iterable[Path]) -> Callable[..., Any]:
@@ -53,7 +68,7 @@ def guarded(function: Callable[..., Any], hook: tuple[int, str], allowed: Iterab
     guard = _Guard(hook, list(allowed))
 
     @wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
+    def call_with_guard(*args: Any, **kwargs: Any) -> Any:
         outer, is_profiled = getattr(_running, "guard", None), sys.getprofile() is not None
         _running.guard = guard
         if not is_profiled:
@@ -65,7 +80,7 @@ def guarded(function: Callable[..., Any], hook: tuple[int, str], allowed: Iterab
                 sys.setprofile(None)
             _running.guard = outer
 
-    return call
+    return call_with_guard
 
 
 @cache
@@ -77,8 +92,8 @@ def _listen() -> None:
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _CHANGES or (guard := getattr(_running, "guard", None)) is None:
         return
-    target = arguments[_CHANGES[event]]
     if event == "open" and not arguments[2] & _WRITING_FLAGS:
         return
-    if not (event == "os.mkdir" and os.path.isdir(target)):
-        guard.check(target)
+    if not (event == "os.mkdir" and os.path.isdir(arguments[0])):
+        for index in _CHANGES[event]:
+            guard.check(arguments[index])
