@@ -70,16 +70,16 @@ def test_the_gpt_says_what_is_wrong_with_a_text(run, content, message):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("command", ["classifier.py", "gpt.py", "gan.py", "cascade_diffusion.py"])
+@pytest.mark.parametrize("command", ["classifier.py", "gpt.py", "gan.py", "cascade_diffusion.py --sweep=snapshots"])
 def test_check_finds_nothing_in_an_example(run, monkeypatch, command):
     def check(trainer, *args, **kwargs):
         sys.exit(trainer.check(*args, **kwargs))
 
     monkeypatch.setattr(L.Trainer, "fit", check)
     with pytest.raises(SystemExit) as ending:
-        run(command)
+        run(*command.split())
     assert not ending.value.code.findings and not ending.value.code.not_checked
-    assert not Path("lightning_logs").exists()
+    assert not Path("lightning_logs").exists() and not Path("snapshots").exists()
 
 
 @pytest.mark.thorough

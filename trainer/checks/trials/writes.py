@@ -18,9 +18,9 @@ _CHANGES = {
     **dict.fromkeys(("os.link", "os.symlink", "shutil.copyfile"), (1,)),
     "os.rename": (0, 1),
 }
-#: Imports, compilers, downloads and connections make their files at the first use, and must not be stopped halfway.
+#: Imports, compilers and downloads fill their caches at the first use, and must not be stopped halfway.
 _CACHING = (
-    *("importlib", "_frozen_importlib", "triton", "numba", "huggingface_hub", "fulmen.strategies.comm"),
+    *("importlib", "_frozen_importlib", "triton", "numba", "huggingface_hub"),
     *("torch._inductor", "torch._dynamo.convert_frame", "torch.utils.cpp_extension", "torch.hub"),
 )
 #: Functions that open their file in compiled code, which raises no such event, and the argument that names it.
