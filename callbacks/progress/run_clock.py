@@ -54,7 +54,7 @@ class RunClock:
         seconds = math.inf
         if self._first is not None and self._last[1] > self._first[1] and left < math.inf:
             seconds = left * (self._last[0] - self._first[0]) / (self._last[1] - self._first[1])
-        seconds = min(seconds, max(0.0, trainer.max_seconds - trainer.progress.seconds))
+        seconds = min(seconds, max(0.0, _time_allowed(trainer)))
         return seconds if seconds < math.inf else None
 
     def _count(self, trainer: Trainer) -> int:
@@ -75,6 +75,14 @@ class RunClock:
             return progress.global_step + steps_left - progress.batches_done // accumulate
         per_batch = progress.global_step / progress.total_batches if progress.total_batches else len(trainer.optimizers)
         return progress.global_step + batches_left * per_batch
+
+
+def _time_allowed(trainer: Trainer) -> float:
+    """What `max_time` and the Timers leave."""
+    from fulmen.callbacks.optional.timer import Timer
+
+    timed = [callback.time_remaining() for callback in trainer.callbacks if isinstance(callback, Timer)]
+    return min([trainer.max_seconds - trainer.progress.seconds, *(left for left in timed if left is not None)])
 
 
 def _epochs_left(trainer: Trainer) -> float:

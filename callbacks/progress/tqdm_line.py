@@ -22,9 +22,11 @@ _SHORTER_FORMATS = (
     _LINE_FORMAT,
     "{desc}: {n}/{total_fmt} [{elapsed}<{remaining}{postfix}]",
     "{desc}: {n}/{total_fmt} [{remaining} left{metrics}]",
-    "{n}/{total_fmt} <{remaining}{packed_metrics}",
+    "{n}/{total_fmt} <{remaining}",
 )
 _SHORTEST_BAR = 5
+#: The letters to which each word in the metrics' names may be cut.
+_WORD_LENGTHS = (8, 6, 5, 4, 3)
 
 
 class Tqdm(tqdm):
@@ -56,14 +58,18 @@ class Tqdm(tqdm):
                 break
             level += 1
         self._fitted = width, level
-        return self._line(formats[level], width)
+        line = self._line(formats[level], width)
+        return line if level + 1 < len(formats) else line + _packed(self._metrics(), width - disp_len(line))
+
+    def _metrics(self) -> str:
+        """Each begins with a comma. The loggers' version is none of them."""
+        return re.sub(r"^, v_num=[^,]*", "", f", {self.postfix}" if self.postfix else "")
 
     def _line(self, bar_format: str, width: int | None) -> str:
         settings: dict[str, Any] = {**self.format_dict, "ncols": width}
         if "{desc}: " in bar_format:
             settings["prefix"] = self.desc.removesuffix(": ")
-        metrics = re.sub(r"^, v_num=[^,]*", "", f", {self.postfix}" if self.postfix else "")
-        settings |= {"metrics": metrics, "packed_metrics": metrics.replace(", ", " ")}
+        settings["metrics"] = self._metrics()
         if self.run_times is not None:
             taken, left = ("?" if seconds is None else self.format_interval(seconds) for seconds in self.run_times)
             bar_format = bar_format.replace("{r_bar}", _RIGHT_OF_BAR)
@@ -91,6 +97,22 @@ class Tqdm(tqdm):
         if not getattr(self, "disable", True) and not is_live(self.fp):
             self.leave = False  # tqdm would end a line that it has not begun.
         super().close()
+
+
+def _packed(metrics: str, width: int) -> str:
+    """With shorter names, as long as those differ. Then the last metrics give way to their count: no value is cut."""
+    entries = [entry.partition("=") for entry in metrics.split(", ")[1:]]
+    texts = [f" {''.join(entry)}" for entry in entries]
+    for letters in _WORD_LENGTHS:
+        names = [re.sub(rf"([^\W\d_]{{{letters}}})[^\W\d_]+", r"\1", name) for name, _, _ in entries]
+        if disp_len("".join(texts)) <= width or len(set(names)) < len(names):
+            break
+        texts = [f" {name}{sign}{value}" for name, (_, sign, value) in zip(names, entries, strict=True)]
+    for count in range(len(texts), -1, -1):
+        text = "".join(texts[:count]) + (f" +{len(texts) - count}" if count < len(texts) else "")
+        if disp_len(text) <= width:
+            return text
+    return ""
 
 
 def is_live(file: Any) -> bool:

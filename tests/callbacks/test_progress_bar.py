@@ -18,6 +18,7 @@ import fulmen as L
 from fulmen.callbacks import ModelCheckpoint, ProgressBar, RichProgressBar, TQDMProgressBar
 from fulmen.callbacks.progress import run_clock
 from fulmen.callbacks.progress.rich_progress import RichProgressBarTheme
+from fulmen.callbacks.progress.tqdm_line import Tqdm
 from fulmen.loggers import CSVLogger
 from fulmen.strategies.errors import ConfigurationError
 from support.models.counters import Counter, batches, fit
@@ -286,3 +287,23 @@ def test_an_epoch_without_a_length_is_measured_and_max_time_caps_the_time_left(c
     assert re.search(r"Epoch 0: 0/\? \[00:00<\?.*Epoch 1: 3/\? \[\d+:\d+<00:00", capsys.readouterr().out, re.DOTALL)
     L.Trainer(max_time={"hours": 2}, max_steps=2, logger=False).fit(Counter(), endless())
     assert re.search(r"Epoch 0: 0/2 \[00:00<(2:00:00|1:59:\d+)", capsys.readouterr().out)
+    L.Trainer(callbacks=[L.callbacks.Timer({"hours": 3})], max_steps=2, logger=False).fit(Counter(), endless())
+    assert re.search(r"Epoch 0: 0/2 \[00:00<(3:00:00|2:59:\d+)", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (
+            "train/loss train/perplexity train/accuracy grad_norm",
+            "tra/los=1e-05 tra/per=1e-05 tra/acc=1e-05 gra_nor=1e-05",
+        ),
+        ("discriminator discriminated generator_a generator_b", "discriminator=1e-05 discriminated=1e-05 +2"),
+    ],
+    ids=["shorter names", "names that would be equal"],
+)
+def test_metrics_that_do_not_fit_lose_letters_and_no_digits(names, expected):
+    with Tqdm(file=io.StringIO(), total=100_000, initial=50_000, ncols=76) as bar:
+        bar.set_postfix_str(", ".join(f"{name}=1e-05" for name in names.split()), refresh=False)
+        bar.run_times = 0, 60
+        assert str(bar) == f"50000/100000 <01:00 {expected}"
