@@ -58,6 +58,13 @@ def is_copy_of(fingerprint: Fingerprint, original: Fingerprint) -> bool:
     return fingerprint["shape"] == original["shape"] and exact in original["sums"].values()
 
 
+def is_unchanged(fingerprint: Fingerprint, original: Fingerprint) -> bool:
+    """Whether a conversion of `original` gives these values. Rounding that keeps the type is a change."""
+    dtype, sums = fingerprint["dtype"], original["sums"]
+    expected = sums.get(dtype, sums[original["dtype"]])
+    return fingerprint["shape"] == original["shape"] and fingerprint["sums"][dtype] == expected
+
+
 def _weighted_sums(part: Tensor, offsets: tuple[int, ...], dtypes: tuple[str, ...], first_dim: int = 0) -> Tensor:
     """One sum for each of `dtypes`. `part` begins at `offsets` of the whole tensor, from dimension `first_dim` on."""
     factors = [

@@ -4,13 +4,14 @@ A module's *base* is the values that its parameters had before any run changed t
 script will give it again. Only a frozen weight that still has those values is left out.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from torch import nn
 
 from fulmen.checkpoints.errors import CheckpointError
-from fulmen.checkpoints.fingerprints import Fingerprint, has_fingerprint, is_copy_of, take_fingerprints
+from fulmen.checkpoints.fingerprints import Fingerprint, has_fingerprint, is_copy_of, is_unchanged, take_fingerprints
 from fulmen.strategies import Strategy
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.names import load_module_state, module_state, plain_name, with_ties
@@ -37,10 +38,19 @@ def remember_base(module: nn.Module, weights: Mapping[str, Any], group: Group) -
     base.update(_fingerprints(unknown, weights, group, with_rounding=True))
 
 
-def note_trained(module: nn.Module) -> None:
-    """After a fit that took no fingerprints: what it has trained is no base for a later one."""
-    trained = [name for name, parameter in _parameters(module).items() if parameter.requires_grad]
-    base_of(module).update(dict.fromkeys(trained))
+@contextmanager
+def noting_trained(module: nn.Module) -> Iterator[None]:
+    """Around a fit that takes no fingerprints: what it trains is no base for a later one, however it ends."""
+
+    def note() -> None:
+        trained = [name for name, parameter in _parameters(module).items() if parameter.requires_grad]
+        base_of(module).update(dict.fromkeys(trained))
+
+    note()  # Hooks may freeze and unfreeze layers on the way.
+    try:
+        yield
+    finally:
+        note()
 
 
 # Saving
@@ -58,7 +68,7 @@ def leave_out(module: nn.Module, weights: dict[str, Any], group: Group, prefix: 
     left_out = {}
     for name, present in _fingerprints(candidates, by_full_name, group, with_rounding=False).items():
         original = base[name]
-        if original is not None and is_copy_of(present, original):
+        if original is not None and is_unchanged(present, original):
             left_out[name.removeprefix(prefix)] = original
             del weights[name.removeprefix(prefix)]
         else:
@@ -66,7 +76,8 @@ def leave_out(module: nn.Module, weights: dict[str, Any], group: Group, prefix: 
     if kept := [name for name, value in weights.items() if prefix + name in frozen and has_fingerprint(value)]:
         rank_zero_warn(
             f"The checkpoint holds {len(kept)} frozen weight(s), such as {kept[0]!r}, because they were trained, "
-            "written to or loaded since the module was built. To have a base left out, load it before the run begins."
+            "written to or loaded since the module was built. To have a base left out, load it into a new module "
+            "before its first run."
         )
     return left_out
 

@@ -280,7 +280,8 @@ def _training(session: Session) -> Iterator[None]:
     session.guard.start(trainer.skip_nonfinite, [partial(judge, trainer) for judge in judges])
     lifecycle.is_training = True
     with signals.listening(), _saving_in_background(session) if trainer.save_in_background else nullcontext():
-        with explaining_faults(session):
+        noting = frozen.noting_trained(session.module) if trainer.save_frozen_weights else nullcontext()
+        with noting, explaining_faults(session):
             yield
         exit_if_signalled(trainer, lifecycle.saver)
     trainer.resume_state = resume.with_all_ranks(resume.capture_at_end(session), session.strategy.mesh.data)
@@ -316,8 +317,6 @@ def _saving_in_background(session: Session) -> Iterator[None]:
 
 def _finish(session: Session, name: str) -> None:
     if name == "fit":
-        if session.trainer.save_frozen_weights:
-            frozen.note_trained(session.module)
         session.hooks.call("on_fit_end")
     _call_with_datamodule(session, "teardown", name)
     session.strategy.plugins.teardown()

@@ -92,7 +92,7 @@ def _load_outcome(trainer: Trainer, outcome: dict[str, Any]) -> None:
     if trainer.strategy.precision.weight_dtype is not None:
         module.to(trainer.strategy.precision.weight_dtype)
     load_module_state(module, saved["state_dict"], strict=False)
-    base_of(module).update(outcome.get("base") or dict.fromkeys(saved["state_dict"]) | left_out_of(saved))
+    base_of(module).update(outcome.get("base", dict.fromkeys(saved["state_dict"]) | left_out_of(saved)))
     snapshot.load_callbacks(trainer.callbacks, saved)
     trainer.progress = Progress(**saved["fulmen"].pop("progress"))
     trainer.resume_state = saved["fulmen"]

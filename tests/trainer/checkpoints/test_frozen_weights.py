@@ -192,6 +192,32 @@ def test_what_an_earlier_run_has_trained_is_no_base(source):
     assert_close(Adapted.load_from_checkpoint("adapter.ckpt").state_dict(), module.state_dict(), tolerance=0)
 
 
+class Failing(Adapted):
+    def on_train_batch_end(self, *_):
+        if self.trainer.save_frozen_weights:
+            self.blocks[0].requires_grad_(False)
+            self.blocks[1].requires_grad_(True)
+            if self.global_step == 2:
+                raise ValueError("It ends here.")
+
+
+@pytest.mark.filterwarnings("ignore:The checkpoint holds")
+def test_what_a_failed_run_has_trained_is_no_base():
+    with pytest.raises(ValueError, match="It ends here"):
+        fit(ONE, module := Failing(), save_frozen_weights=True)
+    module.blocks[1].requires_grad_(False)
+    fit(ONE, module)
+    assert_close(Adapted.load_from_checkpoint("adapter.ckpt").state_dict(), module.state_dict(), tolerance=0)
+
+
+def test_a_frozen_weight_that_a_hook_rounds_is_kept():
+    module = Adapted()
+    module.on_train_start = lambda: module.first.data.copy_(module.first.bfloat16())
+    with pytest.warns(UserWarning, match="holds 2 frozen weight.*'first'"):
+        fit(ONE, module)
+    assert_close(Adapted.load_from_checkpoint("adapter.ckpt").first, module.first, tolerance=0)
+
+
 class Normalised(Adapted):
     def __init__(self):
         super().__init__()
