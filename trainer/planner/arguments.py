@@ -3,6 +3,7 @@
 import inspect
 import math
 import os
+import re
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -104,8 +105,13 @@ def _as_code(value: Any) -> str:
         return "{" + ", ".join(sorted(map(_as_code, value))) + "}"
     if isinstance(value, list):
         return "[" + ", ".join(map(_as_code, value)) + "]"
+    if isinstance(value, tuple) and len(value) > 1:
+        return "(" + ", ".join(map(_as_code, value)) + ")"
     if isinstance(value, timedelta):
         return repr(value).removeprefix("datetime.")
     if type(value).__repr__ is object.__repr__ and not callable(value):
         return f"{type(value).__name__}(...)"
+    if type(value).__module__.startswith("torch.distributed.tensor.parallel"):
+        # A style prints each layout inside a tuple, which its constructor would not take.
+        return re.sub(r"\((\w+\([^()]*\)),\)", r"\1", repr(value))
     return getattr(value, "__name__", None) or repr(value)

@@ -2,7 +2,6 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -40,6 +39,7 @@ from fulmen.strategies.common.blocks import Policy
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.common.tree import leaves, map_batch, map_leaves
 from fulmen.trainer import Trainer
+from fulmen.utilities import rank_zero_warn
 
 #: The length of an epoch, for schedulers that ask. They take no memory, so any number will do.
 _BATCHES_PER_EPOCH = 100_000
@@ -222,8 +222,14 @@ def _peek(loader: Any) -> Any:
         )
     is_stream = isinstance(loader.dataset, IterableDataset) if isinstance(loader, DataLoader) else True
     if is_stream and not isinstance(loader, Sequence):
-        with suppress(Exception):  # Reading may move a stream on. One that cannot be copied is read all the same.
-            loader = copy.deepcopy(loader)
+        try:
+            loader = copy.deepcopy(loader)  # Reading may move a stream on.
+        except Exception as error:
+            if not getattr(loader, "num_workers", 0):  # Workers read their own copies.
+                rank_zero_warn(
+                    f"To plan, a batch is read from the training data itself, which cannot be copied ({error}). If it "
+                    "goes on where it stopped, the fit lacks that batch. Open files and generators in `__iter__`."
+                )
     if not isinstance(loader, DataLoader):
         return next(iter(loader), None)
     order = sampler_state.capture(loader)

@@ -13,7 +13,7 @@ from fulmen.checks.findings import enforce
 from fulmen.datamodule import DataModule
 from fulmen.module import Module
 from fulmen.planner.advice import MOST_DEVICES, Advisor
-from fulmen.planner.candidates import find_candidates, table_rows
+from fulmen.planner.candidates import Candidate, find_candidates, table_rows
 from fulmen.planner.report import Plan, read_budget
 from fulmen.planner.tensor_parallel import has_plan, is_tensor_parallel
 from fulmen.planner.trace import StepTracer
@@ -58,11 +58,11 @@ def make_plan(
         tracer = make_tracer(trainer, module, batch, datamodule, ranks, on_cpu=device_type == "cpu")
         candidates = find_candidates(tracer, ranks)
         advisor = Advisor(trainer, tracer, candidates, ranks, limit)
-        accumulate = trainer.accumulate_grad_batches
-        if trainer.global_batch_size is not None:
-            accumulate = math.ceil(trainer.global_batch_size / (advisor.update.batch_size * ranks))
         shown = table_rows(candidates)
-        rows = {label: advisor.footprint(candidate, accumulate=accumulate) for label, candidate in shown.items()}
+        rows = {
+            label: advisor.footprint(row, accumulate=_accumulation(trainer, advisor, row))
+            for label, row in shown.items()
+        }
         best, options, advice = (None, [], "") if limit is None else advisor.advise()
 
     notes = list(dict.fromkeys(tracer.notes))
@@ -82,7 +82,7 @@ def make_plan(
         devices=ranks,
         accelerator=device_type,
         precision=trainer.precision,
-        accumulate_grad_batches=accumulate,
+        accumulate_grad_batches=_accumulation(trainer, advisor, Candidate(trainer.strategy, ranks)),
         strategies=rows,
         current=trainer.strategy.label,
         is_traced=tracer.is_traced,
@@ -93,6 +93,13 @@ def make_plan(
         headroom=0 if limit is None else limit.headroom,
         options=options,
     )
+
+
+def _accumulation(trainer: Trainer, advisor: Advisor, candidate: Candidate) -> int:
+    """What `fit` would have, with the Trainer's other arguments as they are."""
+    if trainer.global_batch_size is None:
+        return trainer.accumulate_grad_batches
+    return math.ceil(trainer.global_batch_size / (advisor.update.batch_size * candidate.data_ranks))
 
 
 @contextmanager

@@ -177,6 +177,13 @@ def test_planning_takes_no_batch_from_the_fit():
         assert_close(weights(trained(ONE, data, memory_budget="1GB")), expected, tolerance=0)
 
 
+def test_a_stream_that_cannot_be_copied_gets_a_warning():
+    data = QueuedData()
+    data.queue.source = (batch for batch in ())
+    with pytest.warns(UserWarning, match="cannot be copied.*lacks that batch"):
+        trained(ONE, data, memory_budget="1GB")
+
+
 def on_two_ranks(setup):
     found = []
     for budget in ("1GB", "560KiB"):

@@ -2,6 +2,8 @@
 
 import pytest
 import torch
+from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.utils.data import DataLoader, TensorDataset
 
 import fulmen as L
@@ -43,6 +45,41 @@ def test_a_larger_size_is_advised_with_arguments_that_keep_the_global_batch():
     option = next(option for option in result.options if "tensor_parallel_size=4" in option.arguments)
     settings = eval(f"dict({option.arguments})", {"L": L})
     assert (settings["strategy"].plan, settings["accumulate_grad_batches"]) == (MLP_PLAN, 2)
+
+
+def test_with_global_batch_size_a_row_accumulates_over_its_data_ranks():
+    strategy, model = ModelParallelStrategy(tensor_parallel_size=2, plan=MLP_PLAN), Expanding()
+    given = Setup(strategy, 4).trainer(global_batch_size=1024).plan(model, model.batch(), verbose=False)
+    by_hand = Setup(strategy, 4).trainer(accumulate_grad_batches=2).plan(model, model.batch(), verbose=False)
+    assert (given.accumulate_grad_batches, given["tensor_parallel"]) == (2, by_hand["tensor_parallel"])
+    assert given["fsdp"] == plan(strategy, 4)["fsdp"]
+
+
+def fit_expanding(setup, arguments, batch_size):
+    torch.manual_seed(0)
+    model, x = Expanding(), torch.randn(24, 64)
+    names = {kind.__name__: kind for kind in (ColwiseParallel, RowwiseParallel, Replicate, Shard)}
+    trainer = setup.trainer(**eval(f"dict({arguments})", {"L": L, **names}))
+    trainer.fit(model, DataLoader(TensorDataset(x, x.argmax(1)), batch_size))
+    return weights(trainer)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("ranks", "planned_on", "row"), [(2, 2, "tensor_parallel"), (2, 4, "tensor_parallel_sharded"), (1, 2, "zero2")]
+)
+def test_pasted_arguments_train_to_the_same_weights(ranks, planned_on, row):
+    styles = {"blocks.*.0": ColwiseParallel(), "blocks.*.2": RowwiseParallel()}
+    strategy = ModelParallelStrategy(tensor_parallel_size=1, plan=styles) if ranks > 1 else "auto"
+    trainer, batch = Setup(strategy, ranks).trainer(), [torch.randn(8 // ranks, 64), torch.zeros(8 // ranks).long()]
+    budget = trainer.plan(Expanding(), batch, devices=planned_on, verbose=False)[row].peak
+    result = trainer.plan(Expanding(), batch, budget=budget * 1.1, headroom=0, verbose=False)
+    option = [
+        option for option in result.options if (f"devices={planned_on}" in option.arguments) == (planned_on > ranks)
+    ][-1]
+    assert ("ModelParallelStrategy" in option.arguments) == (ranks > 1)
+    found, *_ = Setup("auto", planned_on).run(fit_expanding, option.arguments, option.batch_size or 8 // ranks)
+    assert_close(found, fit_expanding(Setup("auto", 1), "", 8))
 
 
 class Llama(Net):
