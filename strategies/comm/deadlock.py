@@ -26,7 +26,8 @@ _CAUSE_AND_REMEDY = (
     "call cannot answer the others, which may need it to gather a weight, to reduce gradients, or to go on.\n"
     "Every rank must make that call. If they all do, call trainer.strategy.barrier() (or fabric.barrier()) just before "
     "it, or use self.all_gather or trainer.strategy.reduce in its place. If torchmetrics makes the call, compute the "
-    "metric on every rank at the end of the epoch."
+    "metric on every rank at the end of the epoch. With global_batch_size, batch_idx differs from rank to rank, so "
+    "choose the moment by trainer.global_step."
 )
 
 
