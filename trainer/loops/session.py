@@ -301,7 +301,7 @@ def explaining_faults(session: Session) -> Iterator[None]:
     except RuntimeError as error:
         explain_missing_graph(session.module, error)
         raise
-    session.guard.idle.end_fit()
+    session.guard.end_fit()
 
 
 @contextmanager

@@ -29,6 +29,8 @@ _NEVER = 2**62
 #: Some thirty overflows in a row bring the loss scale here. No scale will mend those.
 _COLLAPSED_SCALE = 2.0**-14
 _MOST_SKIPS_IN_A_ROW = 50
+#: An epoch of very few updates may lose them all by chance.
+_LEAST_SKIPS_TO_STOP = 10
 _STEPS_BETWEEN_EXCERPTS = 16
 NOT_FINITE = "its loss or gradient is not finite"
 #: Takes the optimizer, and this rank's losses in the update with their weights. Says why to skip it, if at all.
@@ -162,10 +164,16 @@ class NonFiniteGuard:
     def end_epoch(self) -> None:
         """`check`, and stop a run that has only skipped. Every rank must call this."""
         self.check()
-        has_lost_epoch = self._progress.is_last_batch and not self._has_updated_in_epoch and self.skipped_in_a_row > 1
-        if has_lost_epoch or (self.skipped_in_a_row and not self._has_updated):
+        has_lost_epoch = self._progress.is_last_batch and not self._has_updated_in_epoch
+        if has_lost_epoch and self.skipped_in_a_row >= _LEAST_SKIPS_TO_STOP:
             self._stop_skipping()
         self._has_updated_in_epoch = False
+
+    def end_fit(self) -> None:
+        """Every rank must call this."""
+        if self.skipped_in_a_row and not self._has_updated:
+            self._stop_skipping()
+        self.idle.end_fit()
 
     def end_skipped_batch(self) -> None:
         self.skipped = None

@@ -104,9 +104,19 @@ def test_under_loss_scaling_only_a_bad_loss_counts_as_skipped(setup):
 
 @one_device
 def test_a_run_that_skips_everything_stops(setup):
-    for spoiled, size, count in ((range(60), 20, 3), (range(2, 60), 1, 50)):
+    for spoiled, size, count in ((range(60), 20, 9), (range(60), 10, 12), (range(2, 60), 1, 50)):
         with pytest.raises(FloatingPointError, match=f"The last {count} updates, .* were all skipped"):
             fit(setup, Regressor(), DataLoader(samples(spoiled), size), skip_nonfinite=True, max_epochs=3)
+
+
+@one_device
+def test_short_epochs_that_are_skipped_by_chance_do_not_stop_the_run(setup):
+    class BeginsBadly(Regressor):
+        def loss(self, batch):
+            return super().loss(batch) * (torch.nan if self.current_epoch < 2 else 1)
+
+    trainer, warned = fit(setup, BeginsBadly(), DataLoader(samples(), 60), skip_nonfinite=True, max_epochs=3)
+    assert (trainer.global_step, len(warned)) == (3, 2)
 
 
 class Given(L.Module):
