@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -85,14 +86,17 @@ class Averaging(Callback):
     # The start and the end of a run
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        names = [callback.name for callback in trainer.callbacks if isinstance(callback, Averaging)]
-        if names.count(self.name) > 1:
-            raise ConfigurationError(f"Several averages are called {self.name!r}. Give each EMA its own `name`.")
+        self._check_among([callback for callback in trainer.callbacks if isinstance(callback, Averaging)])
         swaps = SwapStack.of(pl_module)
         if swaps.active and stage == "fit":
             raise ConfigurationError("fit inside `averaged()` would train the average. Call it outside.")
         swaps.suspend()
         self._attach(trainer, pl_module)
+
+    def _check_among(self, averages: Sequence[Averaging]) -> None:
+        """`averages` are all those of a Trainer or a Fabric, with this one."""
+        if [average.name for average in averages].count(self.name) > 1:
+            raise ConfigurationError(f"Several averages are called {self.name!r}. Give each EMA its own `name`.")
 
     def _attach(self, trainer: Trainer, pl_module: Module) -> None:
         average = self.weight_average
@@ -153,8 +157,10 @@ class Averaging(Callback):
     # Evaluation
 
     def _begin_pass(self, trainer: Trainer, pl_module: Module) -> None:
-        self._check_no_overlap(trainer, pl_module)
         swaps = SwapStack.of(pl_module)
+        if swaps.is_pinned:
+            return
+        self._check_no_overlap(trainer, pl_module)
         averages = swaps.active
         if self.evaluate and self._is_other_module:
             rank_zero_warn(f"The average {self.name!r} is that of another module, so this one runs as it is.")
@@ -163,7 +169,9 @@ class Averaging(Callback):
         swaps.set_active([*averages, *swaps.suspended])  # An `averaged()` around the run goes on top.
 
     def _end_pass(self, trainer: Trainer, pl_module: Module) -> None:
-        SwapStack.of(pl_module).set_active([])
+        swaps = SwapStack.of(pl_module)
+        if not swaps.is_pinned:
+            swaps.set_active([])
 
     on_validation_start = on_test_start = on_predict_start = _begin_pass
     on_validation_end = on_test_end = on_predict_end = _end_pass

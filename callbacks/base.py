@@ -63,6 +63,10 @@ class Callback:
         """The context in which a checkpoint is made. A callback that has swapped the weights puts them back in it."""
         return nullcontext()
 
+    def _while_evaluating(self, trainer: Trainer, pl_module: Module) -> AbstractContextManager[None]:
+        """The context of a whole pass, outside all its hooks and the module's `eval` and `train`."""
+        return nullcontext()
+
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         """On every process, when fit, validate, test or predict begins."""
 

@@ -206,6 +206,8 @@ class SwapStack:
         self._swaps: list[tuple[Swappable, Swap]] = []
         #: Averages that `suspend` has taken out, and that `resume` puts back.
         self.suspended: list[Swappable] = []
+        #: A sweep has chosen the weights for this pass, and callbacks leave them in.
+        self.is_pinned = False
 
     @classmethod
     def of(cls, module: nn.Module) -> SwapStack:

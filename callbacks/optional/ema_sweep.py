@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 import torch
+from lightning_utilities.core.rank_zero import rank_zero_warn
+from torch.nn.parameter import is_lazy
 
 from fulmen.callbacks.averages.average import WeightAverage
 from fulmen.callbacks.averages.posthoc.profiles import require_widths
 from fulmen.callbacks.averages.posthoc.reconstruct import Reconstruction, Steps
 from fulmen.callbacks.averages.selection import TensorSelection
 from fulmen.callbacks.averages.swap import SwapStack
-from fulmen.callbacks.averaging import Averaging
 from fulmen.callbacks.base import Callback
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.errors import ConfigurationError, require_choice, require_extra
@@ -107,55 +109,57 @@ def sweep_ema(
             table.append({**metrics, "sigma_rel": trial.sigma_rel})
     finally:
         trainer.callbacks = [callback for callback in trainer.callbacks if callback is not trial]
+    if len(table) > 1 and all({**row, "sigma_rel": 0} == {**table[0], "sigma_rel": 0} for row in table):
+        rank_zero_warn(
+            "Every width has given the same metrics. Check that validation uses the weights that were averaged, and "
+            "not an average that the module or a callback keeps."
+        )
     return EMASweep(table)
 
 
 class _Trial(Callback):
-    """During a pass the module holds the reconstruction, and no other average. Each rank reads only its share."""
+    """During a pass the module holds the reconstruction, and no other average. Each rank reads only its share.
+
+    It goes in before all hooks and leaves after them, because a module may set its weights aside and put them back.
+    """
 
     def __init__(self, reconstruction: Reconstruction) -> None:
         self.sigma_rel = 0.0
         self._reconstruction = reconstruction
-        self._paused: list[Averaging] = []
         self._random_state: rng.RandomState | None = None
 
-    def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self._paused = [other for other in trainer.callbacks if isinstance(other, Averaging) and other.evaluate]
-        for other in self._paused:
-            other.evaluate = False
-        device = trainer.strategy.device  # It is not known before the first run.
-        self._random_state = self._random_state or rng.capture(device)
-        rng.restore(self._random_state, device)
+    @contextmanager
+    def _while_evaluating(self, trainer: Trainer, pl_module: Module) -> Iterator[None]:
         average = WeightAverage("sweep", device=torch.device("cpu"))
         average.attach(pl_module, trainer.strategy)
         average.load_state_dict(self._state_for(pl_module))
-        SwapStack.of(pl_module).set_active([average])
+        with average.swapped_in():
+            average.swap_stack.is_pinned = True
+            try:
+                yield
+            finally:
+                average.swap_stack.is_pinned = False
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
+        device = trainer.strategy.device  # It is not known before the first run.
+        self._random_state = self._random_state or rng.capture(device)
+        rng.restore(self._random_state, device)
 
     def _state_for(self, module: Module) -> dict[str, Any]:
         weights = self._reconstruction.lazy_state_dict(self.sigma_rel)
         selection = TensorSelection(module, None)
-        parameters = selection.all_parameters()
+        parameters = {name: live for name, live in selection.all_parameters().items() if not is_lazy(live)}
         fitting = {name for name, live in parameters.items() if name in weights and weights[name].shape == live.shape}
-        if len(fitting) < len(parameters) and (module.strict_loading or not fitting):
+        # A module may leave frozen weights out of its state dict.
+        needed = {name for name, live in parameters.items() if live.requires_grad or name in weights}
+        if not fitting or (module.strict_loading and needed - fitting):
+            example = min(needed - fitting or selection.all_parameters(), default="the weights")
             raise ConfigurationError(
                 f"The snapshots in {self._reconstruction.folder} are of another model: they lack "
-                f"{min(parameters.keys() - fitting)!r} of this one, or have it in another shape."
+                f"{example!r} of this one, or have it in another shape."
             )
         return {
             "parameters": {name: weights[name] for name in parameters if name in fitting},
             "buffers": {place.name: weights[place.name] for place in selection.buffers[""] if place.name in weights},
             **{"aliases": {}, "steps": {}, "counts": {}},
         }
-
-    def _resume_others(self) -> None:
-        for other in self._paused:
-            other.evaluate = True
-        self._paused = []
-
-    def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
-        self._resume_others()
-        SwapStack.of(pl_module).set_active([])
-
-    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
-        self._resume_others()
-        SwapStack.of(pl_module).clear()

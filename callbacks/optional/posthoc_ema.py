@@ -16,7 +16,7 @@ from fulmen.callbacks.averages.average import WeightAverage
 from fulmen.callbacks.averages.posthoc.profiles import decay_at, exponent_of, require_widths
 from fulmen.callbacks.averages.posthoc.recorder import Recorder, absolute_path
 from fulmen.callbacks.averages.selection import Selection
-from fulmen.callbacks.averaging import StepAveraging
+from fulmen.callbacks.averaging import Averaging, StepAveraging
 from fulmen.strategies.common.errors import ConfigurationError, reject_unknown, require_int
 
 if TYPE_CHECKING:
@@ -120,11 +120,11 @@ class PostHocEMA(StepAveraging):
         self._recorder = None
 
     def _write_due(self) -> None:
-        recorder = self._recorder
-        if self._writes and (recorder is None or recorder.has_failed or recorder.due(self.every_n_steps)):
+        if self._recorder is not None and not self._recorder.is_current:
+            self._stop_recording()
+        if self._writes and (self._recorder is None or self._recorder.has_work(self.every_n_steps)):
             with self._recording() as recorder:
-                recorder.raise_failure()
-                recorder.take(recorder.due(self.every_n_steps))
+                recorder.work(self.every_n_steps)
 
     def _write_all(self, is_closing: bool) -> None:
         self._write_due()
@@ -135,13 +135,15 @@ class PostHocEMA(StepAveraging):
 
     # Hooks
 
-    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        super().setup(trainer, pl_module, stage)
-        folders = [callback.dirpath for callback in trainer.callbacks if isinstance(callback, PostHocEMA)]
-        if folders.count(self.dirpath) > 1:
+    def _check_among(self, averages: Sequence[Averaging]) -> None:
+        super()._check_among(averages)
+        if [average.dirpath for average in averages if isinstance(average, PostHocEMA)].count(self.dirpath) > 1:
             raise ConfigurationError(
                 f"Several PostHocEMAs write to {self.dirpath}. Give each its own dirpath, or one of them all `modules`."
             )
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
         self._writes = not trainer.fast_dev_run
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:

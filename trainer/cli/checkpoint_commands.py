@@ -16,6 +16,7 @@ from fulmen.checkpoints.io import open_checkpoint
 from fulmen.strategies.common.errors import ConfigurationError, require_choice
 from fulmen.strategies.common.memory import size_text
 from fulmen.strategies.common.tree import map_leaves
+from fulmen.utilities import rank_zero_warn
 
 #: The most characters of a hyperparameter's value that are shown.
 _WIDTH = 100
@@ -107,6 +108,11 @@ def _export_width(
     elif snapshots or isinstance(ema, str):
         raise ConfigurationError(f"{path} is the snapshots already. Leave out --snapshots and --ema.")
     reconstruction = Reconstruction(path, steps, until)
+    if until and not steps and any(until.get(name, 0) > count for name, count in reconstruction.steps.items()):
+        rank_zero_warn(
+            "The checkpoint lies between two snapshots, so this is the average at the earlier one. Save checkpoints "
+            "at multiples of every_n_steps, or export a tracked width at the checkpoint's own step with --ema NAME."
+        )
     content = with_average(checkpoint, reconstruction.state_dict(widths))
     # The snapshot need not be from the checkpoint's step.
     write_export({key: value for key, value in content.items() if key not in ("epoch", "global_step")}, out)

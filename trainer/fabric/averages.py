@@ -30,9 +30,8 @@ class Averages:
     def check_new(self, emas: list[Any]) -> None:
         if not all(isinstance(ema, StepAveraging) for ema in emas):
             raise ConfigurationError(f"ema={emas!r} is not valid. Give an EMA or a PostHocEMA, or a list of them.")
-        names = [ema.name for ema in (*self._model_of, *emas)]
-        if len(set(names)) < len(names):
-            raise ConfigurationError(f"The averages are called {names}. Give each EMA its own `name`.")
+        for ema in emas:
+            ema._check_among([*self._model_of, *emas])
 
     def add(self, emas: list[StepAveraging], model: nn.Module) -> None:
         self._model_of.update(dict.fromkeys(emas, model))

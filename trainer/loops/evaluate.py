@@ -133,7 +133,10 @@ def evaluation_mode(session: Session, stage: str) -> Iterator[None]:
     session.strategy.sync_weights()
     session.strategy.weight_replicas.check()
     session.data.seed(stage, session.progress.epoch, session.progress.position)
-    with torch.inference_mode() if uses_inference_mode else torch.no_grad(), ExitStack() as restoring:
+    gradient_mode = torch.inference_mode() if uses_inference_mode else torch.no_grad()
+    with ExitStack() as outermost, gradient_mode, ExitStack() as restoring:
+        for callback in trainer.callbacks:
+            outermost.enter_context(callback._while_evaluating(trainer, module))
         # After a failure too, or the next fit would train in evaluation mode.
         restoring.callback(set_modes, [(layer, layer.training) for layer in module.modules()])
         getattr(module, f"on_{stage}_model_eval")()

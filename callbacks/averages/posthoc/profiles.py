@@ -17,6 +17,8 @@ from fulmen.strategies.common.errors import ConfigurationError
 WIDEST = 0.2887
 #: `misfit` compares profiles at this many steps at most.
 _SAMPLED_STEPS = 20_000
+#: The factors multiply the float32 rounding errors of the stored averages by their norm, so it is kept under this.
+_LARGEST_NORM = 100
 
 
 class Profile(NamedTuple):
@@ -66,8 +68,13 @@ def coefficients(stored: Sequence[Profile], target: Profile) -> list[float]:
     if target in stored:
         return [float(profile == target) for profile in stored]
     products = _inner_products([*stored, target])
-    solution = torch.linalg.solve(products[:-1, :-1], products[:-1, -1])
-    return (solution / solution.sum()).tolist()
+    among_stored, with_target = products[:-1, :-1], products[:-1, -1]
+    for ridge in (0, *(10.0**power for power in range(-14, 1))):  # Nearly equal profiles need one above 0.
+        solution, _ = torch.linalg.solve_ex(among_stored + ridge * among_stored.diag().diag(), with_target)
+        factors = solution / solution.sum()
+        if factors.norm() <= _LARGEST_NORM:
+            break
+    return factors.tolist()
 
 
 def _inner_products(profiles: Sequence[Profile]) -> Tensor:

@@ -61,6 +61,12 @@ class Reconstruction:
             network: [*(entry for entry in stored[network] if entry.step < last.step and not entry.is_closing), last]
             for network, last in self._choose_targets(stored, step).items()
         }
+        for network, count in next(iter(stored.values()))[-1].steps.items():
+            if count and network not in stored:
+                rank_zero_warn(
+                    f"{network!r} has taken {count} step(s) but has no snapshot in {self.folder}, so it gets its live "
+                    "weights and no average. Resume the fit, or lower every_n_steps."
+                )
         self._snapshots: dict[str, list[Snapshot]] = {}
         self._open()
 

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from lightning_utilities.core.rank_zero import rank_zero_warn
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from fulmen.callbacks.averages.average import WeightAverage
 from fulmen.callbacks.averages.posthoc.runs import Entry, Run, index_file, run_names
@@ -34,7 +37,9 @@ class Recorder:
         """`parent` is the run that has brought the averages to where they are."""
         self._profiles = profiles
         self._average = next(iter(profiles.values()))
-        self._world = self._average.strategy.mesh.world
+        self._strategy, self._steps = self._average.strategy, self._average.steps
+        self._world = self._strategy.mesh.world
+        self._has_checked = False
         self._writer = SnapshotWriter(storage.resolve(dirpath))
         #: The parameters that have had an optimizer step, if only some of them are averaged.
         self.stepped: set[Tensor] = set()
@@ -62,20 +67,33 @@ class Recorder:
             )
         return run
 
-    def due(self, every_n_steps: int) -> list[str]:
-        """The sub-networks that have reached a multiple of `every_n_steps` since their last snapshot."""
-        steps = self._average.steps.items()
-        return [name for name, step in steps if step // every_n_steps > self._last_steps.get(name, 0) // every_n_steps]
-
     @property
-    def has_failed(self) -> bool:
-        return self._writer.error is not None
+    def is_current(self) -> bool:
+        """Not once the averages have begun anew, or have gone to another Trainer or Fabric."""
+        return self._average.steps is self._steps and self._average.strategy is self._strategy
+
+    def has_work(self, every_n_steps: int) -> bool:
+        return not self._has_checked or self._writer.error is not None or bool(self._due(every_n_steps))
+
+    def work(self, every_n_steps: int) -> None:
+        """Raise a failed write, and begin the snapshots that are due."""
+        self._raise_failure()
+        if not self._has_checked and any(self._steps.values()):  # What no snapshot can hold shows after one step.
+            self._has_checked = True
+            with self._contents() as contents:
+                as_piece(contents.objects)
+        self.take(self._due(every_n_steps))
+
+    def _due(self, every_n_steps: int) -> list[str]:
+        """The sub-networks that have reached a multiple of `every_n_steps` since their last snapshot."""
+        steps = self._steps.items()
+        return [name for name, step in steps if step // every_n_steps > self._last_steps.get(name, 0) // every_n_steps]
 
     def wait(self) -> None:
         """Until this rank's writes have ended. It neither raises nor communicates."""
         self._writer.wait()
 
-    def raise_failure(self) -> None:
+    def _raise_failure(self) -> None:
         if self._writer.error is not None:
             raise self._writer.error
 
@@ -83,7 +101,7 @@ class Recorder:
         """Afterwards all snapshots so far are whole, or all ranks have raised."""
         self.wait()
         failures = self._world.gather(self._writer.error and str(self._writer.error), _TAG)
-        self.raise_failure()
+        self._raise_failure()
         if failure := next(filter(None, failures), None):
             raise OSError(failure)
         self.run.confirm()
@@ -105,18 +123,22 @@ class Recorder:
         assert self._average.module is not None, "Bind the averages to a module first."
         return self._average.module
 
+    @contextmanager
+    def _contents(self) -> Iterator[_Contents]:
+        self._strategy.sync_weights()
+        with self._average.live_weights():
+            yield _Contents(self._module, self._profiles, self._world.rank)
+
     def take(self, networks: list[str], is_closing: bool = False) -> None:
         """Begin a snapshot of those of these sub-networks that have moved, and of the weights that they share."""
-        average, steps = self._average, dict(self._average.steps)
-        named = select(self._module, average.modules)
+        steps = dict(self._steps)
+        named = select(self._module, self._average.modules)
         owners = {name: [] if name in named else [a for a in named if f"+{a}+" in f"+{name}+"] for name in steps}
         wanted = [name for name in steps if not {name, *owners[name]}.isdisjoint(networks)]
         if not (moved := [name for name in wanted if steps[name] > self._last_steps.get(name, 0)]):
             return
         self._agree()
-        average.strategy.sync_weights()
-        with average.live_weights():
-            contents = _Contents(self._module, self._profiles, self._world.rank)
+        with self._contents() as contents:
             self.run.shapes, self.run.members = contents.shapes, contents.members
             elsewhere = list(self._last_steps)
             for network in moved:
@@ -148,10 +170,11 @@ class _Contents:
             average.strategy.module_state(),
             lambda key: key[len(prefix) :] if f"{key}.".startswith(prefix) else None,
         )
+        metadata = dict(getattr(live, "_metadata", {}))
+        live = {key: value for key, value in live.items() if not is_lazy(value)}  # It has no values yet.
         selection = TensorSelection(module, average.modules)
         self._tensors = {key: value for key, value in live.items() if is_plain(value)}
-        self._objects = {key: value for key, value in live.items() if key not in self._tensors}
-        self._objects[OBJECTS] = dict(getattr(live, "_metadata", {}))
+        self.objects = {key: value for key, value in live.items() if key not in self._tensors} | {OBJECTS: metadata}
         self._frozen = {plain_name(name) for name, weight in module.named_parameters() if not weight.requires_grad}
         self.shapes = {key: list(value.shape) for key, value in self._tensors.items()}
         self.members = {
@@ -162,10 +185,10 @@ class _Contents:
             ]
             for network, weights in selection.parameters.items()
         }
-        if missing := [name for name in average.parts if name not in live and not any(self.members.values())]:
+        if missing := [name for name in average.parts if name not in self._tensors]:
             raise ConfigurationError(
-                f"The module's state_dict has none of the averaged names, such as {missing[0]!r}. Leave its keys as "
-                "the module has them."
+                f"The module's state_dict has no ordinary tensor under the name of the averaged weight {missing[0]!r}. "
+                "Leave its keys as the module has them, or name in `modules` only the sub-networks that it keeps."
             )
         self._aliases = {alias: first for alias, first in selection.aliases.items() if first in self.shapes}
         self.facts = {"sigma_rels": list(profiles), "keys": list(live), "aliases": self._aliases} if rank == 0 else {}
@@ -190,5 +213,5 @@ class _Contents:
             if key not in stored:
                 groups[key in self._frozen, network_of.get(key)][key] = value
         if self._rank == 0:
-            changing.append(as_piece(self._objects))
+            changing.append(as_piece(self.objects))
         return changing, [pieces_of(group, None, self._rank) for group in groups.values()]

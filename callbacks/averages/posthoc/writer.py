@@ -6,6 +6,7 @@ import dataclasses
 import hashlib
 import io
 import logging
+import pickle
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
@@ -84,6 +85,14 @@ def as_piece(objects: dict[str, Any]) -> Piece:
         )
     stream = io.BytesIO()
     torch.save((safe.value, safe.conversions), stream)
+    stream.seek(0)
+    try:  # Otherwise this would show only after training.
+        torch.load(stream, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        raise ConfigurationError(
+            "A snapshot cannot hold the tensor subclasses in the module's state_dict(), because loading them would run "
+            "code. Allow them with torch.serialization.add_safe_globals, here and wherever you reconstruct."
+        ) from error
     data = torch.frombuffer(bytearray(stream.getvalue()), dtype=torch.uint8)
     return Piece(OBJECTS, None, data, (0,), tuple(data.shape))
 

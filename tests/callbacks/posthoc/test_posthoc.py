@@ -75,6 +75,16 @@ def test_a_bad_fit_warns_and_a_good_one_does_not():
         reconstruct_ema("snapshots", 0.25)
 
 
+def test_similar_widths_do_not_magnify_rounding_errors():
+    model, history = Cascade(), History()
+    model.configure_optimizers = lambda: torch.optim.SGD(model.parameters(), lr=1e-3)
+    fit(model, 120, history, every_n_steps=3, sigma_rels=(0.2, 0.25, 0.28))
+    state, live = reconstruct_ema("snapshots", 0.075), history.states[-1]
+    assert relative_error(state, {key: history.mean(key, 0.075) for key in live}, live) < 0.05
+    with pytest.warns(UserWarning, match="badly"):
+        reconstruct_ema("snapshots", 0.01)
+
+
 def test_steps_and_widths_by_sub_network():
     fit(Cascade(), 36, modules=NETWORKS)
     history = plain_loop(Cascade(), 36)
@@ -144,6 +154,38 @@ def test_buffers_frozen_and_complex_weights_and_extra_state(average_buffers):
     assert other.last.note == "step 41"
     # The frozen weights are on disk once with `late`, and once without.
     assert sum("base.weight" in load_file(file) for file in Path("snapshots").rglob("*.safetensors")) == 2
+
+
+class Marked(torch.Tensor):
+    pass
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.update(renamed=state.pop("head.bias")), r"averaged weight 'head\.bias'"),
+        (lambda state: state.update(note=Path), "cannot hold"),
+        (lambda state: state.update(marked=torch.ones(2).as_subclass(Marked)), "cannot hold"),
+    ],
+)
+def test_a_state_dict_that_no_snapshot_can_hold_is_refused_after_one_step(change, message):
+    model = Cascade()
+    model.register_state_dict_post_hook(lambda module, state, *_: change(state))
+    with pytest.raises(ConfigurationError, match=message):
+        fit(model, 9, every_n_steps=8)
+    assert model.global_step == 1
+
+
+def test_a_compiled_sub_network_and_a_lazy_one_that_has_not_run():
+    model = Cascade(only="a", shares=False)
+    model.a, model.b = torch.compile(model.a, backend="eager"), nn.LazyLinear(3)
+    model.loss = lambda turn, x: model.a._orig_mod(x).square().mean()
+    trainer, posthoc = fit(model, 6)
+    state = reconstruct_ema("snapshots", 0.05)
+    assert "b.weight" not in state
+    with posthoc.averaged():
+        assert torch.equal(state["a.0.0.weight"], model.a._orig_mod[0][0].weight)
+    assert len(sweep_ema(trainer, model, "snapshots", VALIDATION, sigma_rels=[0.1]).table) == 1
 
 
 def test_low_precision_weights_are_averaged_in_float32():
@@ -265,14 +307,59 @@ def test_a_sweep_gives_a_table_and_a_plot_with_the_same_noise_for_each_width():
         sweep.best("gian")
 
 
-def test_a_sweep_that_fails_gives_the_weights_back():
+class KeepsAnAverage(Noisy):
+    """As with torch-ema: it sets its weights aside for validation, and puts them back."""
+
+    def on_validation_start(self):
+        self.kept = copy.deepcopy(self.state_dict())
+        self.load_state_dict(self.average)
+
+    def on_validation_end(self):
+        self.load_state_dict(self.kept)
+
+
+class Merges(Noisy):
+    """As with loralib: in evaluation mode, a trained weight is added to a frozen one."""
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.a[1][0].bias.data += (-1 if mode else 1) * self.a.gain.data
+        return super().train(mode)
+
+    def validation_step(self, batch, batch_idx):
+        self.log("merged", self.a[1][0].bias[0])
+
+
+def test_a_sweep_lies_outside_what_the_module_does_to_its_weights():
+    model = KeepsAnAverage()
+    trainer, _ = fit(model, 20)
+    model.average, before = Cascade().state_dict(), copy.deepcopy(model.state_dict())
+    with pytest.warns(UserWarning, match="Every width has given the same metrics"):
+        sweep_ema(trainer, model, "snapshots", VALIDATION, sigma_rels=[0.05, 0.1])
+    assert_close(model.state_dict(), before, tolerance=0)
+
+    [row] = sweep_ema(ONE.trainer(), Merges(), "snapshots", VALIDATION, sigma_rels=[0.1]).table
+    state = reconstruct_ema("snapshots", 0.1)
+    assert row["merged"] == pytest.approx((state["a.1.0.bias"][0] + state["a.gain"]).item())
+
+
+def test_a_sweep_keeps_frozen_weights_that_the_state_dict_leaves_out():
     model = Noisy()
+    model.register_state_dict_post_hook(lambda module, state, *_: state.__delitem__("a.1.0.bias"))
+    [row] = sweep_ema(fit(model, 4)[0], model, "snapshots", VALIDATION, sigma_rels=[0.1]).table
+    assert row["gain"] == pytest.approx(reconstruct_ema("snapshots", 0.1)["a.gain"].item())
+
+
+def test_a_sweep_that_fails_gives_the_weights_back():
+    model, ema = Noisy(), EMA(0.5)
+    model.configure_callbacks = lambda: ema
     trainer, _ = fit(model, 8)
     before, model.fails = copy.deepcopy(model.state_dict()), True
     with pytest.raises(AssertionError):
         sweep_ema(trainer, model, "snapshots", VALIDATION, sigma_rels=[0.1])
     assert_close(model.state_dict(), before, tolerance=0)
-    assert trainer.callbacks[1].evaluate
+    model.fails = False
+    assert trainer.validate(model, VALIDATION, verbose=False)[0]["gain"] != before["a.gain"]  # The EMA is used again.
     with pytest.raises(ConfigurationError, match=r"\[1\]=0.5 is out of range"):
         sweep_ema(trainer, model, "snapshots", VALIDATION, sigma_rels=[0.1, 0.5])
     model = Cascade()
@@ -304,6 +391,10 @@ def test_export_takes_a_width(capsys):
     early = Cascade.load_from_checkpoint("early.ckpt")
     assert early.hparams.seed == 3
     assert_close(dict(early.state_dict()), tracked(plain_loop(Cascade(seed=3), 12), 0.1))
+
+    fit(Cascade(), 8, L.callbacks.ModelCheckpoint(".", "between", every_n_train_steps=5), every_n_steps=4)
+    with pytest.warns(UserWarning, match="between two snapshots"):
+        main(["export", "between.ckpt", "between.safetensors", "--sigma_rel=0.1"])
 
     Path("empty").mkdir()
     trainer.save_checkpoint("plain.ckpt", weights_only=True)

@@ -132,6 +132,25 @@ def test_a_new_run_is_never_mixed_with_an_old_one_of_the_same_weights(modules):
 def test_two_callbacks_cannot_share_a_folder():
     with pytest.raises(ConfigurationError, match="Several PostHocEMAs write to"):
         fit(1, None, PostHocEMA("snapshots", name="other"))
+    fabric = L.Fabric(accelerator="cpu")
+    fabric.setup(torch.nn.Linear(1, 1), ema=PostHocEMA("snapshots"))
+    with pytest.raises(ConfigurationError, match="Several PostHocEMAs write to"):
+        fabric.setup(torch.nn.Linear(1, 1), ema=PostHocEMA("snapshots", name="other"))
+
+
+def test_a_callback_that_goes_on_to_another_module_begins_another_run():
+    posthoc = fit(10).callbacks[0]
+    posthoc.snapshot()
+    ONE.trainer(max_steps=6, callbacks=[posthoc]).fit(Cascade(seed=1), LOADER)
+    fit(6, Cascade(seed=1), dirpath="clean")
+    assert_same(reconstruct_ema("snapshots", 0.075), reconstruct_ema("clean", 0.075))
+
+
+def test_a_sub_network_that_was_trained_but_has_no_snapshot_warns():
+    fit(12, None, saving_at(7), modules=NETWORKS)
+    fit(7, modules=NETWORKS, ckpt_path="step=7.ckpt")
+    with pytest.warns(UserWarning, match="'b' has taken 2 step.* no snapshot"):
+        reconstruct_ema("snapshots", 0.1)
 
 
 # Damage
