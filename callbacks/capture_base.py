@@ -180,7 +180,8 @@ class Capture(Callback):
         names = set().union(*(names for names, _ in results))
         if names or not (trainer.training or running.is_continued):
             self._warn_of_missing_columns(names, running.rules.axes)
-        if names and not running.is_continued and not any(is_certain for _, is_certain in results):
+        is_axis_certain = running.is_continued or any(is_certain for _, is_certain in results)
+        if names and running.rules.selects and not is_axis_certain:  # Otherwise it is left to `paired_with`.
             rank_zero_warn(AMBIGUOUS_AXIS)
 
     def _warn_of_missing_columns(self, names: set[str], axes: Mapping[str, int | None]) -> None:
@@ -223,14 +224,13 @@ class Capture(Callback):
         captured = Batch(dataloader_idx, progress.position if trainer.training else batch_idx, trainer.global_step)
         inputs, size, mask = [], None, None
         if not trainer.is_filler_batch:
-            if self.indices is None or is_in(self.indices, batch):
-                captured.indices = self._indices(trainer, None, batch)
+            captured.indices = self._early_indices(trainer, batch, running.rules)
             size = None if captured.indices is None else len(captured.indices)
             if self.mask is not None and is_in(self.mask, batch):
                 mask = read_mask(pick("mask", self.mask, None, batch), self.mask)
             padded = padded_by(mask.values, batch) if mask is not None and mask.values.ndim == 1 else batch
             inputs = self._inputs(padded, size, running.rules)
-            if self.indices is None:
+            if self.indices is None and running.rules.selects:
                 running.check_order(captured, inputs)
         is_stored, skips_step = running.is_stored(captured, inputs)
         self.skips_step = None if trainer.training else skips_step
@@ -245,7 +245,9 @@ class Capture(Callback):
 
     def _inputs(self, batch: Any, size: int | None, rules: Rules) -> list[Input]:
         """The parts of the batch from which the fingerprints are made."""
-        parts = list(parts_of(batch, size, rules.is_time_major))
+        parts = []
+        with suppress(Exception):  # A batch may hold anything. `paired_with` refuses rows without a fingerprint.
+            parts = list(parts_of(batch, size, rules.is_time_major))
         if self.fingerprint is not None:
             parts = [part for part in parts if part.keys[:1] == (self.fingerprint,)]
             require("fingerprint", self.fingerprint, bool(parts), "a part of the batch with a value for each sample")
@@ -264,19 +266,29 @@ class Capture(Callback):
                 step.set_mask(read_mask(self._whole(pick("mask", self.mask, outputs, batch)), self.mask))
             self._collect(outputs, step.batch)
         self._remove_hooks()
-        if step is None or step.is_empty:
-            return
+        if running := self._passes.get(str(trainer.state.stage)):
+            running.add(None if step is None or step.is_empty else self._finish(trainer, step, outputs, batch))
+
+    def _finish(self, trainer: Trainer, step: StepRows, outputs: Any, batch: Any) -> Batch:
         if self.mask is not None and not step.batch.columns:
             pick("mask", self.mask, outputs, batch)  # It has not come, and this says where it was looked for.
         if self.labels is not None:
             labels = self._whole(pick("labels", self.labels, outputs, batch))
             step.put("labels", labels if has_rows(labels) else as_tensor("labels", labels), is_labels=True)
-        captured = step.finish(self._indices(trainer, outputs, batch))
-        if writer := self._passes[str(trainer.state.stage)].writer:
-            writer.add(captured)
+        was_called = callable(self.indices) and step.batch.indices is not None
+        return step.finish(step.batch.indices if was_called else self._indices(trainer, outputs, batch))
 
     on_train_batch_start = on_validation_batch_start = on_test_batch_start = on_predict_batch_start = _begin_batch
     on_train_batch_end = on_validation_batch_end = on_test_batch_end = on_predict_batch_end = _end_batch
+
+    def _early_indices(self, trainer: Trainer, batch: Any, rules: Rules) -> list[int] | None:
+        """The indices, if they are known before the step."""
+        if callable(self.indices):  # It may read what the step adds to the batch, so it waits unless there is a need.
+            is_needed = rules.selects or self.resume or self.fingerprint is not None
+            return self._indices(trainer, None, batch) if is_needed else None
+        with suppress(ConfigurationError):  # The step may return them.
+            return self._indices(trainer, None, batch)
+        return None
 
     def _indices(self, trainer: Trainer, outputs: Any, batch: Any) -> list[int] | None:
         if self.indices is not None:

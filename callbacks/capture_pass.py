@@ -54,9 +54,11 @@ class CapturePass:
             **more_facts,
         }
         self._earlier: Unfinished | None = None
+        #: The killed pass while a step repeats some of its rows, and whether it has all of that step's rows.
+        self._trial: tuple[Unfinished, bool] | None = None
         resumes = trainer.state.fn != "fit" and (self._resumes_by_default() if resume is None else resume)
         if trainer.state.fn != "fit":  # A fit repeats a validation pass, and goes on in an epoch from its checkpoint.
-            self._facts["weights"] = weights_hash(strategy.module_state(), strategy.mesh.world)
+            self._facts["weights"] = weights_hash(strategy.module_state(), strategy.mesh.world) if resumes else None
             self._facts["samples"] = list(map(_sample_count, loaders))
             self._facts["settings"] = _as_text({**settings, "precision": trainer.precision})
             if resume is not False:
@@ -68,6 +70,12 @@ class CapturePass:
         self.writer: PassWriter | None = None
         if strategy.mesh.tensor.rank == 0:
             self.writer = PassWriter(self._folder, strategy.mesh.data.rank, chunk_bytes, writes_early=resumes)
+
+    def add(self, batch: Batch | None) -> None:
+        """After every step, with its rows if it has any."""
+        is_new = self._trial is None or self._end_trial(batch)
+        if batch is not None and is_new and self.writer is not None:
+            self.writer.add(batch)
 
     def close(self) -> set[str]:
         """Returns the names of the columns that this rank has stored."""
@@ -81,7 +89,7 @@ class CapturePass:
     def _resumes_by_default(self) -> bool:
         """Only where the steps that are left out would give nothing but their rows."""
         trainer = self._trainer
-        if trainer.state.fn != "predict" or (self.rules.mask is None and self.rules.top_k is None):
+        if trainer.state.fn != "predict" or not self.rules.selects:
             return False
         has_writer = any(isinstance(callback, BasePredictionWriter) for callback in trainer.callbacks)
         return not has_writer and not trainer.predict_loop.return_predictions  # type: ignore[attr-defined]
@@ -98,7 +106,7 @@ class CapturePass:
         earlier = None
         if obstacle is None:
             try:
-                earlier = Unfinished(dirpath / folder.name, strategy.mesh.data)
+                earlier = Unfinished(dirpath / folder.name, strategy.mesh.data, self._facts["weights"])
             except (ValueError, OSError, DamagedCaptureError) as error:
                 obstacle = str(error)
         results = strategy.mesh.world.gather((obstacle, earlier and earlier.rows), "the start of a capture")
@@ -110,8 +118,8 @@ class CapturePass:
         if not earlier.rows:
             return None
         rank_zero_warn(
-            f"This capture goes on after the {earlier.rows} rows in {folder}. Their steps are left out, so they log "
-            "and return nothing. If the model's code has changed since, pass resume=False."
+            f"This capture goes on after the {earlier.rows} rows in {folder}. Their steps are left out, but for one "
+            "that checks the model, so they log and return nothing. To start anew, pass resume=False."
         )
         return earlier
 
@@ -132,15 +140,30 @@ class CapturePass:
             cause = f"The data differs from that of {earlier.folder}, which was cut off, at {changed}"
             if earlier.rows_met:
                 raise ConfigurationError(f"{cause}. Give the same data to go on, or pass resume=False to start anew.")
-            rank_zero_warn(f"{cause}. This capture starts anew.")
-            if trainer.is_global_zero:
-                write_index(self._folder, self._facts)
-            self._earlier, self.is_continued = None, False
+            self._start_anew(cause)
             return False, False
+        if any(counts) and not earlier.rows_met:
+            self._trial = earlier, is_stored
         earlier.rows_met += sum(counts)
         if earlier.rows_met >= earlier.rows and not all(stored):
             self._earlier = None
-        return is_stored, all(stored)
+        return (False, False) if self._trial else (is_stored, all(stored))
+
+    def _end_trial(self, batch: Batch | None) -> bool:
+        """Only its results can show that the model's code has changed. Returns whether `batch` is to be stored."""
+        assert self._trial is not None
+        (earlier, is_stored), self._trial = self._trial, None
+        is_same = self._trainer.is_filler_batch or earlier.has_same_values(batch)
+        if all(self._trainer.strategy.mesh.world.gather(is_same, "a capture that goes on")):
+            return not is_stored
+        self._start_anew(f"The model gives other values than it did for {earlier.folder}, which was cut off")
+        return True
+
+    def _start_anew(self, cause: str) -> None:
+        rank_zero_warn(f"{cause}. This capture starts anew.")
+        if self._trainer.is_global_zero:
+            write_index(self._folder, self._facts)
+        self._earlier, self.is_continued = None, False
 
     # The order within a batch
 
@@ -154,9 +177,7 @@ class CapturePass:
         described, fingerprints = [part.describe() for part in inputs], fingerprints_of(inputs).tolist()
         with rng.isolated():
             try:
-                dataset = copy.copy(
-                    loader.dataset
-                )  # A file that it opens must not reach workers that are forked later.
+                dataset = copy.copy(loader.dataset)  # A file that it opens must not reach workers that fork later.
                 samples = [dataset[index] for index in batch.indices]
             except Exception:  # It may work in the loader's workers only. `paired_with` checks every row anyway.
                 return

@@ -1,6 +1,7 @@
 """Turns what one step gives into a batch of rows: the batch axis first, real tokens only, and the top k if wanted."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 from functools import partial
@@ -34,6 +35,11 @@ class Rules:
     is_axis_certain: bool = False
 
     @property
+    def selects(self) -> bool:
+        """Whether only a part of each output is stored. Such rows are of little use without their samples."""
+        return self.mask is not None or self.top_k is not None
+
+    @property
     def axes(self) -> Mapping[str, int | None]:
         return self.batch_dim if isinstance(self.batch_dim, Mapping) else {}
 
@@ -60,7 +66,8 @@ class StepRows:
         self._inputs = [part.describe() for part in inputs]
         self._input_width = inputs[0].rows.shape[1] if inputs and inputs[0].rows.ndim > 1 else None
         if inputs:  # Now, for the step may change its inputs in place.
-            batch.put("fingerprints", fingerprints_of(inputs), torch.int32, is_extra=True)
+            with suppress(RuntimeError, TypeError):  # A subclass of Tensor may lack an operation.
+                batch.put("fingerprints", fingerprints_of(inputs), torch.int32, is_extra=True)
         self._tokens: Tokens | None = None
         #: The name in the batch of the runs of each selection.
         self._runs: dict[Tokens, str] = {}
@@ -116,7 +123,9 @@ class StepRows:
 
     def _is_rows(self, is_labels: bool, name: str, items: Sequence[Any]) -> bool:
         """Whether a list has a sequence for each sample, rather than several tensors with a row for each."""
-        if type(items) is not list or not are_rows(items) or self._rules.axis_of(f"{name}/0", is_labels) != 0:
+        if type(items) is not list or not are_rows(items):
+            return False
+        if any(self._rules.axis_of(f"{name}/{position}", is_labels) != 0 for position in range(len(items))):
             return False
         lengths = set(map(len, items))
         is_rows = len(items) == self._size and lengths != {self._size} if self._size else len(lengths) > 1
@@ -198,8 +207,8 @@ class StepRows:
                 f"None of {list(self._row_counts)} has a value for each token of the mask, whose shape is "
                 f"{tuple(self._tokens.shape)}. Leave out `mask`, or capture something with a token axis."
             )
-        batch.indices, batch.size = indices, size
-        if self._inputs and len(batch.extras["fingerprints"]) == size:
+        batch.indices, batch.size, batch.may_join = indices, size, bool(batch.runs) or self._rules.selects
+        if "fingerprints" in batch.extras and len(batch.extras["fingerprints"]) == size:
             batch.inputs = self._inputs
         else:
             batch.extras.pop("fingerprints", None)

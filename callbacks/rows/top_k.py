@@ -123,7 +123,7 @@ class _Divergence(torch.autograd.Function):
         losses, gradient = (log_p - log_q).mul_(p).masked_fill_(p == 0, 0).sum(0), log_q.exp_().sub_(p)
         count: Any = max(1, len(losses))
         if mask is not None:
-            is_padding, count = ~mask.reshape(-1), mask.sum().clamp_(min=1).to(losses.dtype)
+            is_padding, count = mask.reshape(-1) == 0, mask.sum().clamp_(min=1).to(losses.dtype)
             losses.masked_fill_(is_padding, 0)
             gradient.masked_fill_(is_padding, 0)
         ctx.save_for_backward(gradient.mul_(temperature / count), indices, others, total)

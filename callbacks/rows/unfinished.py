@@ -1,6 +1,7 @@
 """The rows of a pass that was cut off, and whether a new pass may take them over."""
 
 import zlib
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -12,19 +13,22 @@ from torch import Tensor
 from fulmen.callbacks.rows.checksums import DamagedCaptureError
 from fulmen.callbacks.rows.chunks import RowReader, open_chunk
 from fulmen.callbacks.rows.fingerprints import WORDS_AT_ONCE, Input, as_words, mixed, offsets_in, weighted_sum, words_of
+from fulmen.callbacks.rows.masks import row_tokens
 from fulmen.callbacks.rows.passes import has_begun, is_finished, read_continued, read_facts
 from fulmen.callbacks.rows.table import RowTable
-from fulmen.callbacks.rows.writer import pass_folders
+from fulmen.callbacks.rows.writer import Batch, pass_folders
 from fulmen.strategies.comm.group import Group
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.engine.shards import Shard
 
 _MUST_BE_SAME = {
-    "weights": "the weights differ",
     "samples": "the data sets have other lengths",
     "loaders": "the number of loaders differs",
     "settings": "the callback's arguments or the precision differ",
 }
+#: How far repeated rows may lie from the stored ones, as a share of their norm. In 16 bits, another batch size rounds
+#: differently. Where the weights have no hash, these rows must also tell whether those are the same.
+_TOLERANCE, _TOLERANCE_WITHOUT_HASH = 0.03, 1e-4
 
 
 def weights_hash(state: Mapping[str, Any], world: Group) -> int | None:
@@ -70,10 +74,10 @@ def find_unfinished(dirpath: Path, facts: dict[str, Any]) -> tuple[Path | None, 
         except (DamagedCaptureError, ConfigurationError):
             break
         if earlier["stage"] == facts["stage"]:
-            if is_finished(folder, earlier) or "weights" not in earlier:
+            if is_finished(folder, earlier) or "settings" not in earlier:
                 break
-            if facts["weights"] is None:
-                return folder, "the weights cannot be compared"
+            if len({earlier["weights"], facts["weights"]} - {None}) > 1:
+                return folder, "the weights differ"
             return folder, next((text for key, text in _MUST_BE_SAME.items() if earlier.get(key) != facts[key]), None)
     return None, None
 
@@ -81,10 +85,13 @@ def find_unfinished(dirpath: Path, facts: dict[str, Any]) -> tuple[Path | None, 
 class Unfinished:
     """Raises ValueError, OSError or DamagedCaptureError if the pass in `folder` cannot be continued."""
 
-    def __init__(self, folder: Path, group: Group) -> None:
+    def __init__(self, folder: Path, group: Group, weights: int | None) -> None:
         self.folder = folder
         self._rank = group.rank
         facts = read_facts(folder)
+        self._tolerance = _TOLERANCE_WITHOUT_HASH if None in (weights, facts["weights"]) else _TOLERANCE
+        #: For each sample of the last compared batch that is stored: its row, and a reader, batch and row for that.
+        self._found: list[tuple[int, RowReader, int, int]] = []
         batches = read_continued(folder, facts)[0]
         if facts["world_size"] != group.size and any(batch.indices is None for batch in batches):
             raise ValueError("its rows have no indices, and the number of ranks differs")
@@ -106,13 +113,13 @@ class Unfinished:
         self, loader: int, place: int, indices: list[int] | None, inputs: list[Input]
     ) -> tuple[int, str | None]:
         """How many of a batch's samples have a row already, and which is the first whose input has changed."""
-        found = []
+        found = self._found = []
         if self._has_indices.get(loader) == (indices is None):
             return 0, f"batch {place}"
         if indices is None and (reader := self._by_place.get((loader, place, self._rank))):
             if not inputs or len(inputs[0].rows) != reader.batches[0].size:
                 return 0, f"batch {place}"
-            found = [(row, reader, 0, row) for row in range(reader.batches[0].size)]
+            found += [(row, reader, 0, row) for row in range(reader.batches[0].size)]
         elif indices is not None:
             table, reader = self._by_index[loader]
             known = table.indices.numpy()
@@ -124,6 +131,46 @@ class Unfinished:
             if not _is_same(on_host, row, reader, number, stored_row):
                 return 0, f"batch {place}" if indices is None else f"index {indices[row]}"
         return len(found), None
+
+    def has_same_values(self, batch: Batch | None) -> bool:
+        """Whether the step of the last compared batch has given the rows again that were stored for it."""
+        if batch is None or not self._found:
+            return not self._found
+        for copy in batch.copies:
+            copy.synchronize()
+        squares: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        for row, reader, number, stored_row in self._found:
+            names = batch.columns.keys() & reader.batches[number].columns
+            if not names or not batch.inputs:
+                return False
+            with reader.open() as files:
+                is_padded_alike = (
+                    files.fingerprints(number, stored_row)[0][1] == batch.extras["fingerprints"][row, 0, 1]
+                )
+            for name in names:
+                new, old = _new_row(batch, name, row), _stored_row(reader, number, name, stored_row)
+                if new.shape == old.shape and new.is_floating_point():
+                    new, old = (values.double().nan_to_num(0, 0, 0) for values in (new, old))
+                    squares[name] += [float((new - old).square().sum()), float(old.square().sum())]
+                elif new.shape != old.shape and (name in batch.runs or is_padded_alike):
+                    return False
+        return all(error <= self._tolerance**2 * size for error, size in squares.values())
+
+
+def _new_row(batch: Batch, name: str, row: int) -> Tensor:
+    if name not in batch.runs:
+        return batch.columns[name][row]
+    start, positions = row_tokens(batch.extras[batch.runs[name]].numpy(), row)
+    return batch.columns[name][start : start + len(positions)]
+
+
+def _stored_row(reader: RowReader, number: int, name: str, row: int) -> Tensor:
+    runs = reader.batches[number].layout.runs
+    with reader.open() as files:
+        if name not in runs:
+            return files.read(number, name, row, row + 1)[0]
+        start, positions = row_tokens(files.runs(number, runs[name]), row)
+        return files.read(number, name, start, start + len(positions))
 
 
 def _is_same(inputs: list[Input], row: int, reader: RowReader, number: int, stored_row: int) -> bool:

@@ -24,7 +24,7 @@ _MAX_BATCHES_PER_CHUNK = 256
 _MAX_SECONDS, _PARTS_OF_PASS = 30, 8
 #: Such an early chunk has at least this size, beside which its header and its line are small.
 _MIN_BYTES = 10 * 2**10
-#: Batches of tokens are joined up to this size. Their entries in the header could otherwise outweigh their values.
+#: Batches of selected values are joined up to this size. Their entries in the header could otherwise outweigh them.
 _JOINED_BYTES = 2**20
 #: A copy this large stays off the heap, which would fragment as the copies outlive the model's own tensors.
 _MMAP_BYTES = 2**17
@@ -89,6 +89,8 @@ class Batch:
     inputs: list[Any] = field(default_factory=list)
     shorter_by: int | None = None
     is_square: bool = False
+    #: Whether it may be stored as one batch with its neighbours.
+    may_join: bool = False
     #: They raise if the values must not be stored. The writer calls them, so that the step need not wait for a device.
     checks: list[Callable[[], None]] = field(default_factory=list)
 
@@ -127,10 +129,10 @@ class Batch:
 
 
 def _joined(batches: list[Batch]) -> Iterator[Batch]:
-    """Neighbours of one kind as one batch, where they have indices and tokens."""
+    """Neighbours of one kind as one batch, where they have indices."""
 
     def kind(batch: Batch) -> object:
-        if batch.indices is None or not batch.runs:
+        if batch.indices is None or not batch.may_join:
             return id(batch)
         shapes = [(name, tensor.dtype, tensor.shape[1:]) for name, tensor in batch.columns.items()]
         return batch.loader, batch.step, shapes, {**batch.layout(), "is_square": None}
@@ -147,8 +149,6 @@ def _joined(batches: list[Batch]) -> Iterator[Batch]:
 
 def _join(group: list[Batch]) -> Batch:
     first = group[0]
-    if not first.runs:
-        return first
     extras = {}
     for name in first.extras:
         parts = [batch.extras[name] for batch in group]

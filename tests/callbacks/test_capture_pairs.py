@@ -1,5 +1,6 @@
 """A row is paired with the sample from which it was computed, or the pairing is refused."""
 
+import itertools
 import pickle
 import shutil
 from functools import partial
@@ -137,6 +138,39 @@ def test_a_collate_function_that_sorts_is_refused_or_names_its_indices():
         teach(texts, by_length, batch_size=2, mask=1).paired_with(texts)
 
 
+def test_a_capture_of_whole_rows_reads_no_sample_or_weight_twice_and_leaves_doubts_to_pairing():
+    read = []
+
+    class Watched(list):
+        def __getitem__(self, index):
+            read.append(index)
+            return TEXTS[index]
+
+    model = Tagger()
+    model.register_state_dict_pre_hook(lambda *_: pytest.fail("The weights were read."))
+    data = DataLoader(Watched(TEXTS), 4, collate_fn=by_length)
+    trainer(callbacks=[SaveLogits("out", labels=0)]).predict(model, data, return_predictions=False)
+    rows = load_activations("out")
+    assert read == list(range(13))
+    assert_close(list(rows["logits"][:]), logits_of(rows["labels"][:]))
+    with pytest.raises(ConfigurationError, match="sorted the samples"):
+        rows.paired_with(TEXTS)
+
+
+def test_fingerprints_ask_nothing_of_the_indices_the_batch_or_the_output():
+    def step(self, batch):
+        batch["added"] = batch["x"][:, 0]
+        return {"logits": [batch["x"].float(), torch.ones(5, 1)], "id": batch["added"]}
+
+    def collate_fn(numbers):
+        return {"x": torch.tensor(numbers)[:, None], "id": ["a", "b"], "unreadable": Setup}
+
+    counter = itertools.count()
+    for indices in ("id", lambda batch: batch["added"], lambda batch: [next(counter), next(counter)]):
+        rows = teach(range(4), collate_fn, step, 2, indices=indices, batch_dim={"logits/1": None})
+        assert rows.indices.tolist() == rows["logits/0"][:].flatten().tolist() == [0, 1, 2, 3]
+
+
 @pytest.mark.parametrize("is_input_time_major", [False, True])
 def test_a_time_major_output_with_as_many_tokens_as_samples(is_input_time_major):
     texts = list(torch.randint(20, (8, 4), generator=torch.Generator().manual_seed(0)))
@@ -146,9 +180,10 @@ def test_a_time_major_output_with_as_many_tokens_as_samples(is_input_time_major)
         return self(tokens if is_input_time_major else tokens.T)
 
     with pytest.warns(UserWarning, match="batch_dim=1"):
-        rows = teach(texts, collate_fn, step)
-    with pytest.raises(ConfigurationError, match="batch_dim=1"):
-        rows.paired_with(texts)
+        selected = teach(texts, collate_fn, step, top_k=2)
+    for rows in (selected, teach(texts, collate_fn, step)):
+        with pytest.raises(ConfigurationError, match="batch_dim=1"):
+            rows.paired_with(texts)
     assert_right(teach(texts, collate_fn, step, batch_dim=1).paired_with(texts), texts)
     with pytest.raises(ConfigurationError, match="mask's batch axis"):
         teach(texts, collate_fn, step, batch_dim=1, mask=lambda tokens: tokens > 5)

@@ -66,7 +66,7 @@ def test_a_killed_capture_goes_on_where_it_stopped():
         stored = len(load_activations("out").indices)
     assert stored in (4 * 32, 5 * 32)  # the fifth chunk was being written
     with pytest.warns(UserWarning, match=f"goes on after the {stored} rows"):
-        assert capture(**MANY) == 7 - stored // 32
+        assert capture(**MANY) == 8 - stored // 32  # One stored batch is repeated.
     assert_whole(MANY["texts"])
     assert capture(**MANY) == 7  # A finished pass is not continued.
 
@@ -75,7 +75,7 @@ def test_a_killed_capture_goes_on_where_it_stopped():
 def test_it_goes_on_again_and_with_other_batches():
     cut_off(2)
     cut_off(4)
-    assert capture(batch_size=3) == 3
+    assert capture(batch_size=3) == 4
     assert_whole()
     shutil.rmtree("out/pass-00000")
     with pytest.raises(DamagedCaptureError, match=r"continues .*pass-00000, which is missing"):
@@ -86,7 +86,7 @@ def test_it_goes_on_again_and_with_other_batches():
 def test_batches_without_indices_and_two_captures_go_on():
     batches = list(DataLoader(TEXTS, 2, collate_fn=pad))
     cut_off(3, SaveActivations("inner", "head", mask=1), data=batches)
-    assert capture(ONE, SaveActivations("inner", "head", mask=1), data=batches) == 4
+    assert capture(ONE, SaveActivations("inner", "head", mask=1), data=batches) == 5
     assert_whole()
     assert_close(load_activations("inner")["head"][:], logits_of(TEXTS))
     cut_off()
@@ -97,7 +97,7 @@ def test_batches_without_indices_and_two_captures_go_on():
 
 @pytest.mark.filterwarnings("ignore:This capture goes on")
 @pytest.mark.parametrize(
-    ("options", "steps"), [({"mask": None}, 7), ({"mask": None, "resume": True}, 4), ({"resume": False}, 7)]
+    ("options", "steps"), [({"mask": None}, 7), ({"mask": None, "resume": True}, 5), ({"resume": False}, 7)]
 )
 def test_a_capture_of_whole_rows_goes_on_only_if_asked_to(options, steps):
     cut_off(mask=options.get("mask", 1))
@@ -120,11 +120,30 @@ def test_it_starts_anew_if_anything_differs(change):
 
 
 @pytest.mark.filterwarnings("ignore:This capture goes on")
+@pytest.mark.parametrize("data", [None, list(DataLoader(TEXTS, 2, collate_fn=pad))], ids=["indices", "none"])
+def test_it_starts_anew_if_the_models_code_has_changed(data):
+    cut_off(model=Tagger(step=lambda self, batch: self(batch[0]) * 1.1), data=data)
+    with pytest.warns(UserWarning, match="gives other values.*starts anew"):
+        assert capture(data=data) == 7
+    assert_whole()
+
+
+@pytest.mark.filterwarnings("ignore:This capture goes on")
+def test_weights_without_a_hash_are_told_by_the_repeated_batch():
+    model = Tagger()
+    model.head.bias.data += 1e-3
+    cut_off(model=model, mask=None)
+    with pytest.warns(UserWarning, match="gives other values.*starts anew"):
+        assert capture(mask=None, resume=True) == 7
+    assert_whole(is_masked=False)
+
+
+@pytest.mark.filterwarnings("ignore:This capture goes on")
 def test_data_that_differs_later_is_refused_and_nothing_is_lost():
     cut_off()
     with pytest.raises(ConfigurationError, match=r"at index 3\. .*resume=False"):
         capture(texts=[*TEXTS[:3], TEXTS[3] % 5, *TEXTS[4:]])
-    assert capture() == 4
+    assert capture() == 5
     assert_whole()
 
 
@@ -155,14 +174,14 @@ def go_on_and_stop_early(setup):
 @setups(1, 2, 3, thorough=["ddp-2", "zero1-2", "zero2-2", "zero2-3", "fsdp-3"])
 def test_every_strategy_goes_on_from_one_process_and_stops_early(setup):
     cut_off(4)
-    assert max(setup.run(go_on_and_stop_early)) == {1: 3, 2: 2, 3: 2}[setup.world]
+    assert max(setup.run(go_on_and_stop_early)) == {1: 4, 2: 3, 3: 3}[setup.world]
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("setup", [Setup("tensor", 1), Setup("tensor_sharded", 2)], ids=str)
 def test_tensor_peers_go_on_and_stop_early_together(setup):
     cut_off(4)
-    assert max(setup.run(go_on_and_stop_early)) == {1: 3, 2: 2}[setup.world]
+    assert max(setup.run(go_on_and_stop_early)) == {1: 4, 2: 3}[setup.world]
 
 
 @pytest.mark.thorough
@@ -172,7 +191,7 @@ def test_one_process_goes_on_from_sharded_ranks_that_were_killed():
         Setup("fsdp", 2).run(killed, 3)
     stored = len(load_activations("out").indices)
     assert stored >= 4 * 32
-    assert capture(**MANY) == 7 - stored // 32
+    assert capture(**MANY) == 8 - stored // 32
     assert_whole(MANY["texts"])
 
 

@@ -48,6 +48,14 @@ def test_the_store_is_near_the_least_size(k, batch_size):
     assert size <= 1.3 * (k * 4 + 4) * sum(map(len, texts))
 
 
+def test_small_batches_without_a_mask_are_near_the_least_size_too():
+    texts = list(torch.randint(20, (120, 16), generator=torch.Generator().manual_seed(0)))
+    rows = teach(texts, batch_size=1, top_k=8, dtype=torch.float16)
+    assert sum(path.stat().st_size for path in rows.folder.iterdir()) <= 1.3 * (8 * 4 + 4) * 120 * 16
+    values = [record["values"] for _, record in rows.paired_with(texts)]
+    assert_close(values, [logits.topk(8).values.half() for logits in logits_of(texts)], 2e-3)
+
+
 def with_labels(texts):
     """The first token is a prompt, and so is each 5. The labels have zeros too."""
     tokens, mask = pad(texts, "left")
@@ -211,6 +219,25 @@ def test_the_loss_spreads_the_mass_outside_the_top_k_evenly(temperature, sharpne
     loss = top_k_distillation_loss(student, records, temperature)
     assert_close([loss, torch.autograd.grad(loss, student)], [expected, torch.autograd.grad(expected, student)], 3e-4)
     assert abs(top_k_distillation_loss(teacher, records, temperature)) < 1e-4
+
+
+@pytest.mark.parametrize("k", [4, 20])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_gradient_is_autograds_in_16_bits_under_autocast_and_with_a_loss_scale(dtype, k):
+    mask, teacher, records = lesson(top_k=k)
+    student = torch.randn_like(teacher.transpose(0, 1).contiguous()).to(dtype).requires_grad_()
+    is_top = torch.zeros_like(teacher, dtype=torch.bool).scatter(2, teacher.topk(k).indices, True)[mask]
+
+    def evened(logits):
+        p = logits[mask].double().softmax(1)
+        return (torch.where(is_top, p, (p * ~is_top).sum(1, keepdim=True) / 16 + 1e-300).log() / 2).log_softmax(1)
+
+    expected = 4 * F.kl_div(evened(student.transpose(0, 1)), evened(teacher), reduction="batchmean", log_target=True)
+    with torch.autocast("cpu", dtype):
+        loss = top_k_distillation_loss(student.transpose(0, 1), records, 2)
+    assert loss.dtype == torch.float32 and loss.item() == pytest.approx(expected.item(), rel=1e-3)
+    gradients = [torch.autograd.grad(1024 * value, student)[0] for value in (loss, expected)]
+    torch.testing.assert_close(*gradients, rtol=2 * torch.finfo(dtype).eps, atol=0.01)
 
 
 def test_a_worked_value_from_records_without_a_tail():
