@@ -199,4 +199,4 @@ def test_tensor_parallel(ranks, sharded):
     plan = trainer_for(strategy, ranks, {}).plan(model, model.batch(), verbose=False)
     measured = max(run_ranks(ranks, measure_warm, kind, strategy, ranks, {}))
     print(f"{plan[plan.current].peak / 2**20:7.2f} {measured / 2**20:7.2f} {kind.__name__} {plan.current} on {ranks}")
-    assert plan[plan.current].peak == pytest.approx(measured, rel=0.15 if sharded else 0.1)
+    assert plan[plan.current].peak == pytest.approx(measured, rel=0.1)
