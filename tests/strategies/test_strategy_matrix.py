@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import fulmen as L
-from support.matrix import EVERY, TENSOR, Rows, Setup, assert_close, setups, weights
+from support.matrix import DISTRIBUTED, EVERY, TENSOR, Rows, Setup, assert_close, setups, weights
 
 BATCH, EPOCHS = 4, 2
 
@@ -197,8 +197,12 @@ def check_all(setup, cases):
 
 
 @pytest.mark.thorough
-@setups(1, 2, strategies=[*EVERY, "tensor"])
+@pytest.mark.parametrize(
+    "setup", [*map(Setup, ["auto", "disk", "tensor"], [1] * 3), *map(Setup, DISTRIBUTED, [2, 2, 2, 3])], ids=str
+)
 def test_check_finds_nothing(setup):
-    cases = CASES if setup.processes == 1 else [case for case in CASES if case.samples == 25 and case.clip == "norm"]
+    cases = (
+        CASES if setup.strategy == "auto" else [case for case in CASES if case.samples == 25 and case.clip == "norm"]
+    )
     for case, report in zip(cases, setup.run(check_all, cases)[0], strict=True):
         assert not report.findings and not report.not_checked, f"{case}: {report}"

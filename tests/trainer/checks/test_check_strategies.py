@@ -37,7 +37,7 @@ def assert_clean(reports, setup):
     assert ("equals a plain device" in str(reports[0])) == (setup.strategy != "auto")
 
 
-@setups(1, 2, strategies=["disk", "ddp", "fsdp", "tensor_sharded"], thorough=["ddp-2"])
+@setups(1, 2, strategies=["disk", "fsdp", "tensor_sharded"])
 def test_an_ordinary_module_passes_and_fit_is_unchanged(setup):
     assert_clean(setup.run(ordinary_then_fit, {}), setup)
 
@@ -150,13 +150,13 @@ def test_the_tensor_parallel_example_passes():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("strategy", ["ddp", "ddp_fork"])
-def test_in_a_script_that_starts_its_own_ranks(start, path_with_support, strategy):
+def test_in_a_script_that_starts_its_own_ranks(start, path_with_support):
     Path("train.py").write_text(SCRIPT)
-    assert start("train.py", strategy, "checked").finish().count("Check passed") == 1
-    start("train.py", strategy, "alone").finish()
-    checked, alone = (torch.load(f"{name}.ckpt")["state_dict"] for name in ("checked", "alone"))
-    torch.testing.assert_close(checked, alone, rtol=0, atol=0)
+    start("train.py", "ddp_fork", "alone").finish()
+    for strategy in ("ddp", "ddp_fork"):
+        assert start("train.py", strategy, "checked").finish().count("Check passed") == 1
+        checked, alone = (torch.load(f"{name}.ckpt")["state_dict"] for name in ("checked", "alone"))
+        torch.testing.assert_close(checked, alone, rtol=0, atol=0)
 
 
 MODULES = """

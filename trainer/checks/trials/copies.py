@@ -97,7 +97,8 @@ class Copier:
         if is_data and tensor.layout == torch.strided and tensor.untyped_storage().nbytes() > _MOST_BYTES:
             return tensor
         if isinstance(tensor, nn.UninitializedBuffer):  # deepcopy refuses it.
-            return nn.UninitializedBuffer(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
+            kind: Any = type(tensor)  # Its stub has other arguments.
+            return kind(tensor.requires_grad, tensor.data.device, tensor.data.dtype)
         values = as_ordinary(tensor)
         if values is tensor and type(tensor) not in (Tensor, nn.Parameter):
             return copy.deepcopy(tensor if tensor.is_leaf else tensor.detach(), self._copies)
