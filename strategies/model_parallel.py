@@ -1,6 +1,6 @@
 """Tensor parallel: several processes compute one batch, each with a part of the large layers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -42,7 +42,8 @@ class ModelParallelStrategy(DistributedStrategy):
 
     `plan` maps patterns of layer names to styles, such as `{"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}`.
     Without one, the plan of a transformers model is used, or the module splits its layers over `self.device_mesh` in
-    `configure_model`. A size that is "auto" takes what the other leaves; if both are, each node is one group.
+    `configure_model`, or `parallelize_fn(model, device_mesh)` does so in place.
+    A size that is "auto" takes what the other leaves; if both are, each node is one group.
 
     With `sharded`, the data-parallel ranks shard the blocks that `auto_wrap_policy` names, as under FSDPStrategy.
     `check_plan` runs one split module of each kind whole as well, at its first call, and compares the results.
@@ -63,6 +64,7 @@ class ModelParallelStrategy(DistributedStrategy):
         sharded: bool = False,
         auto_wrap_policy: Policy | None = None,
         check_plan: bool = True,
+        parallelize_fn: Callable[[Any, DeviceMesh], Any] | None = None,
         **options: Any,
     ) -> None:
         super().__init__(process_group_backend=process_group_backend, timeout=timeout, **options)
@@ -79,6 +81,7 @@ class ModelParallelStrategy(DistributedStrategy):
         self.sharded = sharded
         self.auto_wrap_policy: Policy = "auto" if auto_wrap_policy is None else auto_wrap_policy
         self.check_plan = check_plan
+        self.parallelize_fn = parallelize_fn
 
     @property
     def label(self) -> str:  # type: ignore[override]
@@ -139,10 +142,13 @@ class ModelParallelStrategy(DistributedStrategy):
     def building(self) -> Iterator[None]:
         """Large weights are built in scratch files, from which each is read when it is split."""
         disk_init = self._between_runs.disk_init = DiskBackedInit()
-        with super().building(), disk_init.building():
+        with super().building(), disk_init.building(), by_hand.DrawsWhole(self.mesh):
             yield
 
     def setup_module(self, module: nn.Module) -> None:
+        if self.parallelize_fn is not None:
+            with by_hand.DrawsWhole(self.mesh):
+                by_hand.parallelize_once(module, self.parallelize_fn, self.device_mesh)
         if any(map(by_hand.is_sharded_by_torch, module.parameters())):
             if self.sharded:
                 raise ConfigurationError("The module calls fully_shard itself. Leave out sharded=True.")

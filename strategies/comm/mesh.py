@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import reduce
@@ -64,6 +65,11 @@ class Mesh:
     @property
     def sizes(self) -> MeshSizes:
         return MeshSizes(self.replicate.size, self.shard.size, self.tensor.size)
+
+    def gather_once(self, values: dict[Any, Any], tag: str) -> list[dict[Any, Any]]:
+        """Each data rank's `values`, the same on all ranks. A key has the value of the first tensor peer with it."""
+        by_rank, peers = self.world.gather(values, tag), self.tensor.size
+        return [dict(ChainMap(*by_rank[first : first + peers])) for first in range(0, len(by_rank), peers)]
 
     def device_mesh(self, device_type: str) -> Any:
         """The data ranks as torch's DTensor takes them: the shard axis, after the replicate axis if there is one."""

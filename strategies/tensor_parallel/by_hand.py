@@ -1,13 +1,16 @@
 """Lightning's form: the module has split its layers itself, and may have sharded them with torch's `fully_shard`."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DeviceMesh, DTensor
+from torch.overrides import TorchFunctionMode
 
+from fulmen.strategies.comm.mesh import Mesh, MeshSizes
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.engine.layout import Partition, Split
 from fulmen.strategies.engine.run_state import RunState
@@ -15,6 +18,8 @@ from fulmen.strategies.engine.shards import local_tensor
 from fulmen.strategies.tensor_parallel.layers import Slot, named_tensors, replaced
 
 DATA, TENSOR = "data_parallel", "tensor_parallel"
+_DRAWS = {"uniform_", "normal_", "kaiming_uniform_", "bernoulli_", "cauchy_", "exponential_", "log_normal_", "random_"}
+_parallelized: WeakSet[nn.Module] = WeakSet()
 
 
 def is_dtensor(tensor: Any) -> bool:
@@ -40,6 +45,18 @@ def splits_of(tensor: Any) -> tuple[Split, ...]:
     }
     axes: Any = {TENSOR: "tensor", DATA: "shard"}
     return tuple(Split(axes[name], dims[name]) for name in axes if dims.get(name) is not None)
+
+
+def parallelize_once(module: nn.Module, function: Callable[[Any, DeviceMesh], Any], mesh: DeviceMesh) -> None:
+    """Fabric keeps its models in a list, and sets them all up again when it gets another."""
+    for model in module if type(module) is nn.ModuleList else [module]:
+        if model not in _parallelized:
+            _parallelized.add(model)
+            if function(model, mesh) not in (model, None):
+                raise ConfigurationError(
+                    "parallelize_fn has returned another module. Change the given one in place: call model.compile(), "
+                    "for example, and not torch.compile(model)."
+                )
 
 
 def find_slots(module: nn.Module) -> list[Slot]:
@@ -68,6 +85,24 @@ def make_plain(module: nn.Module) -> dict[Tensor, Tensor]:
             if is_split:
                 parts[registry[name]] = local
     return parts
+
+
+class DrawsWhole(TorchFunctionMode):
+    """Inside, a DTensor that is filled at random gets its part of the whole draw, and not the same as every part."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        super().__init__()
+        self._place = MeshSizes(shard=mesh.data.size, tensor=mesh.tensor.size), mesh.world.rank
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        target: Any = args[0] if args else kwargs.get("tensor")  # as `nn.init` passes it
+        if not (is_dtensor(target) and getattr(function, "__name__", "") in _DRAWS):
+            return function(*args, **kwargs)
+        whole = torch.empty(target.shape, dtype=target.dtype, device=target.device)
+        function(whole, *args[1:], **{name: value for name, value in kwargs.items() if name != "tensor"})
+        local_tensor(target.detach()).copy_(Partition(splits_of(target), *self._place).local(whole))
+        return target
 
 
 @contextmanager

@@ -15,6 +15,7 @@ from torch.nn import functional
 from fulmen.strategies.common import torch_private
 from fulmen.strategies.common.tree import map_leaves
 from fulmen.strategies.engine.placements.split_classes import needs_no_values
+from fulmen.strategies.tensor_parallel.outputs import as_ordinary
 
 #: These change at most the type or the leading dimensions, if their result still ends with the vocabulary.
 _RESHAPES = {"view", "reshape", "flatten"}
@@ -28,18 +29,27 @@ class SplitLogits(Tensor):
     part: Tensor
     mesh: DeviceMesh
     gathered: Tensor | None = None
+    #: For a view of other logits: those, and what makes this view of them. Each must see writes to the other.
+    view_of: tuple[SplitLogits, Callable[[Tensor], Tensor]] | None = None
 
     @staticmethod
     def of(part: Tensor, vocabulary: int, mesh: DeviceMesh) -> SplitLogits:
-        logits = part.new_full((), float("nan")).expand(*part.shape[:-1], vocabulary).as_subclass(SplitLogits)
+        logits = _Placeholder.apply(part, vocabulary, mesh).as_subclass(SplitLogits)
         logits.part, logits.mesh = part, mesh
         return logits
 
     def whole(self) -> Tensor:
         if self.gathered is None:
             with torch.set_grad_enabled(self.part.requires_grad):  # a metric may come before the loss
-                self.gathered = gather(self.part, -1, self.shape, self.mesh)
+                if self.view_of is None:
+                    self.gathered = as_ordinary(gather(self.part, -1, self.shape, self.mesh))
+                else:
+                    base, view = self.view_of
+                    self.gathered = view(base.whole())
         return self.gathered
+
+    def is_gathered(self) -> bool:
+        return self.gathered is not None or (self.view_of is not None and self.view_of[0].is_gathered())
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.whole().__reduce_ex__(protocol)
@@ -54,12 +64,29 @@ class SplitLogits(Tensor):
         if function is Tensor.stride or (needs_no_values(function) and "hook" not in function.__name__):
             with torch_private.without_torch_function():
                 return function(*args, **kwargs)
-        if logits is not None and logits.gathered is None:  # The whole ones may have been written to.
+        if logits is not None and not logits.is_gathered():  # The whole ones may have been written to.
             operation = _cross_entropy if function is functional.cross_entropy else _rearranged
             if (result := operation(function, logits, args[1:], kwargs)) is not None:
                 return result
         args, kwargs = map_leaves((tuple(args), kwargs), SplitLogits, SplitLogits.whole)
         return function(*args, **kwargs)
+
+
+class _Placeholder(torch.autograd.Function):
+    """An autograd Function of the user's links its graph to this, and hands it the gradient of the whole logits."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, vocabulary: int, mesh: DeviceMesh) -> Tensor:
+        ctx.columns = _first_column(vocabulary, mesh), part.shape[-1]
+        return part.new_full((), float("nan")).expand(*part.shape[:-1], vocabulary)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Any:
+        return gradient.narrow(-1, *ctx.columns), None, None
+
+
+def _first_column(vocabulary: int, mesh: DeviceMesh) -> int:
+    return mesh.get_local_rank() * -(-vocabulary // mesh.size())
 
 
 def gather(part: Tensor, dim: int, shape: torch.Size, mesh: DeviceMesh) -> Tensor:
@@ -73,17 +100,25 @@ def as_dtensor(part: Tensor, dim: int, shape: torch.Size, mesh: DeviceMesh) -> D
 
 
 def _rearranged(function: Callable[..., Any], logits: SplitLogits, args: Any, kwargs: Any) -> SplitLogits | None:
-    name, vocabulary = getattr(function, "__name__", ""), logits.shape[-1]
+    part = _rearranged_part(function, logits, args, kwargs)
+    if part is None or part.device != logits.device:
+        return None
+    result = SplitLogits.of(part, logits.shape[-1], logits.mesh)
+    if part.untyped_storage().data_ptr() == logits.part.untyped_storage().data_ptr():
+        result.view_of = logits, lambda whole: function(whole, *args, **kwargs)
+    return result
+
+
+def _rearranged_part(function: Callable[..., Any], logits: SplitLogits, args: Any, kwargs: Any) -> Tensor | None:
+    name = getattr(function, "__name__", "")
     if name in _CONVERSIONS:
-        part = function(logits.part, *args, **kwargs)
-        return SplitLogits.of(part, vocabulary, logits.mesh) if part.device == logits.device else None
+        return function(logits.part, *args, **kwargs)
     if name == "__getitem__" and _leaves_last_dimension(args[0], logits.dim()):
-        return SplitLogits.of(logits.part[args[0]], vocabulary, logits.mesh)
+        return logits.part[args[0]]
     if name in _RESHAPES:
         result = function(torch.empty(logits.shape, dtype=logits.dtype, device="meta"), *args, **kwargs)
-        if result.shape[-1:] == (vocabulary,) and result.dtype == logits.dtype:
-            part = logits.part.reshape(*result.shape[:-1], logits.part.shape[-1])
-            return SplitLogits.of(part, vocabulary, logits.mesh)
+        if result.shape[-1:] == logits.shape[-1:] and result.dtype == logits.dtype:
+            return logits.part.reshape(*result.shape[:-1], logits.part.shape[-1])
     return None
 
 
@@ -113,7 +148,7 @@ def _cross_entropy(function: Callable[..., Any], logits: SplitLogits, args: Any,
         (~counts | ((target >= 0) & (target < vocabulary))).all(),
         f"cross_entropy got a target outside the vocabulary of {vocabulary}.",
     )
-    column = target - mesh.get_local_rank() * -(-vocabulary // mesh.size())
+    column = target - _first_column(vocabulary, mesh)
     is_here = (column >= 0) & (column < part.shape[1])
     expected = part.gather(1, column.where(is_here, 0)[:, None])[:, 0].where(is_here, 0)
     if smoothing:

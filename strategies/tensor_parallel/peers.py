@@ -1,15 +1,17 @@
 """Keeping the ranks that compute one batch alike: in their random draws, their batch and their whole weights."""
 
+import sys
 import zlib
-from collections.abc import Iterable
+from collections import Counter
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from fulmen.strategies.comm.group import Group
+from fulmen.strategies.comm.mesh import Mesh
 from fulmen.strategies.common import rng
 from fulmen.strategies.common.checksum import checksum
 from fulmen.strategies.common.errors import ConfigurationError
@@ -30,11 +32,15 @@ class Peers:
     def __init__(self, run: RunState) -> None:
         self._run = run
         self._group = run.mesh.tensor
-        self._steps = self._updates = 0
+        self._steps: Counter[tuple[str, bool]] = Counter()
+        self._updates = 0
 
-    def begin_step(self, arguments: Any) -> None:
-        is_due = self._steps < _FIRST_COMPARISONS or self._steps % _INTERVAL == 0
-        self._steps += 1
+    def begin_step(self, step: Any, arguments: Any) -> None:
+        if isinstance(step, partial):  # as Fabric's are
+            step, arguments = step.func, (step.args, step.keywords, arguments)
+        kind = getattr(step, "__name__", ""), torch.is_grad_enabled()  # Each kind has its own loader.
+        is_due = self._steps[kind] < _FIRST_COMPARISONS or self._steps[kind] % _INTERVAL == 0
+        self._steps[kind] += 1
         if not self.share_draws("the start of a step") and not is_due:
             return
         sums = [(tensor.shape, checksum(tensor)) for tensor in tensors_in(arguments) if not tensor.is_nested]
@@ -102,23 +108,18 @@ def _sample(gradient: Tensor) -> Tensor:
     return torch.stack([part.sum(dtype=torch.float32) for part in values.chunk(64)] or [torch.zeros(())]).cpu()
 
 
-def count_samples_once(layers: Iterable[nn.Module], data: Group, undo: ExitStack) -> None:
+def count_samples_once(mesh: Mesh, undo: ExitStack) -> None:
     """torchmetrics would add up the states of all processes, and so count each sample once for every peer."""
-    for layer in layers:
-        if getattr(layer, "dist_sync_fn", False) is None and getattr(layer, "process_group", False) is None:
-            undo.callback(setattr, layer, "dist_sync_fn", None)
-            layer.dist_sync_fn = _GatherStates(data)  # type: ignore[assignment]
+    metric: Any = sys.modules.get("torchmetrics.metric")
+    if metric is None:
+        return
+    gather_all = metric.gather_all_tensors
 
+    def gather_once(tensor: Tensor, group: Any = None) -> list[Tensor]:
+        if group is not None:
+            return gather_all(tensor, group)
+        states = mesh.world.gather(tensor, "a torchmetrics state")
+        return [state.to(tensor.device) for state in states[:: mesh.tensor.size]]
 
-class _GatherStates:
-    def __init__(self, data: Group) -> None:
-        self._data = data
-
-    def __call__(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
-        return [state.to(tensor.device) for state in self._data.gather(tensor, "a torchmetrics state")]
-
-    def __reduce__(self) -> Any:
-        return type(None), ()
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_GatherStates":
-        return self
+    undo.callback(setattr, metric, "gather_all_tensors", gather_all)
+    metric.gather_all_tensors = gather_once

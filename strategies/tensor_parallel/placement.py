@@ -24,8 +24,9 @@ from fulmen.strategies.engine.placements.fsdp import FSDPPlacement, ShardedModul
 from fulmen.strategies.engine.replicas import notices
 from fulmen.strategies.engine.shards import local_tensor
 from fulmen.strategies.tensor_parallel import by_hand, probe
-from fulmen.strategies.tensor_parallel.layers import Slot, apply_styles, is_on_its_way, lend_dtensors, replaced
+from fulmen.strategies.tensor_parallel.layers import Slot, apply_styles, lend_dtensors, replaced
 from fulmen.strategies.tensor_parallel.logits import SplitLogits
+from fulmen.strategies.tensor_parallel.outputs import is_on_its_way
 from fulmen.strategies.tensor_parallel.peers import Peers, count_samples_once
 from fulmen.strategies.tensor_parallel.plan import Plan, named_layers, resolve_plan
 from fulmen.strategies.tensor_parallel.weights import SplitWeight, SplitWeights, weight_of
@@ -76,7 +77,7 @@ class TensorParallelPlacement(FSDPPlacement):
         super().place()
         self.peers.share_draws("the start of the run")
         if self.run.mesh.tensor.size > 1:
-            count_samples_once(self.run.module.modules(), self.run.mesh.data, self.run.cleanup)
+            count_samples_once(self.run.mesh, self.run.cleanup)
 
     def check_module(self) -> None:
         module, size = self.run.module, self.run.mesh.tensor.size
@@ -109,7 +110,9 @@ class TensorParallelPlacement(FSDPPlacement):
     def _shard_new_blocks(self) -> None:
         run, sharded = self.run, self._sharded
         for parameter in filter(by_hand.is_sharded_by_torch, run.module.parameters()):
-            run.layout.split([parameter], *by_hand.splits_of(parameter))
+            run.layout.split([parameter], *(splits := by_hand.splits_of(parameter)))
+            if all(split.axis != "tensor" for split in splits):  # The peers may have had different seeds.
+                run.mesh.tensor.broadcast_tensors([local_tensor(parameter.detach())])
         for layer in run.module.modules():
             if any(map(by_hand.is_sharded_by_torch, layer.parameters(recurse=False))):
                 run.layout.torch_sharded_layers.add(layer)
@@ -204,7 +207,7 @@ class TensorParallelPlacement(FSDPPlacement):
             return super()._run_step(step, *args)
         if self._torch_blocks:  # Their gathers need every rank, so those without a batch must hear of the step.
             mesh.data.gather_numbers([], "a step through layers that fully_shard has sharded")
-        self.peers.begin_step(args)
+        self.peers.begin_step(step, args)
         weights.in_step = True
         try:
             outputs = map_batch(super()._run_step(step, *args), Tensor, _as_plain)

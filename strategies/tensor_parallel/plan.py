@@ -35,7 +35,8 @@ def resolve_plan(module: nn.Module, plan: Plan | None, size: int) -> Styles:
     styles: Styles = {}
     for pattern, name, entry in matches:
         for given in entry if isinstance(entry, list | tuple) else [entry]:
-            styles.setdefault(name, []).append(_read_style(pattern, given, layers[name]))
+            for inner, style in _within_adapter(name, _read_style(pattern, given, layers[name]), layers[name]):
+                styles.setdefault(inner, []).append(style)
     for name, found in styles.items():
         found.sort(key=lambda style: isinstance(style, _SPLITTING))
         _check_layer(name, layers[name], found)
@@ -130,6 +131,20 @@ def _read_style(pattern: str, given: Any, layer: nn.Module) -> ParallelStyle:
     return STYLES[f"embedding_{given}" if is_embedding else given]()
 
 
+def _within_adapter(name: str, style: ParallelStyle, layer: Any) -> Iterator[tuple[str, ParallelStyle]]:
+    """peft puts its own layer in place of a planned one. That holds the old layer, and LoRA's two matrices."""
+    if not (isinstance(style, _SPLITTING) and isinstance(getattr(layer, "base_layer", None), nn.Linear)):
+        yield name, style
+        return
+    if not hasattr(layer, "lora_A") or getattr(layer, "lora_variant", None):
+        raise ConfigurationError(f"The plan splits {name}, whose adapter is not plain LoRA. Pass a plan without it.")
+    yield f"{name}.base_layer", style
+    for adapter in layer.lora_A:
+        yield f"{name}.lora_{'B' if isinstance(style, ColwiseParallel) else 'A'}.{adapter}", copy.copy(style)
+        if takes_part(style):
+            yield f"{name}.lora_dropout.{adapter}", STYLES["on_split_features"]()
+
+
 def _check_layer(name: str, layer: nn.Module, styles: list[ParallelStyle]) -> None:
     count = sum(isinstance(style, _SPLITTING) for style in styles)
     if count > 1:
@@ -164,7 +179,7 @@ def _check_sizes(layers: dict[str, nn.Module], styles: Styles, size: int) -> Non
 
 def _to_divide(name: str, style: ParallelStyle, layers: dict[str, nn.Module]) -> Iterator[tuple[int, str]]:
     """A vocabulary, or any other output that is gathered, may be split unevenly."""
-    layer, parent = layers[name], layers[name.rpartition(".")[0]]
+    layer, parent = layers[name], layers[name.removesuffix(".base_layer").rpartition(".")[0]]
     if not isinstance(layer, nn.Linear):
         return
     if isinstance(style, RowwiseParallel):

@@ -38,9 +38,8 @@ def watch_first_calls(layers: dict[str, nn.Module], styles: Styles, device: torc
         for name in reversed(_enclosing_modules(layers, styles))
     }
     for name in kinds.values():
-        if not hasattr(layers[name], "training_step"):  # whose `forward` may log
-            hook = Hook(_Probe(name, device).check_once)
-            undo.enter_context(layers[name].register_forward_pre_hook(hook, with_kwargs=True))
+        hook = Hook(_Probe(name or type(layers[name]).__name__, device).check_once)
+        undo.enter_context(layers[name].register_forward_pre_hook(hook, with_kwargs=True))
 
 
 def _splits_sequence(style: Any) -> bool:
@@ -148,13 +147,17 @@ def _copied(value: Any) -> Any:
 
 @contextmanager
 def _without_effects(module: nn.Module, keeps: Callable[[Any], bool]) -> Iterator[None]:
-    """Inside, the user's hooks do not run. Afterwards the layers have the attributes that they had."""
+    """Inside, the user's hooks and `self.log` do nothing. Afterwards the layers have the attributes that they had."""
     tables: list[Any] = [vars(layer) for layer in module.modules()]
     tables += [value for table in tables for value in table.values() if isinstance(value, list | dict)]
     saved = [(table, copy.copy(table)) for table in tables]
     for table in (table for layer in module.modules() for table in torch_private.forward_hook_tables(layer)[:2]):
         for key in [key for key, hook in table.items() if not keeps(hook)]:
             del table[key]
+    for layer in module.modules():  # These may be changed in place, as a metric's states are.
+        vars(layer).update({key: value.clone() for key, value in vars(layer).items() if type(value) is Tensor})
+    if hasattr(module, "training_step"):
+        vars(module).update(dict.fromkeys(["log", "log_dict"], lambda *_args, **_options: None))
     try:
         yield
     finally:

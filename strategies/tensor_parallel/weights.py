@@ -146,9 +146,16 @@ class SplitWeight:
             raise ConfigurationError(f"{name} is split, so register its post-accumulate hook in on_train_start.")
         if torch_private.gradient_hooks([parameter]):
             self.pass_hooks()
-        parameter.grad = None
+        self._guard = parameter.requires_grad_().register_post_accumulate_grad_hook(self._refuse_gradient)
+        parameter.requires_grad_(part.requires_grad).grad = None
         parameter.data = self._placeholder
         self._show(parameter, self._plain_class, is_gradient=False)
+
+    def _refuse_gradient(self, _parameter: Tensor) -> None:
+        raise ConfigurationError(
+            f"{self.name} is split, and was given to an autograd Function, whose gradient would not reach its parts. "
+            "Pass `weight.clone()`, or leave the layer out of the plan."
+        )
 
     def _show(self, tensor: Tensor, plain_class: type, is_gradient: bool) -> Any:
         vars(tensor)["_split"] = _Role(self, is_gradient)
@@ -157,12 +164,11 @@ class SplitWeight:
 
     def restore(self, values: Tensor) -> None:
         """Make the Parameter an ordinary one again, with these whole values."""
-        requires_grad = self.part.requires_grad
+        self._guard.remove()
         for tensor in (self.parameter, *self._state_entries.values()):
             split_classes.set_class(tensor, self._plain_class if tensor is self.parameter else Tensor)
             del vars(tensor)["_split"]
             tensor.data = values
-        self.parameter.requires_grad_(requires_grad)
 
     def held(self, is_gradient: bool) -> Tensor | None:
         return self.part.grad if is_gradient else self.part
@@ -258,6 +264,8 @@ class _Split:
     def requires_grad(self, value: bool) -> None:
         if self._is_parameter:
             self._split.weight.part.requires_grad_(value)
+            with torch_private.without_torch_function():
+                Tensor.requires_grad_(self, value)  # type: ignore[arg-type]
 
     def requires_grad_(self, requires_grad: bool = True) -> Any:
         self.requires_grad = requires_grad

@@ -81,7 +81,7 @@ class Models:
         """A strategy sets up only once. So it tears down what it has, and sets up the old and the new together."""
         strategy = self.strategy
         scaler = strategy.scaler if self._is_training else None
-        parameters_before = dict(self.root.named_parameters())
+        parameters_before = _by_plain_name(nn.ModuleList([*self.root, *([] if module is None else [module])]))
         saved_states = []
         if module is not None or self._is_training:
             saved_states = [self._take_state(optimizer) for optimizer in self.optimizers]
@@ -117,15 +117,18 @@ class Models:
 
     def _point_optimizers_at_new_parameters(self, parameters_before: Mapping[str, nn.Parameter]) -> None:
         """A strategy may replace a parameter. The replacement is found by its name."""
-        present = dict(self.root.named_parameters())
+        present = _by_plain_name(self.root)
         if self._replaced_names is None:
             self._replaced_names = WeakIdKeyDictionary()
+        kept = set(present.values())
         for name, parameter in parameters_before.items():
-            if parameter is not present[name]:
+            if parameter not in kept:
                 self._replaced_names[parameter] = name
         for optimizer in self.optimizers:
-            pairs = ((old, present.get(self._replaced_names.get(old), old)) for old in parameters_of(optimizer))
-            replace_parameters(optimizer, {old: new for old, new in pairs if old is not new})
+            names = {old: self._replaced_names[old] for old in parameters_of(optimizer) if old in self._replaced_names}
+            if not set(names.values()) <= present.keys():
+                raise ConfigurationError("Setting up has renamed the model's parameters. Build the optimizer after it.")
+            replace_parameters(optimizer, {old: present[name] for old, name in names.items()})
 
     def _take_state(self, optimizer: Optimizer) -> dict[str, Any] | None:
         """Empty the optimizer, and return its state, whole on every rank. The ranks' shards are about to change."""
@@ -165,3 +168,7 @@ class Models:
         names: dict[Any, str] = {parameter: name for name, parameter in self.root.named_parameters()}
         indices = {names[parameter].partition(".")[0] for parameter in parameters_of(optimizer) if parameter in names}
         return f"{indices.pop()}." if len(indices) == 1 else ""
+
+
+def _by_plain_name(module: nn.Module) -> dict[str, nn.Parameter]:
+    return {plain_name(name): parameter for name, parameter in module.named_parameters()}

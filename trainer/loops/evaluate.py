@@ -40,7 +40,7 @@ def evaluate(session: Session, stage: str, verbose: bool = False) -> list[dict[s
         if not trainer.sanity_checking:
             write_step_rows(session, rows)
 
-        metric_objects.align_list_states(session.module, session.strategy.mesh.data, session.strategy.device)
+        metric_objects.align_list_states(session.module, session.strategy.mesh.world, session.strategy.device)
         metrics.sync_epoch()  # Once for the hook to read, and once after it for what it logs.
         hooks.call(f"on_{stage}_epoch_end")
         results = {key: value for key, value in metrics.sync_epoch().items() if key.logger}
@@ -117,7 +117,7 @@ def run_batches(session: Session, stage: str) -> Iterator[tuple[int, int, Any]]:
             if session.resume.is_validating and batch.index % signal_interval == 0:
                 exit_if_signalled(trainer, session.lifecycle.saver)  # A resume repeats this pass.
         if loader + 1 < len(streams) and stage != "predict":
-            metric_objects.align_list_states(session.module, strategy.mesh.data, strategy.device)
+            metric_objects.align_list_states(session.module, strategy.mesh.world, strategy.device)
             session.metrics.end_loader(loader)
     strategy.weight_replicas.end_step()
     strategy.sync_weights()

@@ -238,7 +238,7 @@ def end_epoch(session: Session) -> None:
     session.guard.end_epoch()
     if not progress.is_last_batch:
         metrics.keep_unfinished_epoch()
-    metric_objects.align_list_states(session.module, session.strategy.mesh.data, session.strategy.device)
+    metric_objects.align_list_states(session.module, session.strategy.mesh.world, session.strategy.device)
     metrics.sync_step()
     metrics.sync_epoch()
     progress.epoch_ended = progress.is_last_batch

@@ -253,7 +253,7 @@ class Metrics:
     def end_loader(self, loader: int) -> None:
         """Compute the metric objects that were logged under this loader's name, before the next one updates them."""
         local_keys = [key for key in self._keys() if key.loader == loader and key.suffix and key.metric_path]
-        for rank_keys in self.strategy.mesh.data.gather(local_keys, "the end of a loader"):
+        for rank_keys in self.strategy.mesh.world.gather(local_keys, "the end of a loader"):
             for key in rank_keys:
                 if key.on_epoch:
                     self._compute(key, key.metric_path)
@@ -273,11 +273,10 @@ class Metrics:
 
     def _gather(self, local_value: Any, tag: str) -> list[Any]:
         """Every data rank's `local_value`. The logged names travel along, so that all ranks know all names."""
-        values = []
-        for value, names in self.strategy.mesh.data.gather((local_value, self.latest.names), tag):
-            values.append(value)
-            self.latest.names.update(names)
-        return values
+        by_rank = self.strategy.mesh.gather_once({**local_value, "names": self.latest.names}, tag)
+        for values in by_rank:
+            self.latest.names.update(values.pop("names"))
+        return by_rank
 
     def _final_value(self, sums: Any, key: MetricKey) -> Tensor | None:
         """The value over all ranks. A function of the user's is called by a rank that has logged the name."""
@@ -287,7 +286,7 @@ class Metrics:
         if function is not None:
             values = torch.tensor([value for _, value in merge(sums, BY_FUNCTION).total], dtype=torch.float64)
             value = _as_float(as_scalar(key.name, function(_as_float(values, key))), key)
-        known = [value for value in self.strategy.mesh.data.gather(value, "a reduce_fx") if value is not None]
+        known = [value for value in self.strategy.mesh.world.gather(value, "a reduce_fx") if value is not None]
         if not known:
             rank_zero_warn(f"{key.name!r} has no value in this epoch: its reduce_fx was not given since the resume.")
         return known[0] if known else None

@@ -10,37 +10,18 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel
 from torch.utils.data import DataLoader, DistributedSampler
 from torchmetrics import SumMetric
 
 import fulmen as L
-from fulmen.strategies import ModelParallelStrategy
-from support.matrix import Setup, assert_close, weights
-from support.models.tensor_parallel import CLIP, PLAN, Net, loader, plain_loop, sgd
+from fulmen.utilities import grad_norm
+from support.matrix import assert_close, weights
+from support.models.tensor_parallel import CLIP, PLAN, Mesh, Net, loader, plain_loop, sgd
 from support.ranks import RankFailure, run_ranks
 
 CASES = []
 case = CASES.append
-
-
-class Mesh:
-    def __init__(self, data, sharded):
-        self.data, self.sharded = data, sharded
-
-    def strategy(self, **options):
-        return ModelParallelStrategy(**{"tensor_parallel_size": 2, "plan": PLAN, "sharded": self.sharded, **options})
-
-    def trainer(self, strategy=None, **options):
-        return Setup(strategy or self.strategy(), 2 * self.data).trainer(**{"gradient_clip_val": CLIP, **options})
-
-    def compare(self, make, strategy=None, tolerance=1e-5, **options):
-        """Trains `make()` here and in a plain loop."""
-        trainer, module = self.trainer(strategy, **options), make()
-        trainer.fit(module, loader())
-        assert_close(weights(trainer), dict(plain_loop(make(), loader(), self.data)), tolerance)
-        return module
 
 
 @case
@@ -215,20 +196,104 @@ def samples_count_once(mesh):
 
         def validation_step(self, batch, batch_idx):
             self.samples.update(torch.ones(len(batch[0])))
+            outside.update(torch.ones(len(batch[0])))
             self.log("metric", self.samples)
             self.log("sum", float(len(batch[0])), reduce_fx="sum")
+
+        def on_validation_end(self):
+            assert outside.compute() == 9
 
     class Writer(L.callbacks.BasePredictionWriter):
         def write_on_batch_end(self, trainer, module, prediction, indices, *_):
             Path(f"predicted-{trainer.global_rank}-{indices[0]}").touch()
 
-    module, data = Counts(), loader(9)
+    module, data, outside = Counts(), loader(9), SumMetric()
     capture = L.callbacks.SaveActivations("captured", layers=["blocks.1", "head"], stages=["predict"])
     trainer = mesh.trainer(mesh.strategy(plan=PLAN | {"head": "vocabulary_colwise"}), callbacks=[capture, Writer()])
     assert trainer.validate(module, data, verbose=False) == [{"metric": 9, "sum": 9}]
     predictions, right = torch.cat(trainer.predict(module, data)), Counts()(data.dataset.tensors[0]).detach()
     assert_close((predictions, L.callbacks.load_activations("captured")["head"][:]), (right, right))
     assert len(list(Path().glob("predicted-*"))) == len(data)
+
+
+@case
+def what_one_rank_logs_reaches_its_peers(mesh):
+    class Scores(Net):
+        def __init__(self):
+            super().__init__()
+            self.samples = SumMetric()
+
+        def on_validation_epoch_end(self):
+            if self.global_rank == 0:
+                self.samples.update(3.0)
+                self.log("samples", self.samples)
+                self.log("score", float(self.current_epoch))
+            self.log("rank", float(self.global_rank % 2))
+
+        def configure_optimizers(self):
+            optimizer = sgd(self.parameters())
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": "score"}}
+
+    trainer = mesh.trainer(max_epochs=4, callbacks=[L.callbacks.EarlyStopping("score", patience=1)])
+    trainer.fit(Scores(), loader(4), loader(2))
+    assert [float(trainer.callback_metrics[name]) for name in ("samples", "score", "rank")] == [3, 1, 0]
+    assert trainer.optimizers[0].param_groups[0]["lr"] == pytest.approx(0.01)
+
+
+@case
+def gradient_norms_are_those_of_whole_weights(mesh):
+    class Measures(Net):
+        def on_before_optimizer_step(self, optimizer):
+            self.norms = grad_norm(self, 2)
+
+    module, plain = Measures(), Net()
+    mesh.trainer(max_steps=1).fit(module, loader())
+    plain.loss(loader().dataset[: 2 * mesh.data]).backward()
+    assert_close(module.norms, grad_norm(plain, 2))
+
+
+class Doubled(torch.autograd.Function):
+    forward = backward = staticmethod(lambda _context, tensor: 2 * tensor)
+
+
+@case
+def split_logits_take_writes_and_the_users_functions(mesh):
+    class Writes(Net):
+        def loss(self, batch):
+            logits = self(batch[0])
+            rows, before, doubled = logits.view(-1, 7), logits.clone(), Doubled.apply(self(batch[0]))
+            logits[:, 0].mul_(0.5)
+            logits[..., 6] = -3.0
+            return sum(F.cross_entropy(found.view(-1, 7), batch[1].flatten()) for found in (rows, before, doubled))
+
+    mesh.compare(Writes, mesh.strategy(plan=PLAN | {"head": "vocabulary_colwise"}))
+
+
+class Flat(Net):
+    """Its own `forward` holds the pair, logs and counts."""
+
+    def __init__(self, middle=None):
+        super().__init__(middle=middle)
+        self.up, self.middle, self.down = self.blocks[0].up, self.blocks[0].middle, self.blocks[0].down
+        self.calls = torch.zeros(())
+        del self.blocks
+
+    def forward(self, tokens):
+        self.calls += 1
+        if self._trainer is not None:
+            self.log("calls", 1.0, on_step=False, on_epoch=True, reduce_fx="sum")
+        return self.head(self.down(self.middle(self.up(self.embedding(tokens)))))
+
+
+FLAT_PLAN = {"up": "colwise", "down": "rowwise"}
+
+
+@case
+def the_check_of_the_plan_leaves_no_trace(mesh):
+    trainer, module = mesh.trainer(mesh.strategy(plan=FLAT_PLAN), max_steps=2), Flat()
+    trainer.fit(module, loader(4 * mesh.data))
+    assert (module.calls, trainer.callback_metrics["calls"]) == (2, 2 * mesh.data)
 
 
 @case
@@ -276,64 +341,6 @@ def fabric(mesh):
     fabric.load("fabric.ckpt", {"model": model, "optimizer": optimizer})
     fabric.teardown()
     assert_close(dict(module.state_dict()), right)
-
-
-class ByHand(Net):
-    """As Lightning's documentation has it."""
-
-    shards = False
-
-    def configure_model(self):
-        if self.device_mesh is None or getattr(self, "is_configured", False):
-            return
-        self.is_configured = True
-        for block in self.blocks:
-            plan = {"up": ColwiseParallel(), "down": RowwiseParallel()}
-            parallelize_module(block, self.device_mesh["tensor_parallel"], plan)
-            if self.shards:
-                fully_shard(block, mesh=self.device_mesh["data_parallel"])
-
-
-@case
-def lightnings_form(mesh):
-    for shards, device in [(False, "cpu"), (False, "meta"), (True, "cpu"), (True, "meta")][: 2 if mesh.sharded else 4]:
-        with torch.device(device):
-            module = ByHand(seed=0 if device == "cpu" else None)
-        module.shards, ema = shards, L.callbacks.EMA(0.0)
-        torch.manual_seed(0)
-        trainer = mesh.trainer(ModelParallelStrategy(mesh.data, 2, sharded=mesh.sharded), callbacks=[ema])
-        trainer.fit(module, loader(), loader(5))
-        plain = Net()
-        assert_close(weights(trainer), dict(plain_loop(plain, loader(), mesh.data)))
-        right = plain.loss(loader(5).dataset.tensors).item()
-        assert_close(trainer.callback_metrics["val"].item(), right)
-        another = mesh.trainer(ModelParallelStrategy(mesh.data, 2, sharded=mesh.sharded))
-        assert_close(another.validate(module, loader(5), verbose=False), [{"val": right}])
-        trainer.save_checkpoint("by_hand.ckpt")
-        resumed = mesh.trainer(ModelParallelStrategy(mesh.data, 2, sharded=mesh.sharded), max_epochs=2)
-        module = ByHand()
-        module.shards = shards
-        resumed.fit(module, loader(), ckpt_path="by_hand.ckpt")
-        assert_close(weights(resumed), dict(plain_loop(Net(), loader(), mesh.data, epochs=2)))
-
-
-@case
-def lightnings_form_with_torchs_loss_parallel(mesh):
-    class SplitLoss(Net):
-        def configure_model(self):
-            parallelize_module(self.head, self.device_mesh["tensor_parallel"], ColwiseParallel(use_local_output=False))
-
-        def training_step(self, batch, batch_idx):
-            with loss_parallel():
-                loss = self.loss(batch)
-            self.log("loss", loss, on_epoch=True)
-            return loss
-
-        def backward(self, loss):
-            with loss_parallel():
-                loss.backward()
-
-    mesh.compare(SplitLoss, mesh.strategy(plan=None))
 
 
 @case
@@ -399,6 +406,8 @@ def fails(kind):
     trainer, module, data = mesh.trainer(), Net(), loader()
     if kind == "a norm between the split layers":
         module = Net(middle=partial(nn.Softmax, -1))
+    elif kind == "a norm in the module's own forward":
+        trainer, module = mesh.trainer(mesh.strategy(plan=FLAT_PLAN)), Flat(partial(nn.Softmax, -1))
     elif kind == "a fixed width":
         module = Net(middle=lambda: nn.Sequential(nn.Unflatten(-1, (2, 4)), nn.Flatten(-2)))
     elif kind == "data split by global rank":
@@ -411,6 +420,8 @@ def fails(kind):
         module.loss = lambda batch: torch.autograd.grad(
             Net.loss(module, batch), module.embedding.weight, create_graph=True
         )
+    elif kind == "a weight in a Function":
+        module.loss = lambda batch: Net.loss(module, batch) + Doubled.apply(module.blocks[0].up.weight).sum()
     elif kind == "a lone call":
         module.on_train_start = lambda: module(data.dataset.tensors[0]) if trainer.is_global_zero else None
     elif kind == "a capture of split features":
@@ -427,10 +438,12 @@ def fails(kind):
     ("kind", "words"),
     [
         ("a norm between the split layers", "blocks.0 computes something else when it is split"),
+        pytest.param("a norm in the module's own forward", "Flat computes something else", marks=thorough),
         ("data split by global rank", "have loaded different batches"),
         ("Adafactor", "Adafactor needs whole matrices, but blocks.0.up.weight is split"),
         pytest.param("a fixed width", "Write -1 for the number of heads", marks=thorough),
         pytest.param("a gradient penalty", "create_graph=True passes through a split layer", marks=thorough),
+        ("a weight in a Function", "blocks.0.up.weight is split, and was given to an autograd Function"),
         pytest.param("Lamb", "Lamb needs whole matrices", marks=thorough),
         pytest.param("a lone call", "Only some of the ranks came to a call of a split Linear", marks=thorough),
         pytest.param("a capture of split features", "differs between the ranks that compute", marks=thorough),
@@ -442,6 +455,22 @@ def test_what_would_differ_from_one_device_is_an_error(kind, words):
     message, step = run_ranks(2, fails, kind)[0]
     assert words in message
     assert step == 0 or "capture" in kind
+
+
+def loads_by_global_rank(in_fabric):
+    mesh, data = Mesh(1, False), loader().dataset
+    with pytest.raises(ValueError, match="have loaded different batches"):
+        if in_fabric:
+            fabric = L.Fabric(accelerator="cpu", devices=2, strategy=mesh.strategy())
+            fabric.setup(Net())(data[fabric.global_rank][0])
+        else:
+            trainer = mesh.trainer()
+            trainer.fit(Net(), loader(), DataLoader(data, 2, sampler=DistributedSampler(data, 2, trainer.global_rank)))
+
+
+@pytest.mark.parametrize("in_fabric", [True, pytest.param(False, marks=thorough)])
+def test_other_batches_are_noticed_in_fabric_and_in_a_late_validation(in_fabric):
+    run_ranks(2, loads_by_global_rank, in_fabric)
 
 
 def reads_alone_before_a_split_layer():

@@ -1,14 +1,14 @@
 """The GPT and a Llama under tensor parallel, against one plain process."""
 
 import runpy
-from functools import cache
+from functools import cache, partial
 
 import pytest
 import torch
 
 import fulmen as L
 from support.matrix import Setup, assert_close, weights
-from support.models.tensor_parallel import CLIP, loader, plain_loop
+from support.models.tensor_parallel import CLIP, Mesh, loader, plain_loop, sgd
 from support.paths import EXAMPLES
 from support.ranks import run_ranks
 
@@ -142,3 +142,41 @@ def test_split_then_whole_then_split_equals_one_process(names, data_ranks, shard
             for results in by_rank:
                 assert_close(results[name][:3], right, 2e-5)
         assert first[0][name][3] < (0.35 if sharded and data_ranks > 1 else 0.6)
+
+
+class Tuned(Llama):
+    """Qwen3's plan has norms on split heads, Phi3's gathers, and LoRA puts its own layers in place of planned ones."""
+
+    def __init__(self, kind, dropout=0.0):
+        import peft
+        from transformers import AutoConfig, AutoModelForCausalLM
+
+        L.Module.__init__(self)
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 16, "intermediate_size": 24, "num_attention_heads": 4, "num_key_value_heads": 2}
+        sizes |= {"head_dim": 4, "vocab_size": 7, "num_hidden_layers": 2, "pad_token_id": 0, "eos_token_id": 1}
+        net = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, tie_word_embeddings=True, **sizes))
+        lora = peft.LoraConfig(r=3, target_modules="all-linear", init_lora_weights=False, lora_dropout=dropout)
+        self.net = peft.get_peft_model(net, lora).train().requires_grad_(True)
+
+    def configure_optimizers(self):
+        return sgd(self.parameters())
+
+
+def tuned_fits(data, sharded):
+    mesh = Mesh(data, sharded)
+    for kind in "qwen3", "phi3":
+        mesh.compare(partial(Tuned, kind), mesh.strategy(plan=None))
+    found = []
+    for strategy in mesh.strategy(plan=None), "ddp":
+        trainer = mesh.trainer(strategy, global_batch_size=4, max_steps=2)
+        trainer.fit(Tuned("llama", dropout=0.3), loader())
+        found.append(weights(trainer))
+    assert_close(*found)
+
+
+@thorough
+@pytest.mark.parametrize(("data", "sharded"), [(1, False), (2, True)])
+def test_transformers_plans_with_tied_embeddings_and_lora(data, sharded):
+    pytest.importorskip("peft")
+    run_ranks(2 * data, tuned_fits, data, sharded, timeout=280)

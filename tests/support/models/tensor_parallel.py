@@ -7,6 +7,7 @@ from torch.distributed.tensor.parallel import ParallelStyle
 from torch.utils.data import DataLoader, TensorDataset
 
 import fulmen as L
+from support.matrix import Setup, assert_close, weights
 
 PLAN = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 CLIP = 0.5
@@ -102,3 +103,25 @@ def plain_loop(module, batches, data_ranks=1, epochs=1, after_step=lambda: None)
             optimizer.step()
             after_step()
     return module.state_dict()
+
+
+class Mesh:
+    """Trainers on `data` x 2 processes."""
+
+    def __init__(self, data, sharded):
+        self.data, self.sharded = data, sharded
+
+    def strategy(self, **options):
+        return L.strategies.ModelParallelStrategy(
+            **{"tensor_parallel_size": 2, "plan": PLAN, "sharded": self.sharded, **options}
+        )
+
+    def trainer(self, strategy=None, **options):
+        return Setup(strategy or self.strategy(), 2 * self.data).trainer(**{"gradient_clip_val": CLIP, **options})
+
+    def compare(self, make, strategy=None, tolerance=1e-5, **options):
+        """Trains `make()` here and in a plain loop."""
+        trainer, module = self.trainer(strategy, **options), make()
+        trainer.fit(module, loader())
+        assert_close(weights(trainer), dict(plain_loop(make(), loader(), self.data)), tolerance)
+        return module

@@ -47,7 +47,8 @@ def _strategy_that_shards(parameters: Iterable[Tensor]) -> Strategy | None:
     wanted = set(parameters)
     for strategy in running_strategies:
         is_sharding = strategy.sharding is not None and not strategy.sharding.keeps_whole_gradients
-        if is_sharding and not wanted.isdisjoint(strategy.module.parameters()):
+        mine = wanted.intersection(strategy.module.parameters())
+        if mine and (is_sharding or any(map(strategy.layout.is_split, mine))):
             return strategy
     return None
 
