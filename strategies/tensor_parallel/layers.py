@@ -12,11 +12,12 @@ from torch.distributed.tensor.parallel import parallelize_module
 from fulmen.strategies.common import torch_private
 from fulmen.strategies.common.errors import ConfigurationError
 from fulmen.strategies.engine.placements.block_calls import Hook
+from fulmen.strategies.tensor_parallel.copies import SplitWeights
 from fulmen.strategies.tensor_parallel.logits import as_dtensor
 from fulmen.strategies.tensor_parallel.outputs import as_ordinary
 from fulmen.strategies.tensor_parallel.plan import Styles
 from fulmen.strategies.tensor_parallel.styles import OnParts
-from fulmen.strategies.tensor_parallel.weights import SplitWeights, weight_of
+from fulmen.strategies.tensor_parallel.weights import weight_of
 
 
 class Slot(NamedTuple):

@@ -24,12 +24,13 @@ from fulmen.strategies.engine.placements.fsdp import FSDPPlacement, ShardedModul
 from fulmen.strategies.engine.replicas import notices
 from fulmen.strategies.engine.shards import local_tensor
 from fulmen.strategies.tensor_parallel import by_hand, probe
+from fulmen.strategies.tensor_parallel.copies import SplitWeights
 from fulmen.strategies.tensor_parallel.layers import Slot, apply_styles, lend_dtensors, replaced
 from fulmen.strategies.tensor_parallel.logits import SplitLogits
 from fulmen.strategies.tensor_parallel.outputs import is_on_its_way
 from fulmen.strategies.tensor_parallel.peers import Peers, count_samples_once
 from fulmen.strategies.tensor_parallel.plan import Plan, named_layers, resolve_plan
-from fulmen.strategies.tensor_parallel.weights import SplitWeight, SplitWeights, weight_of
+from fulmen.strategies.tensor_parallel.weights import SplitWeight, weight_of
 
 
 @dataclass

@@ -122,6 +122,21 @@ def one_rank_reads_and_writes_alone(mesh):
 
 
 @case
+def one_rank_exports_the_weights(mesh):
+    from safetensors.torch import load_file, save_file
+
+    class Exports(Net):
+        def on_train_end(self):
+            if self.global_rank == 0:
+                assert len({weight.data_ptr() for weight in self.parameters()}) == len(list(self.parameters()))
+                save_file(self.state_dict(), "exported")
+
+    module, trainer = Exports(), mesh.trainer(max_steps=1)
+    trainer.fit(module, loader())
+    assert_close(load_file("exported"), dict(module.state_dict()), 0)
+
+
+@case
 def manual_optimization_with_torchs_clipping(mesh):
     class Manual(Net):
         automatic_optimization = False
