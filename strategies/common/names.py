@@ -148,6 +148,8 @@ def in_own_order(module: nn.Module, optimizer: Optimizer, state: dict[str, Any])
     """What `optimizer_state` gave, with the names in this optimizer's order. Positions are left as they are."""
     if not any(isinstance(key, str) for key in parameter_keys(state)):
         return state
+    present = {_unwrapped(name): name for name in parameter_names(module, optimizer)}
+    state = with_parameter_keys(state, lambda name: present.get(_unwrapped(name), name))
     saved_groups = [group["params"] for group in state["param_groups"]]
     names = iter(parameter_names(module, optimizer))
     present_groups = [[next(names) for _ in group["params"]] for group in optimizer.param_groups]
@@ -161,6 +163,11 @@ def in_own_order(module: nn.Module, optimizer: Optimizer, state: dict[str, Any])
         )
     groups = [{**group, "params": params} for group, params in zip(state["param_groups"], present_groups, strict=True)]
     return {**state, "param_groups": groups}
+
+
+def _unwrapped(name: Any) -> str:
+    """torch's `checkpoint_wrapper` leaves its name out of the module's state dict, but not out of its parameters'."""
+    return str(name).replace("_checkpoint_wrapped_module.", "")
 
 
 def _describe_mismatch(present_groups: list[list[str]], saved_groups: list[list[str]]) -> str:

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.parallel import (
@@ -120,6 +121,19 @@ def peers_with_other_seeds(mesh):
     assert_close(weights(trainer), dict(plain_loop(Net(), loader(), mesh.data)))
 
 
+def wrapped_blocks_resume_without_their_wrappers(mesh):
+    class Wrapped(Net):
+        def configure_model(self):
+            split_sequence(self, self.device_mesh)
+            self.blocks = nn.ModuleList(map(checkpoint_wrapper, self.blocks))
+
+    trainer, resumed = mesh.trainer(mesh.strategy(plan=None)), mesh.trainer(max_epochs=2)
+    trainer.fit(Wrapped(), loader(8))
+    trainer.save_checkpoint("wrapped.ckpt")
+    resumed.fit(Net(), loader(8), ckpt_path="wrapped.ckpt")
+    assert_close(weights(resumed), dict(plain_loop(Net(), loader(8), mesh.data, epochs=2)))
+
+
 def fabrics_parallelize_fn(mesh):
     strategy = mesh.strategy(plan=None, parallelize_fn=split_sequence)
     fabric = L.Fabric(accelerator="cpu", devices=2 * mesh.data, strategy=strategy)
@@ -144,6 +158,7 @@ CASES = [
     lightnings_form_with_torchs_loss_parallel,
     initialised_after_the_split,
     peers_with_other_seeds,
+    wrapped_blocks_resume_without_their_wrappers,
     fabrics_parallelize_fn,
 ]
 
