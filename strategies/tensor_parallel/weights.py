@@ -44,12 +44,16 @@ class SplitWeight:
             raise ConfigurationError(f"{name} is split, so register its post-accumulate hook in on_train_start.")
         if torch_private.gradient_hooks([parameter]):
             self.pass_hooks()
-        self._guard = parameter.requires_grad_().register_post_accumulate_grad_hook(self._refuse_gradient)
-        parameter.requires_grad_(part.requires_grad).grad = None
+        parameter.grad = None
         parameter.data = self._placeholder
+        with torch.inference_mode(False), torch.enable_grad():
+            #: Only an autograd Function sends a gradient here. The node has its hook for as long as it is held.
+            self._accumulator: Any = torch.autograd.graph.get_gradient_edge(parameter.requires_grad_()).node
+        self._guard = self._accumulator.register_prehook(self._refuse_gradient)
+        parameter.requires_grad_(part.requires_grad)
         self._show(parameter, self._plain_class, is_gradient=False)
 
-    def _refuse_gradient(self, _parameter: Tensor) -> None:
+    def _refuse_gradient(self, _gradients: Any) -> None:
         raise ConfigurationError(
             f"{self.name} is split, and was given to an autograd Function, whose gradient would not reach its parts. "
             "Pass `weight.clone()`, or leave the layer out of the plan."
@@ -63,6 +67,7 @@ class SplitWeight:
     def restore(self, values: Tensor) -> None:
         """Make the Parameter an ordinary one again, with these whole values."""
         self._guard.remove()
+        self._accumulator = None
         for tensor in (self.parameter, *self._state_entries.values()):
             split_classes.set_class(tensor, self._plain_class if tensor is self.parameter else Tensor)
             del vars(tensor)["_split"]

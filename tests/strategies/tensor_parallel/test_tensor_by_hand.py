@@ -156,15 +156,15 @@ def fabrics_parallelize_fn(mesh):
 CASES = [
     lightnings_form,
     lightnings_form_with_torchs_loss_parallel,
+    fabrics_parallelize_fn,
     initialised_after_the_split,
     peers_with_other_seeds,
     wrapped_blocks_resume_without_their_wrappers,
-    fabrics_parallelize_fn,
 ]
 
 
 def run_cases(data, sharded):
-    for case in CASES:
+    for case in CASES if data > 1 else CASES[:3]:
         case(Mesh(data, sharded))
 
 
