@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,9 +14,6 @@ from fulmen.strategies.comm.requests import RequestChannel
 from fulmen.strategies.common import torch_private
 from fulmen.strategies.common.checksum import checksum
 from fulmen.strategies.common.errors import ConfigurationError
-
-if TYPE_CHECKING:
-    from fulmen.strategies.tensor_parallel.weights import SplitWeight
 
 #: The number of a weight, and whether its gradient is meant.
 Key = tuple[int, bool]
@@ -45,7 +42,8 @@ class SplitWeights:
         self.mesh, self.device_mesh, self.device = mesh, device_mesh, device
         #: All that a later run needs, to go on with the module as it is.
         self.kept_in = kept_in
-        self.weights: list[SplitWeight] = []
+        #: Each SplitWeight adds itself.
+        self.weights: list[Any] = []
         self.copies: dict[Key, _Copy] = {}
         #: During a run, one rank can ask for a weight alone.
         self._requests: RequestChannel | None = None
