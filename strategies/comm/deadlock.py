@@ -135,8 +135,9 @@ def _blocked_at(frame: FrameType, collectives: dict[str, int], group: Group) -> 
 
 
 def _waits_for_dtensor(top_frame: FrameType) -> bool:
-    callers = [frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(top_frame)][:2]
-    return "torch.distributed._functional_collectives" in callers
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(top_frame))
+    caller = next((name for name in modules if not name.startswith(("torch._ops", "torch._library"))), None)
+    return caller == "torch.distributed._functional_collectives"
 
 
 def _has_cycle(waits: list[_Wait]) -> bool:

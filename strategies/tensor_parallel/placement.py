@@ -134,6 +134,10 @@ class TensorParallelPlacement(FSDPPlacement):
         lend_dtensors(self._slots, self._weights, sharded.undo)
         for weight in self._weights.weights:
             rows = [ROWS] if run.layout.is_split(weight.part) else []
+            if weight.part in self._splits:
+                # DTensor leaves views in reference cycles, which each peer collects at another time. Peers that
+                # kept different copies would ask for different weights, and wait for each other.
+                self._splits[weight.part].has_users_views = False
             run.layout.split([weight.parameter], Split("tensor", weight.dim), *rows)
 
     def _prepare_parts(self) -> dict[Tensor, int]:

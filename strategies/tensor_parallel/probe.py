@@ -5,6 +5,7 @@ takes them for all, nothing else would notice.
 """
 
 import copy
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -121,6 +122,7 @@ class _Probe:
                 "each rank has only some of the features. Write -1 for the number of heads or features in `view` and "
                 "`reshape`, choose a tensor_parallel_size that divides the heads, or leave these layers whole."
             ) from error
+        gc.collect()  # DTensor's reference cycles hold sharded weights, which all peers must let go of together.
         return all(map(self._is_close, found, expected))
 
     def _outputs(self, module: nn.Module, arguments: Any, training: bool, keeps: Callable[[Any], bool]) -> list[Tensor]:

@@ -58,6 +58,9 @@ class Source(Protocol):
 class SplitTensor:
     """Takes over `tensor`, whose values are now the ranks' shards, until `restore`."""
 
+    #: Whether the user's code can hold views of the whole copy, which must then be kept up to date.
+    has_users_views = True
+
     def __init__(
         self, tensor: Tensor, shard: Tensor, key: Key, name: str, source: Source, placeholder: Tensor | None
     ) -> None:
@@ -246,7 +249,7 @@ class SplitTensor:
         """Whether an operation, a view or an autograd graph refers to the whole copy."""
         if self._running_operations or self._gathered is not None:
             return True
-        if self.whole is None:
+        if self.whole is None or not self.has_users_views:
             return False
         tensor = self._tensor()
         if tensor is not None and torch_private.use_count(tensor) > self._uses_at_rest:
