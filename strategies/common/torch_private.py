@@ -261,6 +261,11 @@ def norms_in(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return list(torch._foreach_norm(tensors, 2, dtype=dtype))
 
 
+def held_by_dtensor(tensor: Any) -> Tensor:
+    """The very object that is its local tensor. `to_local` makes a new view."""
+    return tensor._local_tensor
+
+
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
 

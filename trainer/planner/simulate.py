@@ -245,10 +245,6 @@ class MemorySimulator:
             self._memory.allocate("buffers", max((bucket.sent_bytes for bucket in self._buckets), default=0))
         if self._blocks:  # The next block arrives while one is running.
             self._memory.allocate("buffers", max(bucket.nbytes for bucket in self._blocks.values()))
-        # A tensor peer keeps a copy of each gathered part for the backward pass.
-        sharded = (weight for weights in self._layout.blocks.values() for weight in weights)
-        parts = [weight for weight in sharded if self._part_bytes([weight]) < weight.nbytes]
-        self._memory.allocate("buffers", self._part_bytes(parts))
 
     def _staging_bytes(self, bucket: _Bucket) -> int:
         """What a bucket needs for its collectives, beside the gradients that this rank keeps."""

@@ -8,6 +8,7 @@ import gc
 import sys
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from fulmen.strategies.common import torch_private
 
@@ -49,6 +50,15 @@ class ViewSearch:
             for value in gc.get_objects(generation)
             if type(value) is Tensor and id(torch_private.base_of(value)) in self._ids
         ]
+        if views:
+            # Autograd saves a tensor-parallel weight as a DTensor, which holds its view in a Python attribute.
+            saved = {
+                id(torch_private.held_by_dtensor(value))
+                for generation in generations
+                for value in gc.get_objects(generation)
+                if type(value) is DTensor
+            }
+            views = [view for view in views if id(view) not in saved]
         # The list and the call refer to each view. So does torch, if anything in C++ holds it.
         counts = [sys.getrefcount(views[index]) - 2 for index in range(len(views))]
         return [view for view, count in zip(views, counts, strict=True) if count > (torch_private.use_count(view) > 1)]

@@ -190,10 +190,17 @@ GPT_PLAN = {"embed": "embedding_rowwise", "head": "vocabulary_colwise"}
 GPT_PLAN |= {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
 
 
+class FewRows(Expanding):
+    """Most of its memory is model state, so weights that stay gathered for the backward pass would show."""
+
+    def batch(self):
+        return [torch.randn(10, 64), torch.randint(64, (10,))]
+
+
 @pytest.mark.thorough
-@pytest.mark.parametrize(("ranks", "sharded"), [(2, False), (4, False), (4, True)])
-def test_tensor_parallel(ranks, sharded):
-    kind, styles = (GPT, GPT_PLAN) if ranks == 2 else (Expanding, MLP_PLAN)
+@pytest.mark.parametrize(("kind", "ranks", "sharded"), [(GPT, 2, False), (Expanding, 4, False), (FewRows, 4, True)])
+def test_tensor_parallel(kind, ranks, sharded):
+    styles = GPT_PLAN if kind is GPT else MLP_PLAN
     options = {"tensor_parallel_size": 2, "plan": styles, "sharded": sharded}
     strategy, model = partial(L.strategies.ModelParallelStrategy, **options), kind()
     plan = trainer_for(strategy, ranks, {}).plan(model, model.batch(), verbose=False)

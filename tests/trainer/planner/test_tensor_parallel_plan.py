@@ -41,7 +41,7 @@ def test_with_sharding_and_on_other_numbers_of_devices():
 
 def test_a_larger_size_is_advised_with_arguments_that_keep_the_global_batch():
     result = plan(ModelParallelStrategy(tensor_parallel_size=2, plan=MLP_PLAN), 4, budget="2.2MiB", accelerator="cpu")
-    assert result.best is None and result["tensor_parallel_sharded"].buffers > result["tensor_parallel"].parameters
+    assert "The smallest is tensor_parallel_sharded, with 2.8 MiB" in result.advice
     option = next(option for option in result.options if "tensor_parallel_size=4" in option.arguments)
     settings = eval(f"dict({option.arguments})", {"L": L})
     assert (settings["strategy"].plan, settings["accumulate_grad_batches"]) == (MLP_PLAN, 2)
@@ -65,12 +65,15 @@ def fit_expanding(setup, arguments, batch_size):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize(("ranks", "planned_on", "budget"), [(2, 2, "1.7MiB"), (2, 4, "1MiB"), (1, 2, "3MiB")])
-def test_pasted_arguments_train_to_the_same_weights(ranks, planned_on, budget):
+@pytest.mark.parametrize(
+    ("ranks", "planned_on", "row"), [(2, 2, "tensor_parallel"), (2, 4, "tensor_parallel_sharded"), (1, 2, "zero2")]
+)
+def test_pasted_arguments_train_to_the_same_weights(ranks, planned_on, row):
     styles = {"blocks.*.0": ColwiseParallel(), "blocks.*.2": RowwiseParallel()}
     strategy = ModelParallelStrategy(tensor_parallel_size=1, plan=styles) if ranks > 1 else "auto"
     trainer, batch = Setup(strategy, ranks).trainer(), [torch.randn(8 // ranks, 64), torch.zeros(8 // ranks).long()]
-    result = trainer.plan(Expanding(), batch, budget=budget, headroom=0, verbose=False)
+    budget = trainer.plan(Expanding(), batch, devices=planned_on, verbose=False)[row].peak
+    result = trainer.plan(Expanding(), batch, budget=budget * 1.1, headroom=0, verbose=False)
     option = [
         option for option in result.options if (f"devices={planned_on}" in option.arguments) == (planned_on > ranks)
     ][-1]
