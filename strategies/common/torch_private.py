@@ -180,7 +180,7 @@ def _has_step_hooks(optimizer: Any) -> bool:
     return bool(of_this_one or module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks)
 
 
-_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__  # type: ignore[attr-defined]
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 
 
 def step_function(optimizer: Any) -> Callable[..., Any]:
