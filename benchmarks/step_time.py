@@ -119,7 +119,10 @@ def main():
     parser.add_argument("--steps", type=int, default=500)
     parser.add_argument("--turns", type=int, default=15)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
+    parser.add_argument("--without-lightning", action="store_true", help="which takes most of the time")
     arguments = parser.parse_args()
+    left_out = "Lightning" if arguments.without_lightning else None
+    contestants = {name: run for name, run in CONTESTANTS.items() if name.partition(",")[0] != left_out}
     torch.set_num_threads(1)
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
@@ -132,10 +135,10 @@ def main():
 
     for title, (data, optimizer) in workloads.items():
         job = (data, OPTIMIZERS[optimizer], arguments.device)
-        ratios, plain_times = {name: [] for name in CONTESTANTS}, []
+        ratios, plain_times = {name: [] for name in contestants}, []
         for _ in range(arguments.turns + 1):  # the first turn warms up
             before, expected = plain_loop(*job)
-            for name, contestant in CONTESTANTS.items():
+            for name, contestant in contestants.items():
                 seconds, weight = contestant(*job)
                 torch.testing.assert_close(weight, expected)
                 after, _ = plain_loop(*job)
