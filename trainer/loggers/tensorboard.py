@@ -70,13 +70,22 @@ class TensorBoardLogger(FolderLogger):
 
     @rank_zero_only
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        writer = self.experiment
+        from tensorboard.compat.proto.summary_pb2 import Summary
+        from torch.utils.tensorboard import SummaryWriter
+
+        writer, row = self.experiment, Summary()
+        # One event for the row costs the writer's thread least. Any other writer gets the usual calls.
+        takes_rows = type(writer) is SummaryWriter and "add_scalar" not in vars(writer) and writer.file_writer
         with explaining_errors(self.log_dir):  # The writer's thread reports a failed write at the next call.
             for name, value in self._prefixed(metrics).items():
                 if isinstance(value, dict):
                     writer.add_scalars(name, value, step)
+                elif takes_rows:
+                    row.value.add(tag=name, simple_value=_as_number(name, value))
                 else:
                     writer.add_scalar(name, _as_number(name, value), step)
+            if row.value:
+                writer.file_writer.add_summary(row, step)
 
     @rank_zero_only
     def log_hyperparams(

@@ -74,9 +74,13 @@ class Hooks:
         replicas = self._trainer.strategy.weight_replicas if name in self._watched_events else None
         if replicas is not None:
             replicas.begin_hook(is_rare=name not in _PER_BATCH)
-        with self._metrics.in_hook(name):
+        metrics = self._metrics
+        outer, metrics.hook = metrics.hook, name  # as `in_hook` does, at a third of the cost
+        try:
             for listener in listeners:
                 result = listener(*args)
+        finally:
+            metrics.hook = outer
         if replicas is not None:
             replicas.end_hook()
         return result

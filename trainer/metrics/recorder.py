@@ -27,7 +27,7 @@ _EpochSums = dict[MetricKey, WeightedSum | None]
 
 
 class _HookScope:
-    """Entered at every step and hook, so it is a class: `contextmanager` costs several times as much."""
+    """Entered at every evaluation step, so it is a class: `contextmanager` costs several times as much."""
 
     __slots__ = ("_metrics", "_name", "_outer_name")
 
