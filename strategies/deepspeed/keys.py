@@ -96,7 +96,8 @@ KEYS = {
     "data_types": Refused("For gradients in float32, use strategy='zero2' or 'fsdp' with precision='bf16-mixed'."),
     "dataloader_drop_last": Refused("Give drop_last to the DataLoader."),
     "compile": Refused("Use torch.compile on the module."),
-    **_all(Refused(), "pipeline tensor_parallel expert_parallel hybrid_engine autotuning elasticity eigenvalue nebula"),
+    "tensor_parallel": Refused("Use ModelParallelStrategy."),
+    **_all(Refused(), "pipeline expert_parallel hybrid_engine autotuning elasticity eigenvalue nebula"),
     **_all(Refused(), "compression_training quantize_training weight_quantization sparse_attention"),
     **_all(Refused(), "curriculum_learning data_efficiency progressive_layer_drop"),
 }

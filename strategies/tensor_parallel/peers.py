@@ -102,7 +102,7 @@ class Peers:
 
 
 def _sample(gradient: Tensor) -> Tensor:
-    """A few hundred sums that stand for its values."""
+    """Some sums that stand for its values."""
     values = gradient.detach().to_dense().flatten()
     values = values.abs() if values.is_complex() else values
     return torch.stack([part.sum(dtype=torch.float32) for part in values.chunk(64)] or [torch.zeros(())]).cpu()
