@@ -38,6 +38,14 @@ def with_compiling_on():
         torch.compiler.set_stance("default")
 
 
+@pytest.fixture(autouse=True)
+def without_a_process_group():
+    """One lasts until exit, and would fail later tests that depend on which worker they get."""
+    had_one = torch.distributed.is_initialized()
+    yield
+    assert had_one or not torch.distributed.is_initialized(), "Run a distributed strategy through run_ranks."
+
+
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(items):
     """The tests that share a slow fixture go to one xdist worker, so that it is set up once."""

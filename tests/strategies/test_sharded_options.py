@@ -83,8 +83,9 @@ def test_each_rank_holds_its_share_and_sends_buckets_during_backward(setup):
     for held in setup.run(holdings):
         assert (held["weights"], held["gradients"], held["state"]) == (weights, gradients, third)
         # Every tensor in the process, late in an accumulating backward pass. One bucket is being filled, and another is
-        # on its way to its owner, in two parts.
-        assert held["peak"] < held["weights"] + held["gradients"] + 2 * held["state"] + 0.55
+        # on its way to its owner, in two parts. The 4 KiB of each weight that are kept for a replay count here too.
+        excerpts = 1024 / 128**2
+        assert held["peak"] < held["weights"] + held["gradients"] + 2 * held["state"] + 0.55 + excerpts
         # Each collective is a message to or from each other rank. zero1 shows a hook all gradients afterwards.
         assert held["sent"] <= {"fsdp": 24 * 8 + 8, "zero2": 12, "zero1": 24}[setup.strategy]
         assert held["early"] >= (0.35 if setup.strategy == "zero1" else 0.7) * held["sent"]

@@ -14,6 +14,7 @@ from fulmen.utilities import CombinedLoader
 from support.any_size import Noisy, noise
 from support.matrix import EVERY, TENSOR, Rows, Setup, assert_close, setups, weights
 from support.nodes import DATA, Regression
+from support.ranks import run_ranks
 
 ONE = Setup("auto", 1)
 
@@ -343,11 +344,15 @@ def test_conflicting_settings_are_refused_before_the_first_update(message, optio
     assert_close(model.state_dict(), kind().state_dict(), tolerance=0)
 
 
-def test_a_deepspeed_config_may_name_the_same_sizes():
+def fit_with_deepspeed_sizes():
     options = deepspeed(train_batch_size=10, train_micro_batch_size_per_gpu=2)
     trainer = ONE.trainer(global_batch_size=10, max_epochs=2, **options)
     trainer.fit(Regression(), LOADER)
-    assert_close(weights(trainer), plain_weights(10))
+    return weights(trainer)
+
+
+def test_a_deepspeed_config_may_name_the_same_sizes():
+    assert_close(run_ranks(1, fit_with_deepspeed_sizes), [plain_weights(10)])
 
 
 def find_rate(setup):
