@@ -61,7 +61,7 @@ def test_it_compares_with_lightning_on_several_devices():
 @pytest.mark.thorough
 def test_what_had_no_time_to_run_does_not_pass():
     code, rows, output = gpu_check(sys.executable, "--strategies", "auto", "--minutes", "0")
-    assert (code, len(rows)) == (1, 4), output
+    assert (code, len(rows)) == (1, 5), output
     assert all(row[-1].endswith("not run: out of time") for row in rows)
 
 
