@@ -81,7 +81,8 @@ class ThroughputMonitor(Throughput):
     """A Throughput for a Fabric's ranks, which writes to its loggers. For "mfu", pass `available_flops`."""
 
     def __init__(self, fabric: Fabric, **kwargs: Any) -> None:
-        batches_at_once = fabric.strategy.distributed_sampler_kwargs["num_replicas"]  # Tensor peers share theirs.
+        strategy: Any = fabric.strategy
+        batches_at_once = strategy.distributed_sampler_kwargs["num_replicas"]  # Tensor peers share theirs.
         super().__init__(world_size=batches_at_once, **kwargs)
         self._fabric = fabric
         self.step = -1
